@@ -1,0 +1,1 @@
+"""Segmentation baselines, built on the sample API alone."""

@@ -1,0 +1,18 @@
+"""JSON and TOML files, parsed into typed values."""
+
+import json
+import tomllib
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+def parse_json(content: bytes, kind: type[T]) -> T:
+    """Parse a small JSON file, in whichever Unicode form an editor saved it."""
+    return msgspec.convert(json.loads(content), kind, strict=False)
+
+
+def parse_toml(content: bytes, kind: type[T]) -> T:
+    return msgspec.convert(tomllib.loads(content.decode("utf-8-sig")), kind)
