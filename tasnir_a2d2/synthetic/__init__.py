@@ -1,0 +1,28 @@
+"""An invented world, written in the layouts of A2D2 and TAS-NIR, with its ground truth.
+
+It shares no geometry and no reader with the rest of the package, so it can test them.
+"""
+
+from tasnir_a2d2.synthetic.drive import DRIVE_SCENE, write_drive
+from tasnir_a2d2.synthetic.frames import TrueBox, TrueFrame
+from tasnir_a2d2.synthetic.labelled import write_labelled
+from tasnir_a2d2.synthetic.output import MARKER
+from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment, TrueCamera, TrueRig
+from tasnir_a2d2.synthetic.truth import TrueReturns, Truth, load_truth
+
+__all__ = [
+    "CAMERAS",
+    "DRIVE_SCENE",
+    "LIDARS",
+    "MARKER",
+    "Misalignment",
+    "TrueBox",
+    "TrueCamera",
+    "TrueFrame",
+    "TrueReturns",
+    "TrueRig",
+    "Truth",
+    "load_truth",
+    "write_drive",
+    "write_labelled",
+]

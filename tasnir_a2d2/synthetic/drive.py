@@ -1,0 +1,131 @@
+"""A drive round the corner, as A2D2's `camera_lidar` root holds one."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from devkit.errors import RequestError, reading, unknown
+from tasnir_a2d2.synthetic.bus import BusErrors, drive_bus
+from tasnir_a2d2.synthetic.frames import TrueFrame, bus_path, recording_start_us
+from tasnir_a2d2.synthetic.lidar import Scanner
+from tasnir_a2d2.synthetic.motion import Motion, route
+from tasnir_a2d2.synthetic.output import (
+    Folder,
+    require_range,
+    start,
+)
+from tasnir_a2d2.synthetic.recorder import CLOCK_LAG_US, ROOT, Recorder
+from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment, nominal_rig
+from tasnir_a2d2.synthetic.street import town
+from tasnir_a2d2.synthetic.truth import Truth, returns_file, save_truth
+
+DRIVE_SCENE = "20180810_150607"
+_PERIOD_US = 1e6 / 30
+# The first frame's number, its delay as a share of the longest, and the shutter's offset in us.
+_STARTS = {
+    "front_center": (60, 0.0, 0),
+    "front_left": (83, 0.3, 2_100),
+    "front_right": (61, 0.0, 4_300),
+    "side_left": (12, 0.6, 1_200),
+    "side_right": (74, 0.3, 5_600),
+    "rear_center": (95, 1.0, 3_400),
+}
+_WITHOUT_JSON = {("front_center", 7), ("side_left", 3)}  # by position in the camera's frames
+
+
+def write_drive(
+    folder: Folder,
+    *,
+    seconds: float = 1.5,
+    scale: float = 0.25,
+    seed: int = 0,
+    cameras: Sequence[str] = CAMERAS,
+    images: bool = True,
+    lidar_density: float = 1.0,
+    every: int = 1,
+    compress: bool = False,
+    stationary: float = 0.0,
+    range_noise: float = 0.0,
+    gyro_bias: float = 0.0,
+    speed_error: float = 0.0,
+    gps_noise: float = 0.0,
+    lidar_errors: Mapping[str, Misalignment] | None = None,
+    camera_errors: Mapping[str, Misalignment] | None = None,
+) -> Truth:
+    """Write a drive that is half-way round a corner at half time: left if `seed` is even.
+
+    `folder` must be new, empty or synthetic; an earlier drive in it is replaced.
+
+    Args:
+        scale: of the images, against 1920x1208. Without `images` all other files are written.
+        lidar_density: the share of a VLP-16's firings. At 1, a second takes about 0.6 GB.
+        every: keep each n-th frame only. Up to 6, the files still cover all of the time.
+        compress: deflate the lidar files as the real ones are, which is slow.
+        stationary: the car stands for this many of the first `seconds`.
+        range_noise, gps_noise: standard deviations in metres.
+        gyro_bias: rad/s on the yaw rate.
+        speed_error: 0.01 makes the wheels read 1% too fast.
+        lidar_errors, camera_errors: by name, how far a sensor is from its written calibration.
+    """
+    require_range("seconds", seconds, 0.01, 1200)
+    require_range("lidar_density", lidar_density, 0.001, 1)
+    require_range("every", every, 1, 1e6)
+    require_range("stationary", stationary, 0, seconds)
+    require_range("range_noise", range_noise, 0, 10)
+    require_range("gps_noise", gps_noise, 0, 1000)
+    written = nominal_rig(scale)
+    true = written.misaligned(lidar_errors or {}, camera_errors or {})
+    frames, motion = _frames(cameras, seconds, every, seed), _motion(seconds, stationary, seed)
+    scene = town(seed, motion.reach)
+    scanner = Scanner(scene, motion, true, written, seed, lidar_density, range_noise, 0.01)
+    output = start(folder, "drive", written.as_json())
+    bus = drive_bus(
+        motion, BusErrors(gyro_bias, speed_error, gps_noise), np.random.default_rng(seed)
+    )
+    output.write(bus_path(ROOT, DRIVE_SCENE), msgspec.json.encode(bus))
+    rays = {name: true.cameras[name].rays(raw=False) for name in cameras if images}
+    recorder = Recorder(output, scanner, rays, compress)
+    with reading(output.folder), output.claim(returns_file(output.part)).open("wb") as stream:
+        stream.writelines(recorder.record(frames))
+    return save_truth(output, scanner, frames, CLOCK_LAG_US)
+
+
+def _frames(cameras: Sequence[str], seconds: float, every: int, seed: int) -> list[TrueFrame]:
+    """In order of time."""
+    if not cameras or isinstance(cameras, str):
+        raise RequestError(f"cameras must be a list of one or more of {', '.join(CAMERAS)}.")
+    frames, ticks = [], max(1, round(seconds * 30))
+    for camera in set(cameras):
+        if camera not in _STARTS:
+            raise unknown("camera", camera, CAMERAS)
+        first_number, delay, offset = _STARTS[camera]
+        first_tick = int(delay * min(33, ticks * 0.2))
+        jitter = np.random.default_rng([seed, offset]).integers(40, size=ticks)
+        for position, tick in enumerate(range(first_tick + -first_tick % every, ticks, every)):
+            time = recording_start_us(DRIVE_SCENE) + int(tick * _PERIOD_US + offset + jitter[tick])
+            number, has_json = (
+                first_number + tick - first_tick,
+                (camera, position) not in _WITHOUT_JSON,
+            )
+            frames.append(TrueFrame(DRIVE_SCENE, camera, number, time, LIDARS, has_json))
+    return sorted(frames, key=lambda frame: frame.timestamp_us)
+
+
+def _motion(seconds: float, stationary: float, seed: int) -> Motion:
+    """With a margin, since the bus starts before the images and outlasts them."""
+
+    def after(delay: float) -> int:
+        return recording_start_us(DRIVE_SCENE) + round(delay * 1e6)
+
+    turn = (seconds + stationary) / 2
+    if stationary:  # leave room to pull away, and stand clear of the crossing
+        turn = max(turn, stationary + 5)
+    sets_off = after(stationary) if stationary else None
+    return route(
+        after(-2),
+        after(seconds + 1.5),
+        turn_us=after(turn),
+        left=seed % 2 == 0,
+        sets_off_us=sets_off,
+    )

@@ -1,0 +1,144 @@
+"""The town: four streets that leave one crossing at the world's origin.
+
+World x is east, y north and z up, with the road at z = 0. Nothing in it moves. The lanes that
+a drive uses (in from the south, out to the west or east) are kept clear.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from tasnir_a2d2.synthetic import roadside, vehicles
+from tasnir_a2d2.synthetic.output import require_range
+from tasnir_a2d2.synthetic.scene import Placed, Scene, assemble
+from tasnir_a2d2.synthetic.solids import Model, Paint, Span, around, box
+from tasnir_a2d2.synthetic.textures import Texture
+
+LANE = 1.75
+_PARKING, _KERB, _FRONTS, _ZEBRA = 3.5, 5.7, 10.0, 10.5
+_PAVEMENT_HEIGHT = 0.12
+_EAST, _NORTH, _WEST, _SOUTH = range(4)
+_FIRST_CAR = {_EAST: 17.5, _NORTH: 30, _WEST: 17.5, _SOUTH: 33}
+
+_ASPHALT = Paint("RD normal street", 0x686A70, contrast=0.06, texture_size=6)
+_BAYS = Paint("Parking area", 0x86847F, texture=Texture.TILES, contrast=0.1, texture_size=2)
+_SLABS = Paint("Sidewalk", 0xC2BAAC, texture=Texture.TILES, contrast=0.07)
+_STONE = Paint("Curbstone", 0xD2D0CA, contrast=0.05)
+_LAWN = replace(roadside.LEAVES, color=0x76A648, contrast=0.08)
+
+
+def town(seed: int, travel: float = 0.0) -> Scene:
+    """Streets long enough for a drive that gets `travel` metres from the crossing."""
+    require_range("seed", seed, 0, 2**63)
+    things = []
+    for arm in _EAST, _NORTH, _WEST, _SOUTH:
+        length = 100.0 if arm == _NORTH else max(80.0, travel + 60)
+        rng = np.random.default_rng([seed, arm])
+        street = [*_road(length), *_traffic(rng, arm, length), *_dead_end(rng, length)]
+        for side in 1, -1:
+            has_park = (arm, side) == (_NORTH, 1)
+            street += _houses(rng, length, side, has_park) + _kerbside(rng, length, side)
+        things += [thing.within(0, 0, arm * np.pi / 2) for thing in street]
+    return assemble(_ASPHALT, things)
+
+
+def _road(length: float) -> Iterator[Placed]:
+    """A street runs outwards along +x. Traffic comes in at y > 0."""
+    yield _marking("Solid line", (_ZEBRA + 3.0, _ZEBRA + 3.4), (0, _PARKING))
+    yield _marking("Solid line", (_ZEBRA + 3.0, 22), around(0, 0.07))
+    for x in np.arange(25, length, 7.0):
+        yield _marking("Dashed line", (x, x + 3), around(0, 0.07))
+    for y in np.arange(-5, 5.1, 1.0):
+        yield _marking("Zebra crossing", around(_ZEBRA, 1.7), around(y, 0.26))
+    for side in 1, -1:
+        yield _marking("Solid line", (16, length), around(side * _PARKING, 0.06))
+        kerb, back = side * (_KERB + 0.2), side * (_FRONTS + 2)
+        bays = box((16, length), (side * _PARKING, kerb), (0, 0.001), _BAYS)
+        stones = box((_KERB, length), (side * _KERB, kerb), (0, 0.13), _STONE, 0.03)
+        slabs = box((_KERB + 0.2, length), (kerb, back), (0, _PAVEMENT_HEIGHT), _SLABS)
+        yield Placed([bays, stones, slabs])
+    yield Placed(roadside.traffic_light(), _ZEBRA + 2.6, _KERB + 0.6)
+
+
+def _marking(label: str, x: Span, y: Span) -> Placed:
+    return Placed([box(x, y, (0, 0.002), Paint(label, 0xEDEBE4, contrast=0.04))])
+
+
+def _houses(rng: Generator, length: float, side: int, has_park: bool) -> list[Placed]:
+    # A corner belongs to the street on whose left it lies.
+    x = _FRONTS if side == 1 else _FRONTS + roadside.HOUSE_DEPTH + 1.3
+    things = []
+    if has_park:
+        things, x = _park(rng), 36.0
+    while x < length:
+        width, y = rng.uniform(9, 15), side * (_FRONTS + rng.uniform(0, 1.2))
+        things.append(_facing_road(roadside.house(rng, width), x + width * (side == -1), y))
+        x += width
+    return things
+
+
+def _facing_road(model: Model, x: float, y: float) -> Placed:
+    return Placed(model, x, y, 0.0 if y > 0 else np.pi)
+
+
+def _park(rng: Generator) -> list[Placed]:
+    things = [Placed([box((_FRONTS, 36), (_FRONTS, 45), (0, 0.16), _LAWN)])]
+    for x, y in (14, 14), (22, 13), (30, 15), (18, 20), (27, 24), (33, 32), (26, 38):
+        things.append(Placed(roadside.tree(rng, rng.uniform(1.1, 1.6)), x, y))
+    things += [Placed(roadside.house(rng, 13), x, 45) for x in (21, 34)]
+    for x in np.arange(11.0, 35, 1.3):
+        middle = np.array([x, _FRONTS + 1, 0.5])
+        things.append(Placed([roadside.foliage(rng, middle, rng.uniform(0.6, 0.9))]))
+    return things
+
+
+def _dead_end(rng: Generator, length: float) -> Iterator[Placed]:
+    for y in 18, 6, -6:
+        yield Placed(roadside.house(rng, 12), length, y, -np.pi / 2)
+
+
+def _kerbside(rng: Generator, length: float, side: int) -> list[Placed]:
+    colors = (0xD22630, 0xF7F7F4) if side == 1 else (0xF7F7F4, 0x1D5FBF)
+    things = [Placed(roadside.sign(*colors), rng.uniform(14.5, 16), side * (_KERB + 0.6))]
+    for index, x in enumerate(np.arange(19 + side * 2, length - 3, 8.0)):
+        model = roadside.tree(rng, rng.uniform(0.85, 1.1)) if index % 3 else roadside.street_lamp()
+        things.append(_facing_road(model, x + rng.uniform(-1, 1), side * (_KERB + 0.9)))
+    for x in np.arange(19.5, length - 4, 5.8):
+        if rng.random() < 0.65:
+            things.append(_car(rng, x + rng.uniform(-0.4, 0.4), side * 4.62))
+    for x in np.arange(12, length - 12, 15.0) + rng.uniform(0, 9):
+        walker = _standing_on_pavement(vehicles.pedestrian(int(rng.choice(vehicles.SHIRT_COLORS))))
+        heading = rng.choice([0, np.pi])
+        things.append(Placed(walker, x, side * rng.uniform(7.5, 8.8), heading, "Pedestrian"))
+    return things
+
+
+def _standing_on_pavement(model: Model) -> Model:
+    lift = np.array([0, 0, 0, _PAVEMENT_HEIGHT])
+    return [replace(solid, planes=solid.planes + solid.planes[:, 2:3] * lift) for solid in model]
+
+
+def _traffic(rng: Generator, arm: int, length: float) -> Iterator[Placed]:
+    shirt, other_shirt = map(int, rng.choice(vehicles.SHIRT_COLORS[:4], 2, replace=False))
+    if arm == _NORTH:
+        lorry = vehicles.truck(int(rng.choice(vehicles.CAR_COLORS[::2])))
+        yield Placed(lorry, rng.uniform(18, 19), LANE, np.pi, "Truck")
+        yield _car(rng, rng.uniform(5, 7), -LANE)
+        yield _car(rng, rng.uniform(26, 40), -LANE)
+    if arm == _SOUTH:
+        walker = vehicles.pedestrian(shirt)
+        yield Placed(walker, _ZEBRA, rng.uniform(4.7, 5.1), -np.pi / 2, "Pedestrian")
+        yield Placed(vehicles.cyclist(other_shirt), rng.uniform(14, 15), -2.6, -0.35, "Cyclist")
+    for x in np.arange(_FIRST_CAR[arm], length - 8, 19.0):
+        yield _car(rng, x + rng.uniform(0, 3), -LANE if arm == _SOUTH else LANE)
+
+
+def _car(rng: Generator, x: float, y: float) -> Placed:
+    """Facing the way that traffic goes on its side."""
+    tall = bool(rng.random() < 0.3)
+    model = vehicles.car(int(rng.choice(vehicles.CAR_COLORS)), tall)
+    return Placed(
+        model, x, y, np.pi * (y > 0) + rng.uniform(-0.03, 0.03), "VanSUV" if tall else "Car"
+    )
