@@ -1,0 +1,1 @@
+"""Transforms, cameras, point clouds and boxes, each of which knows its frame."""

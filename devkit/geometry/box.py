@@ -1,0 +1,87 @@
+"""Oriented 3D boxes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from devkit.arrays import Bools, Floats, frozen
+from devkit.geometry.camera import Camera
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.transform import Transform, as_points, require_frame
+
+_FLOOR = [(-1, 1), (1, 1), (1, -1), (-1, -1)]
+_CORNER_SIGNS = np.array([(x, y, z) for z in (-1, 1) for x, y in _FLOOR])
+EDGES = np.array(
+    [(level + i, level + (i + 1) % 4) for level in (0, 4) for i in range(4)]
+    + [(i, i + 4) for i in range(4)]
+)
+"""(12, 2) corner indices."""
+_NEAREST_DEPTH = 0.05
+_ALONG_EDGE = np.linspace(0, 1, 33)[None, :, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    category: str
+    center: Floats
+    """(3,) the middle of the box, in metres."""
+    size: Floats
+    """Length, width and height in metres."""
+    rotation: Floats
+    """3x3; its columns are the box's forward, left and up in `frame`."""
+    frame: str
+    box2d: Floats | None = None
+    """(u_min, v_min, u_max, v_max) in the sample's pixels, not clipped. None if out of sight."""
+    occlusion: float | None = None
+    """As stored, on a scale that the publisher does not state. So is `truncation`."""
+    truncation: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("center", "size", "rotation"):
+            object.__setattr__(self, name, frozen(getattr(self, name)))
+
+    @property
+    def yaw(self) -> float:
+        """Heading in radians about z, zero along x and positive to the left."""
+        return float(np.arctan2(self.rotation[1, 0], self.rotation[0, 0]))
+
+    @property
+    def corners(self) -> Floats:
+        """(8, 3): bottom rear-left, front-left, front-right, rear-right, then the top four."""
+        corners: Floats = (_CORNER_SIGNS * self.size / 2) @ self.rotation.T + self.center
+        return corners
+
+    def contains(self, points: PointCloud | Floats) -> Bools:
+        if isinstance(points, PointCloud):
+            require_frame(points.frame, self.frame)
+            points = points.xyz
+        local = (as_points(points) - self.center) @ self.rotation
+        return np.asarray((np.abs(local) <= self.size / 2).all(axis=-1))
+
+    def transformed(self, transform: Transform) -> "Box":
+        require_frame(self.frame, transform.source)
+        center, rotation = transform.apply(self.center), transform.rotation @ self.rotation
+        return replace(self, center=center, rotation=rotation, frame=transform.target)
+
+    def outline(self, camera: Camera) -> Floats:
+        """(12, 33, 2) pixels along each of `EDGES`, bent by the lens, and NaN where unseen."""
+        require_frame(self.frame, camera.frame)
+        first, second = self.corners[EDGES.T]
+        # Even steps in direction, not in metres, follow the bend of an edge that passes close.
+        start, end = _directions(first, second)[:, None], _directions(second, first)[:, None]
+        return camera.project(start + (end - start) * _ALONG_EDGE).uv.reshape(len(EDGES), -1, 2)
+
+    def seen_by(self, camera: Camera) -> "Box":
+        """This box with the `box2d` of that camera's pixels."""
+        uv = self.outline(camera).reshape(-1, 2)
+        uv = uv[~np.isnan(uv[:, 0])]
+        return replace(self, box2d=frozen([*uv.min(axis=0), *uv.max(axis=0)]) if len(uv) else None)
+
+
+def _directions(ends: Floats, others: Floats) -> Floats:
+    """Unit vectors to the edges' ends. One behind the camera slides along its edge to the front."""
+    with np.errstate(all="ignore"):
+        share = (_NEAREST_DEPTH - ends[:, :1]) / (others[:, :1] - ends[:, :1])
+        slid = np.where(others[:, :1] > _NEAREST_DEPTH, ends + (others - ends) * share, np.nan)
+    ends = np.where(ends[:, :1] >= _NEAREST_DEPTH, ends, slid)
+    return np.asarray(ends / np.linalg.norm(ends, axis=1, keepdims=True))

@@ -1,0 +1,48 @@
+"""The sensors on the vehicle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from devkit.errors import RequestError, unknown
+from devkit.geometry.camera import Camera
+from devkit.geometry.transform import Transform
+
+CAMERA_FROM_OPTICAL = np.array([[0.0, 0.0, 1.0], [-1.0, 0.0, 0.0], [0.0, -1.0, 0.0]])
+
+
+@dataclass(frozen=True, repr=False)
+class Rig:
+    cameras: Mapping[str, Camera]
+    """The raw cameras by name, whatever the view of a dataset."""
+    mounts: Mapping[str, Transform]
+    """`vehicle_from_sensor` for each `camera/<name>` and `lidar/<name>`."""
+
+    def __repr__(self) -> str:
+        return f"<Rig of {len(self.cameras)} cameras and {len(self.lidars)} lidars>"
+
+    @property
+    def lidars(self) -> tuple[str, ...]:
+        return tuple(f.removeprefix("lidar/") for f in self.mounts if f.startswith("lidar/"))
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        return "vehicle", *self.mounts, *(f"optical/{name}" for name in self.cameras)
+
+    def transform(self, *, target: str, source: str) -> Transform:
+        """`target_from_source`, between any two of `frames`."""
+        return self._vehicle_from(target).inverse() @ self._vehicle_from(source)
+
+    def _vehicle_from(self, frame: str) -> Transform:
+        if frame == "world":
+            raise RequestError("The world frame needs a time: see ds.drive(scene).poses().at(t).")
+        if frame not in self.frames:
+            raise unknown("frame", frame, self.frames)
+        if frame == "vehicle":
+            return Transform(np.eye(4), frame, frame)
+        if frame in self.mounts:
+            return self.mounts[frame]
+        camera = frame.replace("optical/", "camera/", 1)
+        axes = Transform.from_parts(CAMERA_FROM_OPTICAL, np.zeros(3), target=camera, source=frame)
+        return self.mounts[camera] @ axes

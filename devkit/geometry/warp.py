@@ -1,0 +1,71 @@
+"""Resampling from stored pixels to a view's, in one step."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+from devkit.arrays import Array
+from devkit.geometry.camera import Camera
+from devkit.geometry.window import Window
+
+
+@dataclass(frozen=True)
+class Warp:
+    """Undo the lens of `distorted`, if there is one, and look through `window`."""
+
+    window: Window
+    distorted: Camera | None = None
+
+    def blend(self, image: Array, fill: float = 0) -> Array:
+        """Resample intensities."""
+        shrink = max(self.window.step_u, self.window.step_v)
+        if whole := self._whole_pixels():
+            return self._resize(image[whole], cv2.INTER_AREA if shrink > 1 else cv2.INTER_LINEAR)
+        if shrink > 2:  # bilinear sampling alone would skip pixels, and alias
+            steps = self.window.step_u, self.window.step_v
+            image = cv2.blur(image, [int(step) // 2 * 2 + 1 for step in steps])
+        return self._remap(image, cv2.INTER_LINEAR, fill)
+
+    def pick(self, ids: Array, fill: int) -> Array:
+        """Resample ids, which must never be blended."""
+        if whole := self._whole_pixels():
+            return self._resize(ids[whole], cv2.INTER_NEAREST_EXACT)
+        return self._remap(ids, cv2.INTER_NEAREST, fill)
+
+    def band(self) -> tuple[slice, "Warp"]:
+        """The stored rows that are needed, and the warp that takes those rows alone."""
+        if whole := self._whole_pixels():
+            return whole[0], Warp(replace(self.window, top=Fraction(0)))
+        return slice(None), self
+
+    def _whole_pixels(self) -> tuple[slice, slice] | None:
+        return None if self.distorted else self.window.slices()
+
+    def _resize(self, pixels: Array, interpolation: int) -> Array:
+        size = self.window.width, self.window.height
+        if pixels.shape[1::-1] == size:
+            return np.ascontiguousarray(pixels)
+        return cv2.resize(pixels, size, interpolation=interpolation)
+
+    def _remap(self, pixels: Array, interpolation: int, fill: float) -> Array:
+        whole, fraction = _tables(self, nearest=interpolation == cv2.INTER_NEAREST)
+        # Only undistortion can look past the edge of what was recorded.
+        border = cv2.BORDER_CONSTANT if self.distorted else cv2.BORDER_REPLICATE
+        return cv2.remap(pixels, whole, fraction, interpolation, None, border, (fill,) * 4)
+
+
+@lru_cache(maxsize=24)  # six cameras, two kinds of table, two views: at most 280 MB
+def _tables(warp: Warp, nearest: bool) -> tuple[Array, Array]:
+    """Fixed-point remap tables, which OpenCV applies almost twice as fast as floats."""
+    camera, window = warp.distorted, warp.window
+    stored = camera.matrix if camera else np.eye(3)
+    wanted = window.matrix @ camera.undistorted_matrix if camera else window.matrix
+    distortion = camera.distortion if camera else np.zeros(5)
+    lens = cv2.fisheye if camera and camera.model == "fisheye" else cv2
+    u, v = lens.initUndistortRectifyMap(
+        stored, distortion, np.eye(3), wanted, (window.width, window.height), cv2.CV_32FC1
+    )
+    return cv2.convertMaps(u, v, cv2.CV_16SC2, nninterpolation=nearest)
