@@ -1,7 +1,10 @@
 """The errors that bad data or a bad request raises."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Error(Exception):
@@ -39,6 +42,14 @@ def unknown(what: str, name: object, choices: Iterable[object]) -> RequestError:
     listed = [str(choice) for choice in choices]
     shown = ", ".join(listed[:60]) + (", ..." if len(listed) > 60 else "")
     return RequestError(f"There is no {what} {name!r}. Available: {shown or 'none'}.")
+
+
+def if_present(read: Callable[[], T]) -> T | None:
+    """What `read` gives, or None if the data lacks it. Damaged data still raises."""
+    try:
+        return read()
+    except MissingError:
+        return None
 
 
 @contextmanager

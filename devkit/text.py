@@ -2,11 +2,13 @@
 
 import json
 import tomllib
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+Finite = Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)]
+Vector = tuple[Finite, Finite, Finite]
 
 
 def parse_json(content: bytes, kind: type[T]) -> T:

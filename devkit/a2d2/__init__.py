@@ -1,0 +1,1 @@
+"""A2D2 as its publisher lays it out."""

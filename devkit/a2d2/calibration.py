@@ -1,0 +1,90 @@
+"""`cams_lidars.json`."""
+
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from devkit.arrays import Floats
+from devkit.errors import reading
+from devkit.geometry.camera import Camera
+from devkit.geometry.lens import Model
+from devkit.geometry.rig import Rig
+from devkit.geometry.transform import Transform
+from devkit.limits import MAX_JSON_BYTES, MAX_PIXELS, MAX_SIDE, require_within
+from devkit.storage import File
+from devkit.text import Finite, Vector, parse_json
+
+_MODELS: dict[str, Model] = {"telecam": "telecam", "wide-angle": "telecam", "fisheye": "fisheye"}
+_Side = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIDE)]
+
+
+class View(msgspec.Struct):
+    origin: Vector
+    x_axis: Vector = msgspec.field(name="x-axis")
+    y_axis: Vector = msgspec.field(name="y-axis")
+
+
+class _Sensor(msgspec.Struct):
+    view: View
+
+
+class _Camera(_Sensor):
+    lens: str = msgspec.field(name="Lens")
+    raw_matrix: tuple[Vector, Vector, Vector] = msgspec.field(name="CamMatrixOriginal")
+    undistorted_matrix: tuple[Vector, Vector, Vector] = msgspec.field(name="CamMatrix")
+    distortion: list[Finite | list[Finite]] = msgspec.field(name="Distortion")
+    resolution: tuple[_Side, _Side] = msgspec.field(name="Resolution")
+
+
+class _Calibration(msgspec.Struct):
+    cameras: dict[str, object]
+    lidars: dict[str, object]
+
+
+def read_rig(file: File) -> Rig:
+    with reading(file, "a calibration"):
+        content = parse_json(file.read(MAX_JSON_BYTES), _Calibration)
+    cameras, mounts = {}, {}
+    for name, entry in sorted(content.cameras.items()):
+        with reading(file, f"a calibration, at the camera {name}"):
+            camera = msgspec.convert(entry, _Camera, strict=False)
+            require_within(file, camera.resolution[0] * camera.resolution[1], MAX_PIXELS, "pixels")
+            cameras[name] = _camera(name, camera)
+            mounts[f"camera/{name}"] = mount(camera.view, f"camera/{name}")
+    for name, entry in sorted(content.lidars.items()):
+        with reading(file, f"a calibration, at the lidar {name}"):
+            view = msgspec.convert(entry, _Sensor, strict=False).view
+            mounts[f"lidar/{name}"] = mount(view, f"lidar/{name}")
+    return Rig(cameras, mounts)
+
+
+def mount(view: View, frame: str) -> Transform:
+    """`vehicle_from_sensor`. Axes that were rounded are made exactly orthonormal again."""
+    x, y = np.array(view.x_axis), np.array(view.y_axis)
+    if not np.allclose([x @ x, y @ y, x @ y], [1, 1, 0], atol=0.02):
+        raise ValueError("its x-axis and y-axis must be unit vectors at a right angle")
+    x /= np.linalg.norm(x)
+    y -= (x @ y) * x
+    y /= np.linalg.norm(y)
+    rotation = np.column_stack([x, y, np.cross(x, y)])
+    return Transform.from_parts(rotation, view.origin, target="vehicle", source=frame)
+
+
+def _camera(name: str, entry: _Camera) -> Camera:
+    if (model := _MODELS.get(entry.lens.strip().lower())) is None:
+        raise ValueError(f"its Lens is {entry.lens!r}, not Telecam or Fisheye")
+    given, count = np.ravel(np.array(entry.distortion)), 5 if model == "telecam" else 4
+    if len(given) < 4 or given[count:].any():
+        raise ValueError(f"a {entry.lens} has {count} Distortion values, not {len(given)}")
+    distortion = np.append(given, 0)[:count]
+    raw = _intrinsics(entry.raw_matrix, "CamMatrixOriginal")
+    undistorted = _intrinsics(entry.undistorted_matrix, "CamMatrix")
+    return Camera(name, model, *entry.resolution, raw, distortion, undistorted)
+
+
+def _intrinsics(rows: tuple[Vector, Vector, Vector], key: str) -> Floats:
+    (fx, skew, _), (below, fy, _), last = rows
+    if not (fx > 0 and fy > 0 and skew == below == 0 and last == (0, 0, 1)):
+        raise ValueError(f"its {key} is not [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx, fy > 0")
+    return np.array(rows)

@@ -1,0 +1,160 @@
+"""A2D2's own files as a source."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from devkit import images
+from devkit.a2d2.boxes import read_boxes
+from devkit.a2d2.calibration import read_rig
+from devkit.a2d2.frame_info import FrameInfo, read_frame_info
+from devkit.a2d2.index import CALIBRATION_NAME, PARTS, Index
+from devkit.a2d2.lidar import read_cloud
+from devkit.arrays import Array
+from devkit.catalog import modality_bits
+from devkit.colors import ids_from_colors
+from devkit.errors import DataError, MissingError
+from devkit.geometry.box import Box
+from devkit.geometry.camera import Camera
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.rig import Rig
+from devkit.source import ALL_ROWS, RawBus, Source
+from devkit.storage import File
+from devkit.taxonomy import taxonomy
+from devkit.view import View
+
+Stored = Literal["raw", "undistorted"]
+_DRIVES = ("20180810_150607", "20190401_121727", "20190401_145936")
+_ANNOTATED = modality_bits(["label", "instances", "boxes"])
+_COLORS, _CLASSES = taxonomy("a2d2-55"), taxonomy("a2d2-38")
+_ID_OF_COLOR = {color: label_id for label_id, color in enumerate(_COLORS.colors)}
+
+
+class A2D2Source(Source):
+    taxonomy = _COLORS
+    default_view = View().relabeled(_CLASSES, _COLORS)
+
+    def __init__(
+        self,
+        index: Index,
+        roots: tuple[str, ...],
+        calibrations: tuple[File, ...],
+        stored: Stored | None,
+    ) -> None:
+        self.catalog, self.roots = index.catalog, roots
+        self._index, self._calibrations, self.stored_override = index, calibrations, stored
+
+    @cached_property
+    def _rig(self) -> Rig:
+        if not self._calibrations:
+            raise MissingError(
+                f"This needs the calibration, but {CALIBRATION_NAME} is not in or above "
+                f"{', '.join(self.roots)}. It is a separate download at a2d2-dataset.github.io: "
+                "put it there, or name it with calibration= (--calibration)."
+            )
+        rig, *others = map(read_rig, self._calibrations)
+        for file, other in zip(self._calibrations[1:], others, strict=True):
+            if other != rig:
+                choose = "choose one with calibration= (--calibration)"
+                raise DataError(file, f"differs from {self._calibrations[0]}; {choose}")
+        return rig
+
+    @property
+    def rig(self) -> Rig:
+        return self._rig
+
+    def camera(self, row: int) -> Camera:
+        group, camera = self.catalog.group(row), self._raw_camera(row)
+        usual = "undistorted" if self.is_drive(str(group.scene)) else "raw"
+        return camera if (self.stored_override or usual) == "raw" else camera.undistorted()
+
+    def size(self, row: int) -> images.Size:
+        picture = None if self._calibrations else self._first_picture(row)
+        return images.read_size(picture) if picture else self._raw_camera(row).size
+
+    def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
+        file = self._file(row, modality)
+        self._require_size(row, file)
+        pixels = images.read(file)[band]
+        if modality == "label":
+            return ids_from_colors(images.as_rgb(images.as_8_bits(pixels)), _ID_OF_COLOR, file)
+        if modality == "instances" and (pixels.ndim != 2 or pixels.dtype != np.uint16):
+            raise DataError(file, "is no instance image, which has one channel of 16 bits")
+        return pixels
+
+    def encoded(self, row: int, modality: str) -> bytes:
+        self._require_size(row, file := self._file(row, modality))
+        return images.read_intact(file)
+
+    def timestamp_us(self, row: int) -> int | None:
+        if info := self._info(row):
+            return info.cam_tstamp
+        scene = str(self.catalog.group(row).scene)
+        if scene in self._index.buses and not self.is_drive(scene):
+            return self.bus(scene).frame_times_us.get(self.catalog.key(row))
+        return None
+
+    def lidar(self, row: int) -> PointCloud:
+        names = info.lidar_ids if (info := self._info(row)) else {}
+        camera = str(self.catalog.group(row).camera)
+        return read_cloud(self._file(row, "lidar"), camera, names, lambda: self._raw_camera(row))
+
+    def boxes(self, row: int) -> list[Box]:
+        return read_boxes(self._file(row, "boxes"), f"camera/{self.catalog.group(row).camera}")
+
+    def bus(self, scene: str) -> RawBus:
+        from devkit.a2d2.bus import read_bus
+
+        if scene not in self._index.buses:
+            raise self._lacks(f"bus signals of {scene} ({scene.replace('_', '')}_bus_signals.json)")
+        return self.remember(("raw bus", scene), lambda: read_bus(self._index.buses[scene]))
+
+    def is_drive(self, scene: str) -> bool:
+        return scene in _DRIVES or self.remember(("drive", scene), lambda: self._is_drive(scene))
+
+    def stamp(self, row: int) -> str:
+        files = [self._index.file(row, part) for part in PARTS]
+        files.append(self._index.buses.get(str(self.catalog.group(row).scene)))
+        return repr([file and file.state() for file in files])
+
+    def _is_drive(self, scene: str) -> bool:
+        """For a scene that is none of the published drives, the files have to tell."""
+        rows = self.catalog.rows_of(scene)
+        if (self.catalog.modalities[rows] & _ANNOTATED).any():
+            return False
+        for row in rows[self._index.locations[rows, PARTS.index("info")] >= 0].tolist():
+            with suppress(DataError):  # it is reported when that frame is read
+                return (info := self._info(row)) is not None and info.pcld_view is not None
+        file = next(filter(None, (self._index.file(int(rows[0]), part) for part in PARTS)))
+        return "camera_lidar" in re.split(r"[/\\]", str(file))
+
+    def _file(self, row: int, part: str) -> File:
+        if (file := self._index.file(row, part)) is None:
+            raise self._lacks(f"{part} of {self.catalog.key(row)}")
+        return file
+
+    def _first_picture(self, row: int) -> File | None:
+        parts = ("image", "label", "instances")
+        return next(filter(None, (self._index.file(row, part) for part in parts)), None)
+
+    def _info(self, row: int) -> FrameInfo | None:
+        file = self._index.file(row, "info")
+        return read_frame_info(file, str(self.catalog.group(row).camera)) if file else None
+
+    def _raw_camera(self, row: int) -> Camera:
+        name = str(self.catalog.group(row).camera)
+        if name not in self.rig.cameras:
+            raise DataError(self._calibrations[0], f"has no camera {name!r}")
+        return self.rig.cameras[name]
+
+    def _require_size(self, row: int, file: File) -> None:
+        if (actual := images.read_size(file)) != (expected := self.size(row)):
+            witness = self._calibrations[0] if self._calibrations else self._first_picture(row)
+            raise DataError(
+                file,
+                f"has a size of {actual[0]}x{actual[1]}, but {witness} has "
+                f"{expected[0]}x{expected[1]}. Use the original file, and resized() or --size",
+            )

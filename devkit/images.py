@@ -1,0 +1,114 @@
+"""Image files to arrays, and back."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from typing import TYPE_CHECKING
+
+import cv2
+import kornia_rs
+import numpy as np
+
+from devkit.arrays import Array, UInt8s
+from devkit.errors import DataError, reading
+from devkit.limits import MAX_PIXELS, require_within
+from devkit.storage import File
+
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
+Size = tuple[int, int]
+"""Width and height."""
+
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PLAIN_PNG_MODES = {b"\x08\x00": "mono", b"\x08\x02": "rgb"}  # by bit depth and colour type
+
+
+def decode(content: bytes, file: object) -> Array:
+    """The stored values: (H, W) grey or (H, W, 3) RGB, of 8 or 16 bits.
+
+    Palettes are looked up and alpha is dropped. Gamma and orientation tags are not applied.
+    """
+    with reading(file, "an image"):
+        width, height = _checked_size(content, file)
+        if content.startswith(PNG_SIGNATURE) and (mode := _PLAIN_PNG_MODES.get(content[24:26])):
+            # Three times as fast as OpenCV, and all that A2D2's images and labels need.
+            pixels: Array = kornia_rs.io.decode_image_png_u8(content, (height, width), mode)
+            return pixels if mode == "rgb" else pixels.reshape(height, width)
+        decoded = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if decoded is None:
+        raise DataError(file, "cannot be read as an image: it is cut off or damaged")
+    if decoded.dtype not in (np.uint8, np.uint16):
+        raise DataError(file, f"holds {decoded.dtype} pixels, not 8 or 16 bits a channel")
+    return decoded if decoded.ndim == 2 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
+
+
+def read(file: File) -> Array:
+    return decode(file.read(), file)
+
+
+def read_intact(file: File) -> bytes:
+    """The file's bytes, checked so that damage is not copied on. A PNG's checksums suffice."""
+    content = file.read()
+    if content.startswith(PNG_SIGNATURE):
+        with reading(file, "an image"), opened(content, file) as image:
+            image.verify()
+    else:
+        decode(content, file)
+    return content
+
+
+def read_size(file: File) -> Size:
+    """The size alone, from the header."""
+    with reading(file, "an image"), file.store.open(file.path) as stream:
+        head = stream.read(32)
+        return _checked_size(head if head.startswith(PNG_SIGNATURE) else head + stream.read(), file)
+
+
+def as_rgb(pixels: Array) -> Array:
+    """Grey becomes three equal channels."""
+    return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+
+
+def as_8_bits(pixels: Array) -> UInt8s:
+    if pixels.dtype == np.uint8:
+        return pixels
+    return np.asarray(cv2.convertScaleAbs(pixels, alpha=255 / 65535), np.uint8)
+
+
+def encode_png(pixels: Array) -> bytes:
+    """Grey or RGB, of 8 or 16 bits."""
+    return _encode(".png", pixels)
+
+
+def encode_jpeg(pixels: Array, quality: int = 95) -> bytes:
+    return _encode(".jpg", as_8_bits(pixels), cv2.IMWRITE_JPEG_QUALITY, quality)
+
+
+def _encode(suffix: str, pixels: Array, *options: int) -> bytes:
+    ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    return cv2.imencode(suffix, ordered, options)[1].tobytes()
+
+
+def _checked_size(content: bytes, file: object) -> Size:
+    if content.startswith(PNG_SIGNATURE) and len(content) >= 26:
+        width, height = struct.unpack_from(">II", content, 16)
+    else:
+        with opened(content, file) as image:
+            width, height = image.size
+    require_within(file, width * height, MAX_PIXELS, "pixels")
+    return width, height
+
+
+@contextmanager
+def opened(content: bytes, file: object) -> Iterator["ImageFile"]:
+    """The file in Pillow, which reads headers lazily and keeps palette indices."""
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with Image.open(BytesIO(content), formats=["PNG", "JPEG", "TIFF"]) as image:
+            yield image
+    except UnidentifiedImageError:
+        cause = "is empty" if not content else "is cut off, or no PNG, JPEG or TIFF image"
+        raise DataError(file, cause) from None

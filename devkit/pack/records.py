@@ -1,0 +1,106 @@
+"""Clouds, boxes and bus signals as compressed MessagePack. Arrays are little-endian bytes."""
+
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import zstandard
+
+from devkit.arrays import Array
+from devkit.geometry.box import Box
+from devkit.geometry.cloud import PointCloud
+from devkit.limits import MAX_BUS_BYTES
+from devkit.source import RawBus, RawSignal
+
+T = TypeVar("T")
+_CLOUD_TYPES = {
+    "xyz": "<f8",
+    "reflectance": "u1",
+    "timestamp_us": "<i8",
+    "lidar_clock_us": "<i8",
+    "sensor_id": "u1",
+}
+
+
+class _Cloud(msgspec.Struct):
+    columns: dict[str, bytearray]
+    sensor_names: tuple[str, ...]
+    frame: str
+
+
+class _Box(msgspec.Struct):
+    category: str
+    center: list[float]
+    size: list[float]
+    rotation: list[list[float]]
+    frame: str
+    occlusion: float | None
+    truncation: float | None
+
+
+class _Signal(msgspec.Struct):
+    timestamps_us: bytes
+    values: bytes
+    unit: str | None
+
+
+def encode_cloud(cloud: PointCloud) -> bytes:
+    columns = {n: bytearray(_bytes(getattr(cloud, n), kind)) for n, kind in _CLOUD_TYPES.items()}
+    return _encode(_Cloud(columns, cloud.sensor_names, cloud.frame))
+
+
+def decode_cloud(content: memoryview) -> PointCloud:
+    cloud = _decode(content, _Cloud)
+    columns = {n: np.frombuffer(cloud.columns[n], kind) for n, kind in _CLOUD_TYPES.items()}
+    columns["xyz"] = columns["xyz"].reshape(-1, 3)
+    return PointCloud(**columns, sensor_names=cloud.sensor_names, frame=cloud.frame)
+
+
+def encode_ids(ids: Array) -> bytes:
+    return _encode(ids.tobytes())
+
+
+def decode_ids(content: memoryview) -> Array:
+    return np.frombuffer(_decode(content, bytearray), np.uint8)
+
+
+def encode_boxes(boxes: list[Box]) -> bytes:
+    return _encode([{name: getattr(box, name) for name in _Box.__struct_fields__} for box in boxes])
+
+
+def decode_boxes(content: memoryview) -> list[Box]:
+    return [Box(**msgspec.structs.asdict(box)) for box in _decode(content, list[_Box])]
+
+
+def encode_bus(bus: RawBus) -> bytes:
+    return _encode(
+        {
+            name: _Signal(_bytes(s.timestamps_us, "<i8"), _bytes(s.values, "<f8"), s.unit)
+            for name, s in bus.signals.items()
+        }
+    )
+
+
+def decode_bus(content: memoryview) -> RawBus:
+    signals = {
+        name: RawSignal(
+            np.frombuffer(s.timestamps_us, "<i8"), np.frombuffer(s.values, "<f8"), s.unit
+        )
+        for name, s in _decode(content, dict[str, _Signal]).items()
+    }
+    return RawBus(signals)
+
+
+def _bytes(values: Array, kind: str) -> bytes:
+    return np.asarray(values, kind).tobytes()
+
+
+def _encode(value: object) -> bytes:
+    packed = msgspec.msgpack.encode(value, enc_hook=np.ndarray.tolist)
+    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(packed)
+
+
+def _decode(content: memoryview, kind: type[T]) -> T:
+    if zstandard.frame_content_size(content) > MAX_BUS_BYTES:
+        raise ValueError("a record's header is damaged")
+    return msgspec.msgpack.decode(zstandard.decompress(content), type=kind)

@@ -1,0 +1,152 @@
+"""What every kind of storage gives: a catalog, and the modalities as they are stored."""
+
+import pickle
+import zlib
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from devkit.arrays import Array, Bools, Floats, Ints, UInt8s
+from devkit.catalog import Catalog
+from devkit.errors import MissingError
+from devkit.geometry.box import Box
+from devkit.geometry.camera import Camera
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.rig import Rig
+from devkit.images import Size
+from devkit.taxonomy import Taxonomy
+from devkit.view import View
+
+T = TypeVar("T")
+NO_TIME = -1
+ALL_ROWS = slice(None)
+_REMEMBERED = 64
+
+
+@dataclass(frozen=True, eq=False)
+class RawSignal:
+    """A bus signal as the file has it."""
+
+    timestamps_us: Ints
+    values: Floats
+    unit: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class RawBus:
+    signals: Mapping[str, RawSignal]
+    frame_times_us: Mapping[str, int] = field(default_factory=dict)
+    """By key, for the layout that lists frames."""
+
+
+class Source(ABC):
+    """Lists frames and decodes them. All that is derived is written once, in `Sample`.
+
+    Methods take a row of the catalog, and are asked only for modalities that the row has.
+    """
+
+    catalog: Catalog
+    roots: tuple[str, ...]
+    """Where the data lives."""
+    taxonomy: Taxonomy | None = None
+    """What the stored label ids mean."""
+    default_view = View()
+    stored_override: str | None = None
+    """What the user said that the pictures are."""
+    notes: tuple[str, ...] = ()
+    """What users should know about how the files were read, such as those left out."""
+
+    @abstractmethod
+    def size(self, row: int) -> Size:
+        """Of the stored pixels."""
+
+    @abstractmethod
+    def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
+        """Some rows of `image` (grey or RGB), `label` (ids), `instances` or `nir`.
+
+        NIR shows the same field as the image, but may have another resolution.
+        """
+
+    @abstractmethod
+    def encoded(self, row: int, modality: str) -> bytes | None:
+        """The image file that decodes to `pixels`, for `image` and `nir`, if there is one."""
+
+    @abstractmethod
+    def stamp(self, row: int) -> str:
+        """A text that changes when the frame's files do."""
+
+    def nir_mask(self, row: int) -> Bools | None:
+        """Where NIR has a pixel, in the image's size, if that is not everywhere."""
+        return None
+
+    @property
+    def rig(self) -> Rig:
+        raise self._lacks("calibration")
+
+    def camera(self, row: int) -> Camera:
+        """Of the stored pixels."""
+        raise self._lacks("calibration")
+
+    def timestamp_us(self, row: int) -> int | None:
+        return None
+
+    def lidar(self, row: int) -> PointCloud:
+        raise self._lacks("lidar")
+
+    def point_labels(self, row: int) -> UInt8s | None:
+        """Stored ids of the points, where the label that they came from is no longer at hand."""
+        return None
+
+    def boxes(self, row: int) -> list[Box]:
+        raise self._lacks("boxes")
+
+    def bus(self, scene: str) -> RawBus:
+        raise self._lacks("bus signals")
+
+    def is_drive(self, scene: str) -> bool:
+        """Whether the scene is a continuous recording, not a set of labelled frames."""
+        return False
+
+    def timestamps_us(self, rows: Ints) -> Ints:
+        """`NO_TIME` where there is none. Each frame's time is read once."""
+        for row in rows[self._times[rows] < NO_TIME].tolist():
+            time = self.timestamp_us(row)
+            self._times[row] = NO_TIME if time is None else time
+        return self._times[rows]
+
+    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Keep a costly value, such as a scene's poses, while it is in use in this process."""
+        value: T = self._memory.pop(key) if key in self._memory else compute()
+        self._memory[key] = value
+        if len(self._memory) > _REMEMBERED:
+            self._memory.popitem(last=False)
+        return value
+
+    @cached_property
+    def _times(self) -> Ints:
+        return np.full(len(self.catalog), NO_TIME - 1)
+
+    @cached_property
+    def _memory(self) -> OrderedDict[Hashable, Any]:
+        return OrderedDict()
+
+    def _lacks(self, what: str) -> MissingError:
+        return MissingError(f"{', '.join(self.roots)} has no {what}.")
+
+    def __getstate__(self) -> bytes:
+        """Without caches, and compressed: the catalog's columns are mostly repeats."""
+        kind = type(self)
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(kind, name, None), cached_property)
+        }
+        return zlib.compress(pickle.dumps(kept), 1)
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(zlib.decompress(state)))

@@ -1,0 +1,100 @@
+"""Which frames are for training, validation and test."""
+
+from itertools import combinations
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from devkit.arrays import Bools
+from devkit.errors import DataError, reading, unknown
+from devkit.source import Source
+from devkit.text import parse_toml
+
+_BUILT_IN = Path(__file__).parent / "data" / "splits"
+DEFAULT_SCHEME = "authors"
+
+
+class _Rule(msgspec.Struct, forbid_unknown_fields=True):
+    scenes: list[str] = []
+    from_frame: dict[str, int] = {}
+    keys: list[str] = []
+    rest: bool = False
+    cameras: list[str] = []
+    except_scenes: list[str] = []
+
+
+def built_in_schemes() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def members(source: Source, split: str) -> Bools:
+    """The rows in `name`, `scheme/name` or `file.toml/name`."""
+    scheme, _, name = split.replace("\\", "/").rpartition("/")
+    mask = partition(source, scheme or None).get(name)
+    if mask is None or not mask.any():
+        own = [scheme] if scheme and scheme not in built_in_schemes() else []
+        raise unknown("frame of the split", split, available(source, *own))
+    return mask
+
+
+def available(source: Source, *schemes: str) -> dict[str, Bools]:
+    """The rows of every split that has any, by the names that `members` takes."""
+    has_scenes = any(group.scene for group in source.catalog.groups)
+    return {
+        f"{scheme}/{name}" if scheme else name: mask
+        for scheme in (*schemes, *(built_in_schemes() if has_scenes else [None]))
+        for name, mask in partition(source, scheme).items()
+        if mask.any()
+    }
+
+
+def partition(source: Source, scheme: str | None = None) -> dict[str, Bools]:
+    """The rows of each split. Image folders have splits of their own."""
+    groups = source.catalog.groups
+    if scheme is None and not any(group.scene for group in groups):
+        names = dict.fromkeys(str(group.split) for group in groups)
+        return {name: _spread(source, [g.split == name for g in groups]) for name in names}
+    path = _scheme_file(scheme or DEFAULT_SCHEME)
+    with reading(path, "a split scheme"):
+        rules = parse_toml(path.read_bytes(), dict[str, _Rule])
+    named = {name: _named(source, rule) for name, rule in rules.items()}
+    drives = _spread(source, [bool(g.scene and source.is_drive(g.scene)) for g in groups])
+    rest = ~np.any([drives, *named.values()], axis=0)
+    masks = {
+        n: (named[n] | (rest & rule.rest)) & _allowed(source, rule) for n, rule in rules.items()
+    }
+    for one, other in combinations(masks, 2):
+        for row in np.flatnonzero(masks[one] & masks[other]):
+            raise DataError(path, f"puts {source.catalog.key(int(row))} in {one} and in {other}")
+    return masks
+
+
+def _scheme_file(scheme: str) -> Path:
+    if scheme in built_in_schemes():
+        return _BUILT_IN / f"{scheme}.toml"
+    if (path := Path(scheme).expanduser()).is_file():
+        return path
+    raise unknown("split scheme", scheme, [*built_in_schemes(), "the path of a TOML file"])
+
+
+def _named(source: Source, rule: _Rule) -> Bools:
+    catalog = source.catalog
+    mask = _spread(source, [group.scene in rule.scenes for group in catalog.groups])
+    for scene, first in rule.from_frame.items():
+        rows = np.flatnonzero(_spread(source, [group.scene == scene for group in catalog.groups]))
+        mask[rows] |= catalog.ids[rows].astype(np.int64) >= first
+    mask[[row for row in map(catalog.find, rule.keys) if row is not None]] = True
+    return mask
+
+
+def _allowed(source: Source, rule: _Rule) -> Bools:
+    flags = [
+        group.scene not in rule.except_scenes and (not rule.cameras or group.camera in rule.cameras)
+        for group in source.catalog.groups
+    ]
+    return _spread(source, flags)
+
+
+def _spread(source: Source, flag_of_group: list[bool]) -> Bools:
+    return np.repeat(flag_of_group, np.diff(source.catalog.starts))

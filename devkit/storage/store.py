@@ -1,0 +1,58 @@
+"""What a reader may ask of a place that holds files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from devkit.errors import reading
+from devkit.limits import MAX_FILE_BYTES, require_within
+
+
+class Store(ABC):
+    """Files under one root, by relative paths with forward slashes. Stores pickle small."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """The root, as messages name it."""
+
+    @abstractmethod
+    def walk(self) -> Iterator[tuple[str, list[str]]]:
+        """Each folder ("" or ending in a slash) with its file names. Hidden ones are left out."""
+
+    @abstractmethod
+    def has(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def open(self, path: str) -> BinaryIO:
+        """The file as a seekable stream."""
+
+    @abstractmethod
+    def state(self, path: str) -> tuple[int, str]:
+        """The file's size, and a text that changes when its content does."""
+
+    @abstractmethod
+    def above(self, name: str) -> "File | None":
+        """A file of this name in the folders that hold the root, nearest first."""
+
+
+@dataclass(frozen=True)
+class File:
+    store: Store
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.store}/{self.path}"
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def state(self) -> tuple[int, str]:
+        with reading(self):
+            return self.store.state(self.path)
+
+    def read(self, limit: int = MAX_FILE_BYTES) -> bytes:
+        require_within(self, self.state()[0], limit, "bytes")
+        with reading(self), self.store.open(self.path) as stream:
+            return stream.read()

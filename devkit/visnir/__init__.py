@@ -1,0 +1,1 @@
+"""Visible and near-infrared pairs, and other folders of images."""
