@@ -1,0 +1,44 @@
+"""The `a2d2` command. Each subcommand is a module that parses, calls the library and prints."""
+
+from importlib import import_module
+
+import click
+
+from devkit.errors import Error, RequestError, UnknownKeyError
+
+# Listed here so that `a2d2 --help` imports none of them.
+COMMANDS = {
+    "demo": "Write a synthetic data set and run the main commands on it.",
+    "info": "Show the scenes, cameras and modalities that are there.",
+    "convert": "Write the data in another format.",
+    "project": "Put lidar and images together: overlays, depth maps, labelled clouds.",
+    "visualize": "Look at the data in a 3D window, or draw it into a file.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, RequestError | UnknownKeyError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tasnir-a2d2")
+def main() -> None:
+    """Read, convert and look at the A2D2 and TAS-NIR driving data sets."""

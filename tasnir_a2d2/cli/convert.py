@@ -1,0 +1,29 @@
+"""`a2d2 convert`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
+from tasnir_a2d2.export import FORMATS, convert
+
+if TYPE_CHECKING:
+    from devkit.dataset import Dataset
+
+
+@click.command("convert")
+@out_folder
+@click.option("--to", type=click.Choice(list(FORMATS)), required=True, help="The format.")
+@click.option(
+    "--jpeg", type=int, is_flag=False, flag_value=95, metavar="[QUALITY]",
+    help="hdf5: store images as JPEG, at quality 95 unless given.",
+)  # fmt: skip
+@run_options
+@dataset_options
+def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options: Any) -> None:
+    """Write the data, with its views applied, in another format.
+
+    The same command resumes a run that was stopped.
+    """
+    print_report(lambda: convert(dataset, out, to=to, limit=limit, **given(options)))

@@ -1,0 +1,34 @@
+"""Datasets in other formats: one module for each."""
+
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from devkit.errors import unknown
+
+if TYPE_CHECKING:
+    from devkit.dataset import Dataset
+    from tasnir_a2d2.jobs import Report
+
+FORMATS = {
+    "hdf5": "hdf5:Pack",
+}
+
+
+def convert(dataset: "Dataset", out: str | Path, *, to: str, **options: Any) -> "Report":
+    """Write a dataset, with its views applied, into a new folder in another format.
+
+    `options` are the format's own (see docs/exports.md), and `workers`. The same call resumes a
+    run that was stopped. If frames fail, the others are finished and `FramesFailedError` is raised.
+    """
+    from tasnir_a2d2.jobs import RunOptions, run
+
+    if to not in FORMATS:
+        raise unknown("format", to, FORMATS)
+    module, name = FORMATS[to].split(":")
+    job = getattr(import_module(f"{__name__}.{module}"), name)
+    how = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
+    for option in options.keys() - (settings := [field.name for field in fields(job)]):
+        raise unknown(f"{to} option", option, settings)
+    return run(job(**options), dataset, out, **how)

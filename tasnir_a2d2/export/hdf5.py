@@ -1,0 +1,71 @@
+"""Packs, which `ta.open` reads back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from devkit.dataset import Dataset
+from devkit.errors import RequestError
+from devkit.pack import contents, records, writer
+from devkit.sample import Sample
+from tasnir_a2d2.jobs import Frame, Job, Output, attempt
+
+
+@dataclass(frozen=True)
+class Pack(Job):
+    format = "hdf5"
+    frames_per_task = 32
+
+    jpeg: int | None = None
+    """The JPEG quality of images. Without it, they are lossless."""
+
+    def __post_init__(self) -> None:
+        if self.jpeg is not None and (type(self.jpeg) is not int or not 1 <= self.jpeg <= 100):
+            raise RequestError(f"jpeg is a quality from 1 to 100, such as 95, not {self.jpeg!r}.")
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        return ("Images are 8-bit JPEG.",) if self.jpeg else ()
+
+    def prepare(self, dataset: Dataset) -> Dataset:
+        return dataset[np.unique(dataset.rows, return_index=True)[1]]  # key order, each once
+
+    def write_task(self, samples: Dataset, first_index: int, output: Output) -> list[Frame]:
+        name = self._shard_name(first_index)
+        with output.file(name) as path, writer.new_shard(path) as shard:
+            frames = [attempt(s.key, output, partial(self._add, s, shard)) for s in samples]
+        if not any(frame.written for frame in frames):
+            output.discard()
+        return frames
+
+    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+        scenes = dataset.select(has="bus").scenes
+        buses = {
+            s: attempt(f"{s}/bus", output, partial(_add_bus, dataset, s, output)) for s in scenes
+        }
+        table = writer.ContentsBuilder(
+            dataset, {s: b.files[0] for s, b in buses.items() if b.files}
+        )
+        for index, frame in enumerate(frames):
+            if frame.written:
+                facts = msgspec.convert(frame.record, writer.FrameFacts)
+                table.add(dataset[index], self._shard_name(index), facts)
+        output.write(contents.NAME, table.build())
+        return list(buses.values())
+
+    def _add(self, sample: Sample, shard: writer.Shard) -> writer.FrameFacts:
+        facts = writer.FrameFacts.of(sample)
+        shard.add(sample.key, writer.encode_parts(sample, self.jpeg))
+        return facts
+
+    def _shard_name(self, index: int) -> str:
+        return f"shard-{index // self.frames_per_task:05d}.h5"
+
+
+def _add_bus(dataset: Dataset, scene: str, output: Output) -> None:
+    content = records.encode_bus(dataset.source.bus(scene))
+    with output.file(f"bus-{scene}.h5") as path, writer.new_shard(path) as shard:
+        shard.add(scene, {"bus": content})

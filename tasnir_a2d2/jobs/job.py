@@ -1,0 +1,93 @@
+"""What a job has to say for itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import msgspec
+
+from devkit.dataset import Dataset
+from devkit.errors import Error, MissingError
+from devkit.sample import Sample
+from devkit.writing import WriteError
+from tasnir_a2d2.jobs.output import Output
+
+
+class Frame(msgspec.Struct, omit_defaults=True):
+    """What became of one frame."""
+
+    key: str
+    files: list[str] = []
+    record: Any = None
+    """What `write_frame` returned for `finish`, as plain JSON values."""
+    skipped: str | None = None
+    failed: str | None = None
+
+    @property
+    def written(self) -> bool:
+        return self.skipped is None and self.failed is None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job's fields are its settings. It is pickled to the workers, and must be deterministic."""
+
+    format: ClassVar[str]
+    frames_per_task: ClassVar[int] = 1
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The modalities without which a frame is skipped."""
+        return ()
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        """What the output cannot hold, for the manifest."""
+        return ()
+
+    def settings(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def prepare(self, dataset: Dataset) -> Dataset:
+        """The frames to work on, in the view that the job needs."""
+        usable = dataset.select(has=self.needs)
+        if not usable and dataset:
+            counts = ", ".join(f"{len(dataset.select(has=n)):,} with {n}" for n in self.needs)
+            raise MissingError(
+                f"No frame has {' and '.join(self.needs)}: of {len(dataset):,}, there are {counts}."
+            )
+        return usable
+
+    def write_frame(self, sample: Sample, index: int, output: Output) -> object:
+        """Write one frame's files. `index` is its place in the prepared dataset."""
+        raise NotImplementedError
+
+    def write_task(self, samples: Dataset, first_index: int, output: Output) -> list[Frame]:
+        """Override this instead where several frames share a file."""
+        return [
+            attempt(sample.key, output, partial(self.write_frame, sample, index, output))
+            for index, sample in enumerate(samples, first_index)
+        ]
+
+    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+        """Write what describes the whole. `frames` are in the order of `dataset`.
+
+        Returns what became of anything else that could fail on its own.
+        """
+        return []
+
+
+def attempt(key: str, output: Output, write: Callable[[], object]) -> Frame:
+    """Bad data costs one frame, and leaves none of its files."""
+    before = len(output.staged)
+    try:
+        record = msgspec.json.decode(msgspec.json.encode(write()))
+    except WriteError:
+        raise
+    except Error as error:
+        output.discard(keep=before)
+        if isinstance(error, MissingError):
+            return Frame(key, skipped=str(error))
+        return Frame(key, failed=str(error))
+    return Frame(key, list(output.staged)[before:], record)

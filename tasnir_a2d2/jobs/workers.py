@@ -1,0 +1,75 @@
+"""Where tasks run."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from itertools import islice
+from typing import Any, TypeVar
+
+from devkit.errors import Error
+
+R = TypeVar("R")
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
+_work: Callable[[int], Any]
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, under a container's or Slurm's limits too."""
+    from loky import cpu_count as usable
+
+    return int(usable())
+
+
+def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) -> Iterator[R]:
+    """The results as they come. `work` is sent to each process once."""
+    if workers == 1:
+        yield from map(work, numbers)
+        return
+    # Unlike the standard pools, loky neither forks threads nor runs the user's script again.
+    from loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(
+        workers, initializer=_start, initargs=(work, os.getpid()), env=_ONE_THREAD
+    )
+    try:
+        yield from _few_at_a_time(lambda number: pool.submit(_call, number), numbers, 4 * workers)
+    except BrokenExecutor as error:
+        raise Error(
+            "A worker died, perhaps for lack of memory. "
+            "Run the same command again to resume, with fewer --workers."
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _few_at_a_time(
+    submit: Callable[[int], Future[R]], numbers: Iterable[int], most: int
+) -> Iterator[R]:
+    waiting = iter(numbers)
+    running: set[Future[R]] = set()
+    while running := running | set(map(submit, islice(waiting, most - len(running)))):
+        done, running = wait(running, return_when=FIRST_COMPLETED)
+        yield from (future.result() for future in done)
+
+
+def _start(work: Callable[[int], Any], parent: int) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _call(number: int) -> Any:
+    return _work(number)
+
+
+def _exit_with(parent: int) -> None:
+    """A parent that is killed cannot stop its workers."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)

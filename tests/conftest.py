@@ -1,0 +1,68 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import tasnir_a2d2 as ta
+from tasnir_a2d2.cli import main
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["A2D2_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("A2D2_TEST_DATA"):
+        pytest.skip("needs real files: set A2D2_TEST_DATA")
+    return Path(os.environ["A2D2_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def real(real_data):
+    return ta.open(real_data / "a2d2")
+
+
+@pytest.fixture
+def real_copy(real_data, tmp_path):
+    """The real A2D2 files, writable, for tests to damage."""
+    folder = shutil.copytree(real_data / "a2d2", tmp_path / "a2d2", copy_function=shutil.copyfile)
+    for path in [folder, *folder.rglob("*")]:
+        path.chmod(0o755)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def labelled_folder(tmp_path_factory):
+    """Synthetic labelled frames at a quarter of the size. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("labelled")
+    ta.synthetic.write_labelled(folder, scale=0.25)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def labelled(labelled_folder):
+    return ta.open(labelled_folder)
+
+
+@pytest.fixture(scope="session")
+def drive_folder(tmp_path_factory):
+    """A short synthetic drive. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("drive")
+    ta.synthetic.write_drive(folder, seconds=1.0, scale=0.125, lidar_density=0.1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def a2d2():
+    """Runs the command in this process, and checks its exit status."""
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
