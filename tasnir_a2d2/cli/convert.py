@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     "--jpeg", type=int, is_flag=False, flag_value=95, metavar="[QUALITY]",
     help="hdf5: store images as JPEG, at quality 95 unless given.",
 )  # fmt: skip
+@click.option(
+    "--horizon", "horizons", type=float, multiple=True, metavar="SECONDS",
+    help="csv: add the steering this far ahead. Repeatable.",
+)  # fmt: skip
 @run_options
 @dataset_options
 def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options: Any) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 FORMATS = {
     "hdf5": "hdf5:Pack",
+    "csv": "csv:SteeringTable",
 }
 
 
