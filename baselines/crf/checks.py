@@ -43,7 +43,7 @@ def checked_probs(probs: ArrayLike, size: tuple[int, ...]) -> Floats32:
             "Put the classes first in probs and the channels last in guide."
         )
     with np.errstate(over="ignore"):
-        ready: Floats32 = np.require(array, np.float32, "CA").view()
+        ready: Floats32 = np.require(array, np.float32, ["C", "ALIGNED"]).view()
     ready.flags.writeable = False
     # Negative, infinite and NaN floats all have higher bit patterns, so one pass clears most input.
     if ready.view(np.uint32).max() >= np.float32(np.inf).view(np.uint32):

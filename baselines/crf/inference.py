@@ -10,7 +10,7 @@ from baselines.crf.blur import blur
 from baselines.crf.exchange import Term
 from baselines.crf.features import Features
 from baselines.crf.lattice import Lattice, build_lattice, empty_lattice
-from baselines.crf.simd import LANES, aligned_zeros
+from baselines.crf.simd import LANES, aligned_empty
 from baselines.crf.sweep import Scratch, sweep
 from baselines.crf.threads import Threads, row_bands
 from devkit.arrays import Floats32
@@ -59,7 +59,7 @@ def _iterate(
 
 
 def _scratch(padded: int) -> Scratch:
-    return Scratch(aligned_zeros(RUN, padded), aligned_zeros(padded, RUN), aligned_zeros(2, RUN))
+    return Scratch(aligned_empty(RUN, padded), aligned_empty(padded, RUN), aligned_empty(2, RUN))
 
 
 def _blurred(term: Term, threads: Threads) -> Term:

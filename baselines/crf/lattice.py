@@ -12,7 +12,7 @@ import numpy as np
 
 from baselines.crf.blur import blur
 from baselines.crf.features import Features
-from baselines.crf.simd import LANES, aligned_zeros, kernel
+from baselines.crf.simd import LANES, aligned_empty, clear, kernel
 from baselines.crf.simplex import axis_steps, enclose
 from baselines.crf.table import KeyTable, link_neighbours
 from baselines.crf.threads import Threads, row_bands
@@ -30,7 +30,9 @@ class Lattice(NamedTuple):
 
     def new_values(self, width: int) -> Floats32:
         """Room for `width` floats at every copy, and a spare row that stays zero."""
-        return aligned_zeros(len(self.vertex_of) + 1, width)
+        values = aligned_empty(len(self.vertex_of) + 1, width)
+        values[-1] = 0
+        return values
 
 
 def empty_lattice(height: int, width: int) -> Lattice:
@@ -83,7 +85,8 @@ def _normalise(lattice: Lattice, band_pixels: Ints, threads: Threads) -> None:
 @kernel
 def _splat_ones(lattice: Lattice, sums: Floats32, band: int, start: int, stop: int) -> None:
     corners, weights = lattice.corners[start:stop], lattice.weights[start:stop]
-    own = sums[lattice.band_starts[band] :]
+    own = sums[lattice.band_starts[band] : lattice.band_starts[band + 1]]
+    clear(own)
     for pixel in range(len(corners)):
         for corner in range(corners.shape[1]):
             own[corners[pixel, corner], 0] += weights[pixel, corner]

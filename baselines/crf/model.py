@@ -100,5 +100,6 @@ def dense_crf(
 
 def _normalised(probs: Floats32) -> Floats32:
     total = probs.sum(axis=0, dtype=np.float64)
-    uniform = np.full(probs.shape, 1 / len(probs), np.float32)
-    return np.divide(probs, total, out=uniform, where=total > 0)
+    result = np.full(probs.shape, 1 / len(probs), np.float32)
+    np.divide(probs, total, out=result, where=total > 0)
+    return result

@@ -40,9 +40,9 @@ def helper(function: _Function) -> _Function:
     return cast(_Function, njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
-def aligned_zeros(rows: int, columns: int) -> Floats32:
+def aligned_empty(rows: int, columns: int) -> Floats32:
     """An array that starts on a cache line, so that no vector straddles two."""
-    spare = np.zeros(rows * columns + 16, np.float32)
+    spare = np.empty(rows * columns + 16, np.float32)
     start = -spare.ctypes.data % 64 // spare.itemsize
     return spare[start : start + rows * columns].reshape(rows, columns)
 
@@ -125,3 +125,9 @@ load = intrinsic(_load)
 store = intrinsic(_store)
 add_scaled = intrinsic(_add_scaled)  # total + vector * scale
 transpose_tile = intrinsic(_transpose_tile)  # 8x8 at source[row, column] to target[column, row]
+
+
+@helper
+def clear(values: Floats32) -> None:
+    for at in range(0, values.size, LANES):
+        store(values, at, zeros())

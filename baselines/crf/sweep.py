@@ -8,7 +8,7 @@ class's pixels side by side (`planes`).
 from typing import NamedTuple
 
 from baselines.crf.exchange import Term, slice_into, splat
-from baselines.crf.simd import LANES, helper, kernel, store, transpose_tile, zeros
+from baselines.crf.simd import LANES, clear, helper, kernel, transpose_tile
 from baselines.crf.softmax import posterior
 from devkit.arrays import Floats32
 
@@ -24,7 +24,7 @@ class Scratch(NamedTuple):
 @kernel
 def sweep(
     probs: Floats32,
-    terms: tuple[Term, Term],
+    terms: tuple[Term, ...],
     out: Floats32,
     is_first: bool,
     is_last: bool,
@@ -36,10 +36,10 @@ def sweep(
     """Update pixels `start` to `stop` into the terms' sums or, the last time, into `out`."""
     rows, planes, softmax = scratch
     for term in terms:
-        _clear(term.sums[term.lattice.band_starts[band] : term.lattice.band_starts[band + 1]])
+        clear(term.sums[term.lattice.band_starts[band] : term.lattice.band_starts[band + 1]])
     for first in range(start, stop, len(rows)):
         count = min(len(rows), stop - first)
-        _clear(planes if is_first else rows)
+        clear(planes if is_first else rows)
         if not is_first:
             for term in terms:
                 slice_into(term, band, first, rows[:count])
@@ -51,12 +51,6 @@ def sweep(
             _transpose(planes, rows)
             for term in terms:
                 splat(term, band, first, rows[:count])
-
-
-@helper
-def _clear(values: Floats32) -> None:
-    for at in range(0, values.size, LANES):
-        store(values, at, zeros())
 
 
 @helper
