@@ -8,9 +8,10 @@ import numpy as np
 
 from devkit.arrays import Array, Floats, UInt8s, UInt16s
 from devkit.taxonomy import taxonomy
+from tasnir_a2d2.synthetic.camera import TrueCamera
 from tasnir_a2d2.synthetic.frames import TrueBox
-from tasnir_a2d2.synthetic.rig import TrueCamera, pose
-from tasnir_a2d2.synthetic.scene import Placed, Scene
+from tasnir_a2d2.synthetic.rig import pose
+from tasnir_a2d2.synthetic.scene import SKY, Placed, Scene
 
 _INSTANCE_CLASSES = {"Car": 1, "VanSUV": 1, "Pedestrian": 2, "Truck": 3, "Cyclist": 6}
 _FOOTPRINT = (-1, 1), (1, 1), (1, -1), (-1, -1)
@@ -20,10 +21,9 @@ _CORNERS = np.array([(x, y, z) for z in (-1, 1) for x, y in _FOOTPRINT]) / 2
 def label_and_instances(scene: Scene, solids: Array) -> tuple[UInt8s, UInt16s, dict[int, int]]:
     """The (H, W, 3) colour label, the (H, W) instances, and the instance of each visible thing."""
     classes = taxonomy("a2d2-55")
-    thing_of_solid = np.append(scene.thing_of_solid, 0)
-    seen = np.bincount(
-        thing_of_solid, np.roll(np.bincount(solids.ravel() + 1, minlength=len(thing_of_solid)), -1)
-    )
+    thing_of_solid = np.append(scene.thing_of_solid, 0)  # SKY is no object, like the ground
+    pixels = np.bincount(solids[solids != SKY], minlength=len(scene.paints))
+    seen = np.bincount(scene.thing_of_solid, pixels)
     objects = [int(t) for t in np.argsort(-seen) if seen[t] and scene.things[t].category]
     values, counts = np.zeros(len(scene.things), np.uint16), Counter[int]()
     for thing in objects:
@@ -56,7 +56,7 @@ def visible_boxes(
     scene: Scene, instances: dict[int, int], world_from_camera: Floats
 ) -> tuple[TrueBox, ...]:
     """Most stand upright in the camera's frame, as in A2D2. Every fourth keeps its true tilt."""
-    camera_from_world = np.linalg.inv(world_from_camera)
+    camera_from_world: Array = np.linalg.inv(world_from_camera)
     boxes = [
         _box(scene.things[thing], camera_from_world, instance, upright=index % 4 != 3)
         for index, (thing, instance) in enumerate(instances.items())

@@ -16,9 +16,10 @@ from tasnir_a2d2.synthetic.output import (
     start,
 )
 from tasnir_a2d2.synthetic.recorder import CLOCK_LAG_US, ROOT, Recorder
+from tasnir_a2d2.synthetic.returns import returns_file
 from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment, nominal_rig
 from tasnir_a2d2.synthetic.street import town
-from tasnir_a2d2.synthetic.truth import Truth, returns_file, save_truth
+from tasnir_a2d2.synthetic.truth import Truth, save_truth
 
 DRIVE_SCENE = "20180810_150607"
 _PERIOD_US = 1e6 / 30
@@ -53,16 +54,17 @@ def write_drive(
     lidar_errors: Mapping[str, Misalignment] | None = None,
     camera_errors: Mapping[str, Misalignment] | None = None,
 ) -> Truth:
-    """Write a drive that is half-way round a corner at half time: left if `seed` is even.
+    """Write a drive round a corner: to the left if `seed` is even, else to the right.
 
+    The middle of the corner comes after half of the time in motion, and at most 20 s of it.
     `folder` must be new, empty or synthetic; an earlier drive in it is replaced.
 
     Args:
         scale: of the images, against 1920x1208. Without `images` all other files are written.
-        lidar_density: the share of a VLP-16's firings. At 1, a second takes about 0.6 GB.
+        lidar_density: 1 gives about A2D2's point counts, and 0.6 GB of files a second.
         every: keep each n-th frame only. Up to 6, the files still cover all of the time.
         compress: deflate the lidar files as the real ones are, which is slow.
-        stationary: the car stands for this many of the first `seconds`.
+        stationary: the car stands for so many of the first `seconds`, well before the corner.
         range_noise, gps_noise: standard deviations in metres.
         gyro_bias: rad/s on the yaw rate.
         speed_error: 0.01 makes the wheels read 1% too fast.
@@ -77,7 +79,7 @@ def write_drive(
     written = nominal_rig(scale)
     true = written.misaligned(lidar_errors or {}, camera_errors or {})
     frames, motion = _frames(cameras, seconds, every, seed), _motion(seconds, stationary, seed)
-    scene = town(seed, motion.reach)
+    scene = town(seed, motion.states["x"] + 1j * motion.states["y"])
     scanner = Scanner(scene, motion, true, written, seed, lidar_density, range_noise, 0.01)
     output = start(folder, "drive", written.as_json())
     bus = drive_bus(
@@ -118,7 +120,7 @@ def _motion(seconds: float, stationary: float, seed: int) -> Motion:
     def after(delay: float) -> int:
         return recording_start_us(DRIVE_SCENE) + round(delay * 1e6)
 
-    turn = (seconds + stationary) / 2
+    turn = stationary + min((seconds - stationary) / 2, 20)  # so the town grows one way only
     if stationary:  # leave room to pull away, and stand clear of the crossing
         turn = max(turn, stationary + 5)
     sets_off = after(stationary) if stationary else None

@@ -23,9 +23,10 @@ from tasnir_a2d2.synthetic.output import (
     start,
 )
 from tasnir_a2d2.synthetic.render import in_threads, render
+from tasnir_a2d2.synthetic.returns import return_records, returns_file
 from tasnir_a2d2.synthetic.rig import LIDARS, nominal_rig
 from tasnir_a2d2.synthetic.street import town
-from tasnir_a2d2.synthetic.truth import Truth, return_records, returns_file, save_truth
+from tasnir_a2d2.synthetic.truth import Truth, save_truth
 
 _ROOT = "camera_lidar_semantic"
 _OTHER_IDS = "front_left", "rear_right", "front_right", "front_center", "rear_left"

@@ -8,13 +8,15 @@ import numpy as np
 
 from devkit.arrays import Array, Floats, Ints
 from devkit.taxonomy import taxonomy
+from tasnir_a2d2.synthetic.camera import TrueCamera
 from tasnir_a2d2.synthetic.motion import Motion
-from tasnir_a2d2.synthetic.rig import LIDARS, ORIGIN_HEIGHT, TrueCamera, TrueRig
+from tasnir_a2d2.synthetic.rig import LIDARS, ORIGIN_HEIGHT, TrueRig
 from tasnir_a2d2.synthetic.scene import Scene
 from tasnir_a2d2.synthetic.tracing import cast
 
 _ELEVATIONS = np.radians([-15, 1, -13, 3, -11, 5, -9, 7, -7, 9, -5, 11, -3, 13, -1, 15])
-_COLUMN_US, _LASER_US = 55.296, 2.304
+_COLUMN_US = 72.0  # a VLP-16 takes 55, but real files hold only about as many returns as this gives
+_LASER_US = 2.304
 _REVOLUTION_US = 100_000 + np.array([-70, 40, 110, -130, 60])  # no two spin quite alike
 _NEAREST, _FARTHEST = 1.0, 100.0
 
@@ -116,7 +118,7 @@ def in_view(
 
     `points` is still (3, N).
     """
-    camera_from_world = np.linalg.inv(world_from_vehicle @ camera.vehicle_from_camera)
+    camera_from_world: Array = np.linalg.inv(world_from_vehicle @ camera.vehicle_from_camera)
     xyz = _turned(camera_from_world[:3, :3], returns["measured"]) + camera_from_world[:3, 3:]
     col, row, visible = camera.undistorted_pixels(xyz)
     times = returns["time_us"]

@@ -12,7 +12,8 @@ from tasnir_a2d2.synthetic.rig import ORIGIN_HEIGHT
 from tasnir_a2d2.synthetic.street import LANE
 
 STEP_US = 5_000
-_STATE = np.dtype([("time_us", "i8"), *((n, "f8") for n in ("x", "y", "yaw", "speed", "distance", "curvature", "acceleration"))])  # fmt: skip
+_QUANTITIES = "x", "y", "yaw", "speed", "distance", "curvature", "acceleration"
+_STATE = np.dtype([("time_us", "<i8"), *((name, "<f8") for name in _QUANTITIES)])
 _CRUISING_SPEED, _CORNERING_SPEED, _TURN_LENGTH = 8.5, 4.5, 20.0
 
 
@@ -45,11 +46,6 @@ class Motion:
         times = self.states["time_us"]
         return Motion(self.states[(first_us <= times) & (times <= last_us)])
 
-    @property
-    def reach(self) -> float:
-        """How far from the crossing the car gets."""
-        return float(np.hypot(self.states["x"], self.states["y"]).max())
-
 
 def joined(pieces: Sequence[Motion]) -> Motion:
     """Pieces that do not overlap in time."""
@@ -60,26 +56,28 @@ def route(
     first_us: int, last_us: int, *, turn_us: int, left: bool, sets_off_us: int | None = None
 ) -> Motion:
     """A drive that is half-way round the corner at `turn_us`, and stands until `sets_off_us`."""
-    times = np.arange(
-        min(first_us, turn_us - 4_000_000), max(last_us, turn_us + 4_000_000) + STEP_US, STEP_US
-    )
+    start, end = min(first_us, turn_us - 4_000_000), max(last_us, turn_us + 4_000_000)
+    times = np.arange(start, end + STEP_US, STEP_US)
     from_turn, dt = (times - turn_us) / 1e6, STEP_US / 1e6
     speed = _CRUISING_SPEED - (_CRUISING_SPEED - _CORNERING_SPEED) * np.exp(-((from_turn / 3) ** 2))
     if sets_off_us is not None:
         speed *= _ramp((times - sets_off_us) / 3e6)
     distance = _integral(speed, dt)
     along = distance - np.interp(0, from_turn, distance)
-    turning = 1 if left else -1
-    # The path is a function of distance, and is laid into the lanes whatever part of it is driven.
+    x, y, yaw, curvature = _path(along, 1 if left else -1)
+    columns = [times, x, y, yaw, speed, distance, curvature, np.gradient(speed, dt)]
+    states = np.asarray(np.rec.fromarrays(columns, dtype=_STATE)).view(_STATE)
+    return Motion(states).within(first_us - STEP_US, last_us + STEP_US)
+
+
+def _path(along: Floats, turning: int) -> list[Floats]:
+    """x, y, yaw and curvature at distances from the middle of the corner, from lane to lane."""
     path = np.arange(min(along[0], -_TURN_LENGTH), max(along[-1], _TURN_LENGTH) + 0.02, 0.01)
     yaw = np.pi / 2 + turning * _heading_change(path)
     x, y = _integral(np.cos(yaw), 0.01), _integral(np.sin(yaw), 0.01)
     x += LANE - np.interp(-_TURN_LENGTH / 2, path, x)
     y += turning * LANE - np.interp(_TURN_LENGTH / 2, path, y)
-    x, y, yaw, curvature = (np.interp(along, path, v) for v in (x, y, yaw, np.gradient(yaw, 0.01)))
-    columns = [times, x, y, yaw, speed, distance, curvature, np.gradient(speed, dt)]
-    states = np.asarray(np.rec.fromarrays(columns, dtype=_STATE)).view(_STATE)
-    return Motion(states).within(first_us - STEP_US, last_us + STEP_US)
+    return [np.interp(along, path, values) for values in (x, y, yaw, np.gradient(yaw, 0.01))]
 
 
 def _heading_change(path: Floats) -> Floats:

@@ -11,8 +11,8 @@ from tasnir_a2d2.synthetic.frames import TrueFrame
 from tasnir_a2d2.synthetic.lidar import Returns, Scanner, in_view, merged, selected
 from tasnir_a2d2.synthetic.output import Output, json_bytes, npz_bytes, png_bytes
 from tasnir_a2d2.synthetic.render import in_threads, render
+from tasnir_a2d2.synthetic.returns import return_records
 from tasnir_a2d2.synthetic.rig import view
-from tasnir_a2d2.synthetic.truth import return_records
 
 ROOT = "camera_lidar"
 CLOCK_LAG_US = 37_000_000

@@ -1,4 +1,4 @@
-"""A sensor rig like A2D2's, in plain matrices and OpenCV's lens models."""
+"""A sensor rig like A2D2's, in plain matrices."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,8 +7,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from devkit.arrays import Bools, Floats
+from devkit.arrays import Floats
 from devkit.errors import unknown
+from tasnir_a2d2.synthetic.camera import TrueCamera
 from tasnir_a2d2.synthetic.output import require_range
 
 ORIGIN_HEIGHT = 0.82
@@ -21,15 +22,23 @@ _LIDARS = {
     "rear_left": ((-0.43, 0.59, 1.15), (-14, -19, -0.5)),
     "rear_right": ((-0.43, -0.6, 1.12), (-16, 19, 179)),
 }
-# The same, then (fx, fy, cx, cy) of the raw and the undistorted image, and the distortion.
 _CAMERAS = {
-    "front_left": ((1.71, 0.58, 0.94), (0.5, 0, 4.5), (972, 971, 960, 631), (825, 824, 959, 642), (-0.04, -0.005)),
-    "front_right": ((1.71, -0.58, 0.94), (-0.5, 0.2, -0.5), (967, 965, 976, 637), (812, 811, 999, 651), (-0.055, 0.01)),
-    "front_center": ((1.71, 0.0, 0.94), (-1.2, 0.3, 1.2), (1845, 1840, 964, 680), (1690, 1785, 965, 684), (-0.26, 0)),
-    "side_left": ((0.65, 0.58, 0.94), (-0.5, 12, 91), (970, 970, 972, 640), (822, 822, 990, 655), (-0.045, 0)),
-    "side_right": ((0.65, -0.58, 0.94), (0.7, 12, -93), (966, 966, 978, 634), (818, 818, 1004, 646), (-0.045, 0)),
-    "rear_center": ((-0.41, 0.0, 0.94), (0, -1.3, 179.5), (967, 969, 976, 635), (820, 822, 995, 648), (-0.05, 0.02)),
-}  # fmt: skip
+    "front_left": ((1.71, 0.58, 0.94), (0.5, 0, 4.5)),
+    "front_right": ((1.71, -0.58, 0.94), (-0.5, 0.2, -0.5)),
+    "front_center": ((1.71, 0.0, 0.94), (-1.2, 0.3, 1.2)),
+    "side_left": ((0.65, 0.58, 0.94), (-0.5, 12, 91)),
+    "side_right": ((0.65, -0.58, 0.94), (0.7, 12, -93)),
+    "rear_center": ((-0.41, 0.0, 0.94), (0, -1.3, 179.5)),
+}
+# (fx, fy, cx, cy) of the raw and of the undistorted image, and the distortion.
+_LENSES = {
+    "front_left": ((972, 971, 960, 631), (825, 824, 959, 642), (-0.04, -0.005)),
+    "front_right": ((967, 965, 976, 637), (812, 811, 999, 651), (-0.055, 0.01)),
+    "front_center": ((1845, 1840, 964, 680), (1690, 1785, 965, 684), (-0.26, 0)),
+    "side_left": ((970, 970, 972, 640), (822, 822, 990, 655), (-0.045, 0)),
+    "side_right": ((966, 966, 978, 634), (818, 818, 1004, 646), (-0.045, 0)),
+    "rear_center": ((967, 969, 976, 635), (820, 822, 995, 648), (-0.05, 0.02)),
+}
 LIDARS = tuple(_LIDARS)
 CAMERAS = tuple(_CAMERAS)
 
@@ -42,44 +51,6 @@ class Misalignment:
 
     rotation_deg: Triple = (0, 0, 0)  # roll, pitch, yaw
     shift: Triple = (0, 0, 0)
-
-
-@dataclass(frozen=True)
-class TrueCamera:
-    """Its frame has x forward, y left and z up."""
-
-    vehicle_from_camera: Floats  # (4, 4)
-    lens: str  # "Telecam" or "Fisheye"
-    raw_matrix: Floats  # K
-    undistorted_matrix: Floats  # M
-    distortion: Floats  # d
-    size: tuple[int, int]  # width, height
-
-    def undistorted_pixels(self, xyz: Floats) -> tuple[Floats, Floats, Bools]:
-        """For (3, N) points in the camera's frame: column, row and whether they are in view."""
-        (fx, _, cx), (_, fy, cy), _ = self.undistorted_matrix
-        col, row = cx - fx * xyz[1] / xyz[0], cy - fy * xyz[2] / xyz[0]
-        width, height = self.size
-        inside = (col > -0.5) & (col < width - 0.5) & (row > -0.5) & (row < height - 0.5)
-        return col, row, inside & (xyz[0] > 0)
-
-    def rays(self, *, raw: bool) -> Floats:
-        """(H, W, 3) direction through each pixel of the raw or undistorted image."""
-        rays = pinhole_rays(self.raw_matrix if raw else self.undistorted_matrix, self.size)
-        if raw:
-            radius, slope = self._radial_profile()
-            seen = np.hypot(rays[..., 1], rays[..., 2])
-            rays[..., 1:] *= np.interp(seen, radius, slope / radius)[..., None]
-        return rays
-
-    def _radial_profile(self) -> tuple[Floats, Floats]:
-        """The distorted radius at which OpenCV puts each undistorted one."""
-        fisheye = self.lens == "Fisheye"
-        slope = np.tan(np.linspace(1e-6, 1.45 if fisheye else 0.8, 4000))
-        points = np.column_stack([slope, 0 * slope, np.ones_like(slope)])[:, None]
-        project = cv2.fisheye.projectPoints if fisheye else cv2.projectPoints
-        pixels = project(points, np.zeros(3), np.zeros(3), np.eye(3), self.distortion)[0]
-        return np.asarray(pixels[:, 0, 0], np.float64), slope
 
 
 @dataclass(frozen=True)
@@ -117,12 +88,12 @@ def nominal_rig(scale: float) -> TrueRig:
     """The rig that the calibration file describes, with images of `scale` times 1920x1208."""
     require_range("scale", scale, 0.01, 2)
     cameras = {}
-    for name, (position, angles, raw, undistorted, radial) in _CAMERAS.items():
+    for name, (raw, undistorted, radial) in _LENSES.items():
         lens, zeros = ("Telecam", 3) if name == "front_center" else ("Fisheye", 2)
         matrices = _matrix(raw, scale), _matrix(undistorted, scale)
         size = round(1920 * scale), round(1208 * scale)
         distortion = np.pad(np.array(radial, float), (0, zeros))
-        cameras[name] = TrueCamera(pose(position, angles), lens, *matrices, distortion, size)
+        cameras[name] = TrueCamera(pose(*_CAMERAS[name]), lens, *matrices, distortion, size)
     return TrueRig(cameras, {name: pose(*mount) for name, mount in _LIDARS.items()})
 
 
@@ -132,14 +103,6 @@ def pose(position: Triple, roll_pitch_yaw_deg: Triple) -> Floats:
     matrix = np.eye(4)
     matrix[:3, :3], matrix[:3, 3] = yaw @ pitch @ roll, position
     return matrix
-
-
-def pinhole_rays(matrix: Floats, size: tuple[int, int]) -> Floats:
-    (fx, _, cx), (_, fy, cy), _ = matrix
-    rays = np.ones((size[1], size[0], 3))
-    rays[..., 1] = (cx - np.arange(size[0])) / fx
-    rays[..., 2] = (cy - np.arange(size[1]))[:, None] / fy
-    return rays
 
 
 def view(mount: Floats) -> dict[str, list[float]]:

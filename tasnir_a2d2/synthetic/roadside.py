@@ -11,7 +11,7 @@ from tasnir_a2d2.synthetic.textures import Texture
 
 HOUSE_DEPTH = 11.0
 _STOREY = 3.1
-_WALLS = 0xEFDDB8, 0xD98B66, 0xF2EEE4, 0xB9CBD3, 0xE8BE6E, 0xB5604A, 0xC3CFAE, 0xE5B9A8
+_WALLS = 0xEFDDB8, 0xD98B66, 0xF2EEE4, 0xA9C6D6, 0xE8BE6E, 0xB5604A, 0xC3CFAE, 0xE5B9A8
 _ROOFS = 0xA9503A, 0x5A606B, 0x93503F
 _AWNINGS = 0xC23B33, 0x2A7A66, 0x2D5A94, 0xE5A42E
 _TRIM = Paint("Buildings", 0xF6F3EC)
@@ -42,6 +42,7 @@ def house(rng: Generator, width: float) -> Model:
     for z in np.arange(1, storeys) * _STOREY + 1.3:
         for x in (np.arange(bays) + 0.5) * width / bays:
             model += _window(x, z)
+    for z in np.arange(storeys) * _STOREY + 1.3:
         for y in 2.2, 5.5, 8.8:  # these pass right through, and show on both end walls
             model.append(box((-0.04, width + 0.04), around(y, 0.68), (z - 0.1, z + 1.7), _TRIM))
             model.append(box((-0.05, width + 0.05), around(y, 0.55), (z, z + 1.6), _GLASS))

@@ -17,12 +17,12 @@ class Light(NamedTuple):
 
     to_sun: Vector = (-0.47, -0.58, 0.665)
     sun: Vector = (1.12, 0.98, 0.76)
-    from_above: Vector = (0.33, 0.41, 0.56)
-    from_below: Vector = (0.40, 0.36, 0.33)
+    from_above: Vector = (0.40, 0.48, 0.64)
+    from_below: Vector = (0.50, 0.45, 0.40)
     zenith: Vector = (0.07, 0.25, 0.80)
     horizon: Vector = (0.74, 0.86, 1.0)
-    cloud: Vector = (1.25, 1.22, 1.2)
-    visibility: float = 520.0  # metres at which haze hides half
+    cloud: Vector = (1.7, 1.66, 1.6)
+    visibility: float = 700.0  # metres at which haze hides half
 
 
 @kernel
@@ -118,9 +118,9 @@ def _pattern(looks: Looks, solid: int, point: Vector, normal: Vector, blur: floa
 def _sky(looks: Looks, light: Light, direction: Vector) -> Vector:
     height = max(direction[2], 0.0)
     clear = mixed(light.zenith, light.horizon, (1 - height) ** 5)
-    reach = 62 / (height + 0.22)
+    reach = 84 / (height + 0.22)
     cover = _bilinear(looks.textures[0], direction[0] * reach, direction[1] * reach, TEXELS - 1)
-    cover = min(max(0.7 * cover - 0.3, 0.0), 1.0)
+    cover = min(max(1.15 * cover - 0.6, 0.0), 1.0)
     clouded = mixed(clear, light.cloud, cover * cover * (3 - 2 * cover) * min(8 * height, 0.9))
     return moved(clouded, light.sun, 0.004 / (1.001 - min(dot(direction, light.to_sun), 1.0)))
 

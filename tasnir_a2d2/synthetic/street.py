@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from tasnir_a2d2.synthetic import roadside, vehicles
 from tasnir_a2d2.synthetic.output import require_range
@@ -29,12 +30,13 @@ _STONE = Paint("Curbstone", 0xD2D0CA, contrast=0.05)
 _LAWN = replace(roadside.LEAVES, color=0x76A648, contrast=0.08)
 
 
-def town(seed: int, travel: float = 0.0) -> Scene:
-    """Streets long enough for a drive that gets `travel` metres from the crossing."""
+def town(seed: int, path: ArrayLike = 0) -> Scene:
+    """Streets long enough for a drive through the points `path`, given as x + iy."""
     require_range("seed", seed, 0, 2**63)
     things = []
     for arm in _EAST, _NORTH, _WEST, _SOUTH:
-        length = 100.0 if arm == _NORTH else max(80.0, travel + 60)
+        travel = float(np.max(np.real(np.asarray(path) / 1j**arm)))
+        length = max(100.0 if arm == _NORTH else 80.0, travel + 55)
         rng = np.random.default_rng([seed, arm])
         street = [*_road(length), *_traffic(rng, arm, length), *_dead_end(rng, length)]
         for side in 1, -1:
@@ -85,9 +87,10 @@ def _facing_road(model: Model, x: float, y: float) -> Placed:
 
 def _park(rng: Generator) -> list[Placed]:
     things = [Placed([box((_FRONTS, 36), (_FRONTS, 45), (0, 0.16), _LAWN)])]
-    for x, y in (14, 14), (22, 13), (30, 15), (18, 20), (27, 24), (33, 32), (26, 38):
+    for x, y in (14, 14), (22, 13), (30, 15), (18, 20), (27, 24), (26, 36):
         things.append(Placed(roadside.tree(rng, rng.uniform(1.1, 1.6)), x, y))
-    things += [Placed(roadside.house(rng, 13), x, 45) for x in (21, 34)]
+    things += [Placed(roadside.house(rng, 13), x, 45) for x in (21, 34, 47)]
+    things += [Placed(roadside.house(rng, 12), 36, y, -np.pi / 2) for y in (34, 46)]
     for x in np.arange(11.0, 35, 1.3):
         middle = np.array([x, _FRONTS + 1, 0.5])
         things.append(Placed([roadside.foliage(rng, middle, rng.uniform(0.6, 0.9))]))

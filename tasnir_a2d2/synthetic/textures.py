@@ -24,7 +24,7 @@ def textures() -> Floats32:
     rng = np.random.default_rng(7)
     patterns = np.stack(
         [
-            _noise(rng, {14: 1.0, 6: 0.55, 2.5: 0.22, 1: 0.08}),
+            _noise(rng, {12: 1.0, 5: 0.55, 2: 0.27, 0.8: 0.13}),
             _noise(rng, {20: 0.6, 5: 0.3, 0.5: 0.8}),
             _tiles(rng),
             _noise(rng, {7: 0.6, 2: 1.0}),

@@ -12,7 +12,8 @@ FAR = 3000.0
 def cast(geometry: Geometry, origins: Floats, directions: Floats) -> tuple[Floats, Ints]:
     """For (N, 3) rays of unit length, the distance and the solid; `FAR` and `SKY` for none."""
     distances, solids = np.empty(len(origins)), np.empty(len(origins), np.int64)
-    _cast(geometry, *map(np.ascontiguousarray, (origins, directions)), distances, solids)
+    origins, directions = np.ascontiguousarray(origins), np.ascontiguousarray(directions)
+    _cast(geometry, origins, directions, distances, solids)
     return distances, solids
 
 

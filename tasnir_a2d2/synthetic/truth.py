@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,77 +9,26 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from devkit.arrays import Array, Floats, Ints
+from devkit.arrays import Floats
 from devkit.errors import DataError, MissingError, reading, unknown
 from tasnir_a2d2.synthetic.bus import true_signals
 from tasnir_a2d2.synthetic.distance import surface_distance
 from tasnir_a2d2.synthetic.frames import TrueFrame
-from tasnir_a2d2.synthetic.lidar import Returns, Scanner
+from tasnir_a2d2.synthetic.lidar import Scanner
 from tasnir_a2d2.synthetic.motion import Motion
 from tasnir_a2d2.synthetic.output import TRUTH_FOLDER, Folder, Output, npz_bytes
-from tasnir_a2d2.synthetic.rig import LIDARS, TrueRig
+from tasnir_a2d2.synthetic.returns import TrueReturns, load_returns, returns_file
+from tasnir_a2d2.synthetic.rig import TrueRig
 from tasnir_a2d2.synthetic.scene import Geometry
 
 FORMAT_VERSION = 1
-_RECORD = np.dtype([("time_us", "<i8"), ("xyz", "<f4", 3), ("sensor", "u1"), ("label", "u1")])
-
-
-@dataclass(frozen=True)
-class TrueReturns:
-    """Each valid return that is in some file, once, in order of time."""
-
-    records: Array = field(repr=False)  # mapped from disk
-    clock_lag_us: int
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    @property
-    def time_us(self) -> Ints:
-        """On the cameras' clock: a drive's `rectime`."""
-        return np.asarray(self.records["time_us"])
-
-    @property
-    def lidar_timestamp_us(self) -> Ints:
-        """On the lidars' clock: the files' `timestamp`."""
-        return self.time_us - self.clock_lag_us
-
-    @property
-    def sensor(self) -> Array:
-        """The lidars' names."""
-        return np.asarray(np.array(LIDARS)[self.records["sensor"]])
-
-    @property
-    def xyz(self) -> Floats:
-        """(N, 3) in the world, without noise."""
-        return np.asarray(self.records["xyz"], np.float64)
-
-    @property
-    def label(self) -> Array:
-        """Ids of the taxonomy a2d2-38."""
-        return np.asarray(self.records["label"])
-
-    def __getitem__(self, which: Array | slice) -> "TrueReturns":
-        return TrueReturns(self.records[which], self.clock_lag_us)
-
-    def find(self, sensor: ArrayLike, time_us: ArrayLike) -> Ints:
-        """Indices of returns, by lidar name and time on the cameras' clock; -1 for none such."""
-        names, which = np.unique(sensor, return_inverse=True)
-        ids = np.array([LIDARS.index(name) for name in names], np.int64)[which]
-        wanted = np.asarray(time_us, np.int64) * len(LIDARS) + ids
-        places = np.searchsorted(self._identities, wanted).clip(max=len(self) - 1)
-        return np.where(self._identities[places] == wanted, places, -1)
-
-    @cached_property
-    def _identities(self) -> Ints:
-        return np.asarray(self.time_us * len(LIDARS) + self.records["sensor"])
 
 
 @dataclass(frozen=True)
 class Truth:
     """The truth about the labelled frames, or the drive, of a synthetic folder.
 
-    The world has x east, y north and z up. Its origin is on the road, in the middle of the crossing.
+    The world has x east, y north and z up, from the road in the middle of the crossing.
     """
 
     folder: Path
@@ -118,19 +66,6 @@ class _Facts:
     clock_lag_us: int
 
 
-def returns_file(part: str) -> str:
-    return f"{TRUTH_FOLDER}/{part}-returns.bin"
-
-
-def return_records(scanner: Scanner, returns: Returns) -> bytes:
-    """For the returns file, which takes them in order of time."""
-    records = np.empty(len(returns["sensor"]), _RECORD)
-    records["time_us"], records["sensor"] = returns["time_us"], returns["sensor"]
-    records["xyz"] = returns["world"].T
-    records["label"] = scanner.labels[returns["solid"]]
-    return records[np.argsort(returns["time_us"] * len(LIDARS) + returns["sensor"])].tobytes()
-
-
 def save_truth(
     output: Output, scanner: Scanner, frames: Sequence[TrueFrame], clock_lag_us: int = 0
 ) -> Truth:
@@ -148,7 +83,7 @@ def save_truth(
 
 
 def load_truth(folder: Folder, part: Literal["drive", "labelled"] | None = None) -> Truth:
-    """The truth that a writer left in `folder`. Where it holds both parts, the default is the drive."""
+    """The truth that a writer left in `folder`. Of two parts, the default is the drive."""
     root = Path(folder).expanduser()
     parts = sorted(path.stem for path in (root / TRUTH_FOLDER).glob("*.truth"))
     if not parts:
@@ -159,18 +94,14 @@ def load_truth(folder: Folder, part: Literal["drive", "labelled"] | None = None)
 
 
 def _load(root: Path, part: str) -> Truth:
-    path, returns = root / TRUTH_FOLDER / f"{part}.truth", root / returns_file(part)
+    path = root / TRUTH_FOLDER / f"{part}.truth"
     with reading(path, "ground truth"), np.load(path) as arrays:
         if arrays["version"] > FORMAT_VERSION:
             raise DataError(path, "is from a later release of tasnir-a2d2. Upgrade to read it")
         facts = msgspec.json.decode(arrays["facts"].tobytes(), type=_Facts, dec_hook=_as_array)
         motion, geometry = Motion(arrays["states"]), Geometry(*map(arrays.get, Geometry._fields))
-    with reading(returns, "lidar returns"):
-        records = (
-            np.memmap(returns, _RECORD, "r") if returns.stat().st_size else np.empty(0, _RECORD)
-        )
     frames = {frame.key: frame for frame in facts.frames}
-    true_returns = TrueReturns(records, facts.clock_lag_us)
+    true_returns = load_returns(root / returns_file(part), facts.clock_lag_us)
     return Truth(root, frames, facts.rig, facts.written_rig, true_returns, motion, geometry)
 
 
