@@ -1,0 +1,78 @@
+"""Image and NIR files, brought to the scale and the channels that the indices assume."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import cv2
+import numpy as np
+
+from devkit import images
+from devkit.arrays import Array
+from devkit.errors import DataError
+from devkit.storage import File, Store
+from devkit.visnir.labels import only_channel
+from devkit.visnir.layout import NAME, Layout
+from devkit.visnir.pairing import Pairing
+
+_CHANNELS = ("red", "green", "blue")
+_PROBED_FILES = 5
+_CHROMA_NOISE = 4  # of 255; what a lossy codec may add to a grey picture
+
+
+def full_scale(pixels: Array, bits: int | None, file: File) -> Array:
+    """16-bit pixels, stretched so that the sensor's white is 65535."""
+    if bits in (None, 16) or pixels.dtype == np.uint8:
+        return pixels
+    white = (1 << bits) - 1
+    if (peak := int(pixels.max())) > white:
+        raise DataError(file, f"has values up to {peak}, more than the {bits} bits in {NAME}")
+    return np.rint(np.arange(white + 1) * (65535 / white)).astype(np.uint16)[pixels]
+
+
+def one_band(pixels: Array, channel: str | None, file: File) -> Array:
+    """(H, W) NIR, also from a file that repeats it in three channels."""
+    if pixels.ndim == 2:
+        return pixels
+    if channel:
+        return np.ascontiguousarray(pixels[..., _CHANNELS.index(channel)])
+    if (grey := only_channel(pixels)) is not None:
+        return grey
+    if np.ptp(images.as_8_bits(pixels), axis=2).max() > _CHROMA_NOISE:
+        raise DataError(
+            file,
+            "is in colour, but NIR has one band. If it is NIR, name the band in "
+            f'{NAME}, as in nir_channel = "red"',
+        )
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+
+
+def depth_notes(store: Store, layout: Layout, pairing: Pairing) -> Iterator[str]:
+    """No file says how many of its 16 bits the sensor fills, so dim files need a statement.
+
+    On a scale that the other camera does not share they would falsify every index: that raises.
+    """
+    guesses = {
+        role: None if getattr(layout, f"{role}_bits") else _fewer_bits(store, paths)
+        for role in ("image", "nir")
+        if (paths := pairing.paths(role))
+    }
+    for role, bits in guesses.items():
+        if bits:
+            cause = f"the {role} files have 16 bits, but their values fit in {bits}"
+            line = f"{role}_bits = {bits}"
+            if len(set(guesses.values())) > 1:
+                advice = layout.as_advice(f"{line}  # or 16, if they are merely dark")
+                raise DataError(store, f"{cause}, which would falsify NDVI and EVI. {advice}")
+            yield f"{cause}; {line} in {NAME} brings them to full scale"
+
+
+def _fewer_bits(store: Store, paths: Sequence[str]) -> int | None:
+    peak = 0
+    for path in paths[:: -(-len(paths) // _PROBED_FILES)]:
+        with suppress(DataError):  # a damaged file fails its own frame, not the whole folder
+            pixels = images.read(File(store, path))
+            if pixels.dtype == np.uint8 or (peak := max(peak, int(pixels.max()))) >= 1 << 14:
+                return None
+    if peak == (1 << 14) - 1:
+        return 14
+    return next((bits for bits in (8, 10, 12) if 0 < peak < 1 << bits), None)

@@ -1,0 +1,99 @@
+"""What a `dataset.toml` says. Folders without one get a layout from `discovery`."""
+
+import difflib
+import json
+import re
+import tomllib
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from devkit.errors import DataError, RequestError, reading
+from devkit.storage import File
+from devkit.visnir.patterns import Pattern
+from devkit.visnir.registration import Registration
+
+NAME = "dataset.toml"
+ROLES = ("image", "nir", "label")
+_MAX_BYTES = 1 << 20
+_PATH_BACKSLASH = re.compile(r'\\\\|\\(?!u[0-9a-fA-F]{4}|")')
+
+Bits = Annotated[int, msgspec.Meta(ge=8, le=16)]
+Value = Annotated[int, msgspec.Meta(ge=0, le=65535)] | str
+"""What a label file holds for a class: a number, or a colour as `#rrggbb`."""
+
+
+class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
+    taxonomy: str | None = None
+    classes: list[str] | dict[str, Value] | None = None
+    ignore: Value | list[Value] = []
+    image: str | list[str] = []
+    nir: str | list[str] = []
+    label: str | list[str] = []
+    exclude: str | list[str] = []
+    splits: dict[str, str] = {}
+    """The name of each split, by its spelling in the paths, where the two differ."""
+    image_bits: Bits | None = None
+    nir_bits: Bits | None = None
+    nir_channel: Literal["red", "green", "blue"] | None = None
+    nir_stretch: bool = False
+    registration: Registration | None = None
+
+    def patterns(self, role: str) -> list[Pattern]:
+        typed = getattr(self, role)
+        return [Pattern.parse(text) for text in ([typed] if isinstance(typed, str) else typed)]
+
+    def lines(self) -> list[str]:
+        """As TOML."""
+        values = msgspec.to_builtins(self)
+        return [f"{key} = {_toml(value)}" for key, value in values.items()]
+
+    def as_advice(self, *more: str) -> str:
+        """The end of an error message."""
+        text = "\n".join(f"    {line}" for line in (*self.lines(), *more))
+        return f"Save this as {NAME} in the folder, and correct it:\n\n{text}"
+
+
+def read_layout(file: File) -> Layout:
+    with reading(file, "TOML"):
+        # In TOML, the backslashes of "{split}\nir\{id}.png" would be a line break and an error.
+        text = _PATH_BACKSLASH.sub("/", file.read(_MAX_BYTES).decode("utf-8-sig"))
+        table = tomllib.loads(text)
+    with reading(file):
+        table = _with_known_keys(table, Layout)
+        if isinstance(table.get("registration"), dict):
+            table["registration"] = _with_known_keys(table["registration"], Registration)
+        layout = msgspec.convert(table, Layout, strict=False)
+        for role in (*ROLES, "exclude"):
+            layout.patterns(role)
+    if layout.classes is not None and layout.taxonomy is not None:
+        raise DataError(file, "has both classes and taxonomy; keep one")
+    return layout
+
+
+def _with_known_keys(table: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
+    known, cleaned = kind.__struct_fields__, dict[str, Any]()
+    for typed, value in table.items():
+        key = typed.lower().replace("-", "_")
+        if key in cleaned:
+            raise RequestError(f"has the key {key!r} twice")
+        if key not in known:
+            raise RequestError(f"has the unknown key {typed!r}. {_hint(key, known)}")
+        if key == "classes" and isinstance(value, dict):
+            for stray in {"ignore", *ROLES}.intersection(value):
+                raise RequestError(f"has {stray} among the classes. Move it above [classes]")
+        cleaned[key] = value
+    return cleaned
+
+
+def _hint(key: str, known: tuple[str, ...]) -> str:
+    if key in Layout.__struct_fields__:
+        return "Move it above [registration]"
+    close = difflib.get_close_matches(key, known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}"
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)
