@@ -39,7 +39,7 @@ class Combined(Source):
 
     size, pixels, encoded = _forwarded("size"), _forwarded("pixels"), _forwarded("encoded")
     stamp, camera, nir_mask = _forwarded("stamp"), _forwarded("camera"), _forwarded("nir_mask")
-    lidar, boxes = _forwarded("lidar"), _forwarded("boxes")
+    lidar, boxes, audit = _forwarded("lidar"), _forwarded("boxes"), _forwarded("audit")
     timestamp_us, point_labels = _forwarded("timestamp_us"), _forwarded("point_labels")
 
     @property

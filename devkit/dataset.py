@@ -89,6 +89,7 @@ class Dataset(Viewable):
         scene: Names | None = None,
         camera: Names | None = None,
         key: Names | None = None,
+        exclude: Names = (),
         has: Names = (),
         start: float | None = None,
         end: float | None = None,
@@ -96,7 +97,8 @@ class Dataset(Viewable):
         """The frames that meet all conditions.
 
         `split` is a name, `scheme/name` or `file.toml/name`. `has` names modalities. `start` and
-        `end` (exclusive) are seconds from the earliest image of each frame's scene.
+        `end` (exclusive) are seconds from the earliest image of each frame's scene. `exclude`
+        names keys to leave out, such as `ta.check(ds).error_keys`; they need not be in the data.
         """
         wanted = modality_bits(_listed(has))
         keep = self.source.catalog.modalities[self.rows] & wanted == wanted
@@ -108,6 +110,8 @@ class Dataset(Viewable):
             keep &= self._among("camera", _listed(camera))
         if key is not None:
             keep &= np.isin(self.rows, self._rows_of(_listed(key)))
+        if unwanted := _listed(exclude):
+            keep &= ~np.isin(self.rows, self._rows_among(unwanted))
         kept = replace(self, rows=self.rows[keep])
         return kept if start is None and end is None else kept._between(start, end)
 
@@ -145,6 +149,11 @@ class Dataset(Viewable):
             example = f" Keys look like {self[0].key!r}." if len(self) else ""
             raise UnknownKeyError(f"There is no frame {keys[place]!r} in this selection.{example}")
         return rows
+
+    def _rows_among(self, keys: list[str]) -> list[int]:
+        if keys[0].lower().endswith(".json"):
+            raise RequestError(f"exclude takes keys: ta.CheckReport.load({keys[0]!r}).error_keys.")
+        return [row for row in map(self.source.catalog.find, keys) if row is not None]
 
     def _between(self, start: float | None, end: float | None) -> Self:
         first, last = -np.inf if start is None else start, np.inf if end is None else end

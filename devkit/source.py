@@ -44,6 +44,14 @@ class RawBus:
     """By key, for the layout that lists frames."""
 
 
+@dataclass(frozen=True)
+class Discrepancy:
+    """Two things that a frame's files say, and that cannot both be true."""
+
+    kind: str
+    message: str
+
+
 class Source(ABC):
     """Lists frames and decodes them. All that is derived is written once, in `Sample`.
 
@@ -104,6 +112,10 @@ class Source(ABC):
 
     def boxes(self, row: int) -> list[Box]:
         raise self._lacks("boxes")
+
+    def audit(self, row: int, cloud: PointCloud | None, boxes: list[Box]) -> list[Discrepancy]:
+        """Compare what `lidar` and `boxes` gave with whatever else their files say about it."""
+        return []
 
     def bus(self, scene: str) -> RawBus:
         raise self._lacks("bus signals")

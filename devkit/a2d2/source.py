@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from devkit import images
+from devkit.a2d2.audit import audit_boxes, audit_cloud
 from devkit.a2d2.boxes import read_boxes
 from devkit.a2d2.calibration import read_rig
 from devkit.a2d2.frame_info import FrameInfo, read_frame_info
@@ -21,7 +22,7 @@ from devkit.geometry.box import Box
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import Rig
-from devkit.source import ALL_ROWS, RawBus, Source
+from devkit.source import ALL_ROWS, Discrepancy, RawBus, Source
 from devkit.storage import File
 from devkit.taxonomy import taxonomy
 from devkit.view import View
@@ -104,6 +105,13 @@ class A2D2Source(Source):
 
     def boxes(self, row: int) -> list[Box]:
         return read_boxes(self._file(row, "boxes"), f"camera/{self.catalog.group(row).camera}")
+
+    def audit(self, row: int, cloud: PointCloud | None, boxes: list[Box]) -> list[Discrepancy]:
+        camera = self._raw_camera(row).undistorted() if self._calibrations else None
+        return [
+            *(audit_cloud(self._file(row, "lidar"), cloud, camera) if cloud else ()),
+            *(audit_boxes(self._file(row, "boxes"), boxes, camera) if boxes else ()),
+        ]
 
     def bus(self, scene: str) -> RawBus:
         from devkit.a2d2.bus import read_bus

@@ -41,6 +41,13 @@ _DATASET_OPTIONS = [
     click.option("--camera", multiple=True, help="Such as front_center. Repeatable."),
     click.option("--split", help="train, val or test; also xmuda/test or FILE.toml/NAME."),
     click.option("--key", multiple=True, help="One frame, as scene/camera/number. Repeatable."),
+    click.option(
+        "--exclude",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        multiple=True,
+        metavar="REPORT.json",
+        help="Leave out the frames with errors, as `a2d2 check --json` listed them. Repeatable.",
+    ),
     click.option("--start", type=float, help="Seconds from the drive's earliest image."),
     click.option("--end", type=float, help="Likewise, exclusive."),
     click.option("--limit", type=click.IntRange(1), help="At most this many usable frames."),
@@ -110,6 +117,10 @@ def _opened(options: dict[str, Any]) -> "Dataset":
 
 
 def _selected(dataset: "Dataset", options: dict[str, Any]) -> "Dataset":
+    for path in options.pop("exclude"):
+        from tasnir_a2d2.checks.findings import CheckReport
+
+        dataset = dataset.select(exclude=CheckReport.load(path).error_keys)
     names = "scene", "camera", "split", "key", "start", "end"
     return dataset.select(**given({name: options.pop(name) for name in names}))
 

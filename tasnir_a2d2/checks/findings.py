@@ -1,0 +1,75 @@
+"""What a check found, and the JSON in which it is kept."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from devkit.errors import DataError, reading
+from devkit.limits import MAX_FILE_BYTES, require_within
+from devkit.text import parse_json
+
+Severity = Literal["error", "warning"]
+_VERSION = 1
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    key: str
+    """The frame; for a file that frames share, `<scene>/bus` or `calibration`."""
+    kind: str
+    severity: Severity
+    """An error makes the frame unfit for use. A warning is worth knowing."""
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.severity} [{self.kind}] {self.message}"
+
+
+@dataclass(frozen=True, repr=False)
+class CheckReport:
+    findings: tuple[Finding, ...]
+    """In the order of the frames."""
+    frames: int = 0
+    """How many were read."""
+    alignment: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For `label` and `nir`, how many frames are `aligned`, `misaligned` and `undecided`."""
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def error_keys(self) -> list[str]:
+        """For `ds.select(exclude=...)`."""
+        return list(dict.fromkeys(finding.key for finding in self.errors))
+
+    def __repr__(self) -> str:
+        return f"<CheckReport of {self}>"
+
+    def __str__(self) -> str:
+        severities = Counter(finding.severity for finding in self.findings)
+        errors, warnings = (counted(severities[name], name) for name in ("error", "warning"))
+        return f"{counted(self.frames, 'frame')}: {errors}, {warnings}"
+
+    def as_json(self) -> dict[str, Any]:
+        """Plain JSON values, which `load` reads back from a file."""
+        return {"version": _VERSION, **msgspec.json.decode(msgspec.json.encode(self))}
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "CheckReport":
+        """Read what `a2d2 check --json` printed."""
+        file = Path(path).expanduser()
+        with reading(file, "a report of `a2d2 check --json`"):
+            require_within(file, file.stat().st_size, MAX_FILE_BYTES, "bytes")
+            content = parse_json(file.read_bytes(), dict[str, Any])
+            if (version := content.get("version", _VERSION)) != _VERSION:
+                raise DataError(file, f"is a report of version {version}. Upgrade tasnir-a2d2")
+            return msgspec.convert(content, cls)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
