@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import numpy as np
 
-from devkit.errors import RequestError, reading, unknown
+from devkit.errors import RequestError, unknown
+from devkit.writing import atomic
 from tasnir_a2d2.synthetic.bus import BusErrors, drive_bus
 from tasnir_a2d2.synthetic.frames import TrueFrame, bus_path, recording_start_us
 from tasnir_a2d2.synthetic.lidar import Scanner
@@ -76,6 +77,7 @@ def write_drive(
     require_range("stationary", stationary, 0, seconds)
     require_range("range_noise", range_noise, 0, 10)
     require_range("gps_noise", gps_noise, 0, 1000)
+    require_range("seed", seed, 0, 2**63)
     written = nominal_rig(scale)
     true = written.misaligned(lidar_errors or {}, camera_errors or {})
     frames, motion = _frames(cameras, seconds, every, seed), _motion(seconds, stationary, seed)
@@ -88,7 +90,7 @@ def write_drive(
     output.write(bus_path(ROOT, DRIVE_SCENE), msgspec.json.encode(bus))
     rays = {name: true.cameras[name].rays(raw=False) for name in cameras if images}
     recorder = Recorder(output, scanner, rays, compress)
-    with reading(output.folder), output.claim(returns_file(output.part)).open("wb") as stream:
+    with atomic(output.claim(returns_file(output.part))) as path, path.open("wb") as stream:
         stream.writelines(recorder.record(frames))
     return save_truth(output, scanner, frames, CLOCK_LAG_US)
 

@@ -88,8 +88,9 @@ def write_labelled(
     Three frames fill every split; the first two have boxes, the fourth is a fisheye and the fifth
     has no lidar. `folder` must be new, empty or synthetic; an earlier run in it is replaced.
     """
-    require_range("frames", frames, 1, 10_000)
+    require_range("frames", frames, 1, 5000)  # more, and two scenes would overlap in time
     require_range("lidar_density", lidar_density, 0.001, 1)
+    require_range("seed", seed, 0, 2**63)
     rig, scene = nominal_rig(scale), town(seed)
     shots = sorted(islice(_shots(), frames), key=lambda shot: shot.frame().timestamp_us)
     motion = joined([shot.motion() for shot in shots])

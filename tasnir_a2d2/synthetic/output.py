@@ -13,6 +13,7 @@ import numpy as np
 
 from devkit.arrays import Array
 from devkit.errors import RequestError, reading
+from devkit.writing import atomic, writing
 
 MARKER = "SYNTHETIC.txt"
 TRUTH_FOLDER = "synthetic-truth"
@@ -42,17 +43,13 @@ class Output:
         path = self.folder / name
         if path.exists():
             raise RequestError(f"{path} is in the way of the synthetic data. Use an empty folder.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with self._list.open("a", encoding="utf-8") as written:
+        with writing(self._list), self._list.open("a", encoding="utf-8") as written:
             written.write(f"{name}\n")
         return path
 
     def write(self, name: str, content: bytes | memoryview) -> None:
-        with reading(self.folder / name):
-            path = self.claim(name)
-            partial = path.with_name(f".{path.name}.partial")
-            partial.write_bytes(content)
-            partial.replace(path)
+        with atomic(self.claim(name)) as temporary:
+            temporary.write_bytes(content)
 
     def _remove_earlier_run(self) -> None:
         names = self._list.read_text("utf-8").splitlines() if self._list.exists() else []
@@ -67,16 +64,19 @@ def start(folder: Folder, part: str, calibration: object = None) -> Output:
     output = Output(Path(folder).expanduser(), part)
     root, shared = output.folder, output.folder / "cams_lidars.json"
     with reading(root):
-        if root.exists() and not (root / MARKER).exists() and any(root.iterdir()):
-            raise RequestError(f"{root} holds files that are not synthetic. Use an empty folder.")
-        if calibration and shared.exists() and shared.read_bytes() != json_bytes(calibration):
-            raise RequestError(f"{shared} is for another scale. Use that, or an empty folder.")
+        foreign = root.exists() and not (root / MARKER).exists() and any(root.iterdir())
+        differs = calibration and shared.exists() and shared.read_bytes() != json_bytes(calibration)
+    if foreign:
+        raise RequestError(f"{root} holds files that are not synthetic. Use an empty folder.")
+    if differs:
+        raise RequestError(f"{shared} is for another scale. Use that scale, or an empty folder.")
+    with writing(root):
         root.mkdir(parents=True, exist_ok=True)
         (root / MARKER).write_text(_NOTICE)
         (root / TRUTH_FOLDER).mkdir(exist_ok=True)
         output._remove_earlier_run()
-        if calibration and not shared.exists():
-            Output(root, "calibration").write(shared.name, json_bytes(calibration))
+    if calibration and not shared.exists():
+        Output(root, "calibration").write(shared.name, json_bytes(calibration))
     return output
 
 

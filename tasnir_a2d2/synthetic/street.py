@@ -12,7 +12,6 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from tasnir_a2d2.synthetic import roadside, vehicles
-from tasnir_a2d2.synthetic.output import require_range
 from tasnir_a2d2.synthetic.scene import Placed, Scene, assemble
 from tasnir_a2d2.synthetic.solids import Model, Paint, Span, around, box
 from tasnir_a2d2.synthetic.textures import Texture
@@ -32,7 +31,6 @@ _LAWN = replace(roadside.LEAVES, color=0x76A648, contrast=0.08)
 
 def town(seed: int, path: ArrayLike = 0) -> Scene:
     """Streets long enough for a drive through the points `path`, given as x + iy."""
-    require_range("seed", seed, 0, 2**63)
     things = []
     for arm in _EAST, _NORTH, _WEST, _SOUTH:
         travel = float(np.max(np.real(np.asarray(path) / 1j**arm)))
