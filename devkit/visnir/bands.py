@@ -1,7 +1,6 @@
 """Image and NIR files, brought to the scale and the channels that the indices assume."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -10,12 +9,12 @@ from devkit import images
 from devkit.arrays import Array
 from devkit.errors import DataError
 from devkit.storage import File, Store
+from devkit.visnir.evidence import probe
 from devkit.visnir.labels import only_channel
 from devkit.visnir.layout import NAME, Layout
 from devkit.visnir.pairing import Pairing
 
 _CHANNELS = ("red", "green", "blue")
-_PROBED_FILES = 5
 _CHROMA_NOISE = 4  # of 255; what a lossy codec may add to a grey picture
 
 
@@ -68,11 +67,9 @@ def depth_notes(store: Store, layout: Layout, pairing: Pairing) -> Iterator[str]
 
 def _fewer_bits(store: Store, paths: Sequence[str]) -> int | None:
     peak = 0
-    for path in paths[:: -(-len(paths) // _PROBED_FILES)]:
-        with suppress(DataError):  # a damaged file fails its own frame, not the whole folder
-            pixels = images.read(File(store, path))
-            if pixels.dtype == np.uint8 or (peak := max(peak, int(pixels.max()))) >= 1 << 14:
-                return None
+    for pixels in probe(store, paths, images.read):
+        if pixels.dtype == np.uint8 or (peak := max(peak, int(pixels.max()))) >= 1 << 14:
+            return None
     if peak == (1 << 14) - 1:
         return 14
     return next((bits for bits in (8, 10, 12) if 0 < peak < 1 << bits), None)

@@ -15,6 +15,7 @@ from devkit.visnir.registration import Registration
 
 NAME = "dataset.toml"
 ROLES = ("image", "nir", "label")
+_PATTERN_KEYS = (*ROLES, "exclude")
 _MAX_BYTES = 1 << 20
 _PATH_BACKSLASH = re.compile(r'\\\\|\\(?!u[0-9a-fA-F]{4}|")')
 
@@ -43,10 +44,18 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         typed = getattr(self, role)
         return [Pattern.parse(text) for text in ([typed] if isinstance(typed, str) else typed)]
 
-    def lines(self) -> list[str]:
-        """As TOML."""
+    def under(self, folder: str) -> "Layout":
+        """As seen from above the folder that it describes."""
+        moved = {key: [folder + p.text for p in self.patterns(key)] for key in _PATTERN_KEYS}
+        return msgspec.structs.replace(self, **moved)
+
+    def lines(self, *keys: str) -> list[str]:
+        """As TOML; all of it, or some keys."""
         values = msgspec.to_builtins(self)
-        return [f"{key} = {_toml(value)}" for key, value in values.items()]
+        for key in _PATTERN_KEYS:
+            if isinstance(patterns := values.get(key), list) and len(patterns) == 1:
+                values[key] = patterns[0]
+        return [f"{key} = {_toml(values[key])}" for key in keys or values if key in values]
 
     def as_advice(self, *more: str) -> str:
         """The end of an error message."""
@@ -64,8 +73,7 @@ def read_layout(file: File) -> Layout:
         if isinstance(table.get("registration"), dict):
             table["registration"] = _with_known_keys(table["registration"], Registration)
         layout = msgspec.convert(table, Layout, strict=False)
-        for role in (*ROLES, "exclude"):
-            layout.patterns(role)
+        layout = layout.under(file.path.removesuffix(file.name))
     if layout.classes is not None and layout.taxonomy is not None:
         raise DataError(file, "has both classes and taxonomy; keep one")
     return layout

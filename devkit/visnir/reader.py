@@ -1,11 +1,12 @@
 """A folder of images as a source."""
 
+import numpy as np
+
 from devkit import images
 from devkit.arrays import Array, Bools
 from devkit.errors import DataError
 from devkit.source import ALL_ROWS, Source
 from devkit.storage import File, Store
-from devkit.view import View
 from devkit.visnir import bands
 from devkit.visnir.classes import Legend
 from devkit.visnir.labels import UnknownValueError, read_label
@@ -25,7 +26,6 @@ class ImageFolder(Source):
         self._vis_from_nir = layout.registration.vis_from_nir() if layout.registration else None
         self.roots, self.catalog = (str(store),), pairing.catalog()
         self.taxonomy = legend.taxonomy if legend else None
-        self.default_view = View()
 
     def size(self, row: int) -> images.Size:
         return self.remember(("size", row), lambda: images.read_size(self._file(row, "image")))
@@ -36,15 +36,12 @@ class ImageFolder(Source):
 
     def encoded(self, row: int, modality: str) -> bytes | None:
         file = self._file(row, modality)
-        if getattr(self._layout, f"{modality}_bits") not in (None, 16):
-            return None
+        rescaled = getattr(self._layout, f"{modality}_bits") not in (None, 16)
         if modality == "image":
-            return images.read_intact(file)
-        if self._vis_from_nir is not None:
-            return None
-        stored = images.decode(content := file.read(), file)
-        self._require_same_field(row, stored)
-        return content if stored.ndim == 2 else None
+            return None if rescaled else images.read_intact(file)
+        nir, stored = self._nir(row), images.decode(content := file.read(), file)
+        # A small NIR image is worth keeping small, also once its channels or bits are put right.
+        return content if np.array_equal(nir, stored) else images.encode_png(nir)
 
     def nir_mask(self, row: int) -> Bools | None:
         if self._vis_from_nir is None:

@@ -51,7 +51,7 @@ def ground_homography(
 def warp_nir(
     nir: Array, vis_from_nir: ArrayLike, *, width: int, height: int
 ) -> tuple[Array, Bools]:
-    """(height, width) NIR in the visible image's pixels, and where it has any; elsewhere it is 0."""
+    """(height, width) NIR in the visible image's pixels, and the mask outside which it is 0."""
     homography = _matrix("homography", vis_from_nir)
     mask = overlap(homography, (nir.shape[1], nir.shape[0]), (width, height))
     warped = cv2.warpPerspective(nir, homography, (width, height), borderMode=cv2.BORDER_REPLICATE)

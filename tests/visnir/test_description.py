@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+CLEAN = """classes = ["a", "b", "c"]
+image = "{split}/rgb/{id}.png"
+nir = "{split}/nir/{id}.png"
+label = "{split}/truth/{id}.png"
+"""
+
+
+@pytest.fixture
+def filled(folder):
+    folder.frames("{split}/rgb/{id}.png", "{split}/nir/{id}.PNG", "{split}/truth/{id}.png")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("dataset.toml", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("dataset.toml", CLEAN.replace("/", "\\")),
+        ("dataset.toml", CLEAN.replace("/", "\\\\")),
+        ("dataset.toml", CLEAN.replace("/", "\\").replace('"', "'")),
+        ("dataset.toml", CLEAN.upper()),
+        ("dataset.toml", CLEAN.replace('"{split}', '"./{split}').replace(".png", ".*")),
+        ("Dataset.TOML", CLEAN),
+        ("dataset.toml.txt", CLEAN),
+    ],
+)
+def test_as_users_save_it(filled, name, text):
+    filled.write(name, text)
+    dataset = filled.open().select(has=["nir", "label"])
+    assert dataset.keys() == ["val/1", "val/2"]
+    assert np.array_equal(dataset[0].label(), filled.ids)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("label =", "labels =", "Did you mean 'label'"),
+        ("classes", "clases", "Did you mean 'classes'"),
+        ("rgb/{id}", "rgb/*", "needs {id}"),
+        ("rgb/{id}", "rgb/{name}", "has {name}"),
+        ("rgb/{id}.png", "rgb/{id}", "must end in"),
+        ("{split}/rgb", "C:\\data\\rgb", "inside the folder"),
+        ("truth", "gt", "fits no file"),
+        ("{split}/truth", "val/truth", "none has the {split} and {id} of an image"),
+        ('image = "{split}/rgb/{id}.png"', "", "needs a pattern for the images"),
+        ('"b"', '"a"', "each named once"),
+        ("classes", 'taxonomy = "tas500"\nclasses', "keep one"),
+        ('classes = ["a", "b", "c"]', 'taxonomy = "tas5000"', "Available"),
+        ('classes = ["a", "b", "c"]', "[classes]\na = 0", "Move it above"),
+        ("nir =", "[registration]\nnir =", "Move it above"),
+        ("nir =", "nir_bits = 40\nnir =", "nir_bits"),
+        ("nir =", "nir", "line 3"),
+    ],
+)
+def test_mistakes_are_named(filled, old, new, cause):
+    filled.write("dataset.toml", CLEAN.replace(old, new))
+    message = filled.error()
+    assert "dataset.toml" in message
+    assert cause in message
+
+
+def test_the_stricter_pattern_wins(folder):
+    folder.frames("{id}.png", "{id}_b.png", ids=["x/a 1", "x/y/2"])
+    folder.frames("{id}_old.png", ids=["3"])
+    folder.write("dataset.toml", 'image = "{id}.png"\nnir = "{id}_b.png"\nexclude = "{id}_old.png"')
+    assert folder.open().keys() == ["all/x/a 1", "all/x/y/2"]
+
+
+def test_it_is_found_in_a_folder_below(folder):
+    folder.frames("set/{split}/{id}.png", label="set/{split}/{id}_t.png")
+    folder.write("set/mine.toml", 'classes = ["x", "y", "z"]')
+    text = 'taxonomy = "mine.toml"\nimage = "{split}/{id}.png"\nlabel = "{split}/{id}_t.png"'
+    folder.write("set/dataset.toml", text)
+    assert folder.open().taxonomy.names == ("x", "y", "z")
+    folder.write("other/dataset.toml", text)
+    assert "several data sets" in folder.error()
+
+
+def test_the_argument_replaces_the_classes(filled):
+    filled.write("dataset.toml", CLEAN)
+    assert filled.open(classes="tas500").taxonomy.name == "tas500"
+
+
+def test_a_change_to_it_changes_the_stamp(filled):
+    stamps = set()
+    for extra in ("", "ignore = 2"):
+        filled.write("dataset.toml", CLEAN + extra)
+        stamps.add(filled.open().source.stamp(0))
+    assert len(stamps) == 2
