@@ -1,0 +1,133 @@
+"""The bus files: by signal in drives, and by frame in labelled scenes."""
+
+import mmap
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+import numpy as np
+
+from devkit import cache
+from devkit.a2d2.bus_pairs import lift_pairs
+from devkit.a2d2.index import CAMERAS
+from devkit.arrays import Floats
+from devkit.errors import reading
+from devkit.limits import MAX_BUS_BYTES, require_within
+from devkit.source import RawBus, RawSignal
+from devkit.storage import File
+from devkit.text import parse_json
+
+T = TypeVar("T")
+_CACHE_LAYOUT = 1
+_FRAME_NAME = re.compile(r"([0-9]{8})([0-9]{6})_[a-z0-9]+_([a-z]+)_([0-9]{9})\.[a-z]+$")
+_CAMERA_BY_TAG = {camera.replace("_", ""): camera for camera in CAMERAS}
+
+
+class _Run(msgspec.Struct):
+    run: int
+
+
+class _DriveSignal(msgspec.Struct):
+    values: list[tuple[float, float | None] | _Run]
+    unit: str | None = None
+
+
+class _Window(msgspec.Struct, gc=False):
+    timestamps: list[float]
+    values: list[float | None]
+    unit: str | None = None
+
+
+class _Frame(msgspec.Struct):
+    frame_name: str
+    timestamp: int
+    flexray: dict[str, _Window | None] = {}
+
+
+class _Columns(msgspec.Struct):
+    """The cache's layout. Decoding it copies nothing."""
+
+    signals: dict[str, tuple[memoryview, memoryview, str | None]]
+    frame_times_us: dict[str, int] = {}
+
+
+def read_bus(file: File) -> RawBus:
+    """Signals as the file has them: in its order, with its units, and with read-only arrays."""
+    size, version = file.state()
+    require_within(file, size, MAX_BUS_BYTES, "bytes")
+    path = cache.cache_path("bus", str(file), size, version, _CACHE_LAYOUT)
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        return _as_bus(_mapped(path))
+    with reading(file, "a bus file"), file.store.open(file.path) as stream:
+        columns = _parse(stream)
+    cache.store(path, msgspec.msgpack.encode(columns))
+    return _as_bus(columns)
+
+
+def _mapped(path: Path) -> _Columns:
+    with path.open("rb") as stream:
+        content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    return msgspec.msgpack.decode(content, type=_Columns)
+
+
+def _as_bus(columns: _Columns) -> RawBus:
+    signals = {
+        name: RawSignal(np.frombuffer(times, "<i8"), np.frombuffer(values, "<f8"), unit)
+        for name, (times, values, unit) in columns.signals.items()
+    }
+    return RawBus(signals, columns.frame_times_us)
+
+
+def _parse(stream: BinaryIO) -> _Columns:
+    opening = re.search(rb"[\[{]", stream.read(4096))
+    stream.seek(0)
+    if opening and opening[0] == b"[":
+        return _by_frame(_decode(stream.read(), list[_Frame]))
+    rest, runs = lift_pairs(stream)
+    signals = {}
+    for name, signal in _decode(rest, dict[str, _DriveSignal]).items():
+        parts = [
+            runs[p.run] if isinstance(p, _Run) else np.array([p], float) for p in signal.values
+        ]
+        signals[name] = (*_columns(name, parts), signal.unit)
+    return _Columns(signals)
+
+
+def _by_frame(frames: list[_Frame]) -> _Columns:
+    parts: dict[str, list[Floats]] = defaultdict(list)
+    units: dict[str, str | None] = {}
+    for frame in frames:
+        for name, window in frame.flexray.items():
+            if window is None or not (window.timestamps or window.values):
+                continue
+            if len(window.timestamps) != len(window.values):
+                raise ValueError(f"{name} of {frame.frame_name} has not one value for each time")
+            if units.setdefault(name, window.unit) != window.unit:
+                raise ValueError(f"{name} changes its unit at {frame.frame_name}")
+            parts[name].append(np.array([window.timestamps, window.values], float).T)
+    signals = {name: (*_columns(name, parts[name]), unit) for name, unit in units.items()}
+    return _Columns(signals, {key: f.timestamp for f in frames if (key := _key(f.frame_name))})
+
+
+def _columns(name: str, parts: Iterable[Floats]) -> tuple[memoryview, memoryview]:
+    times, values = np.concatenate([np.empty((0, 2)), *parts]).T
+    if not 0 <= times.min(initial=0) <= times.max(initial=0) < 2**53:
+        raise ValueError(f"{name} has times that are no microseconds since 1970")
+    return times.astype("<i8").data.toreadonly(), values.astype("<f8").data.toreadonly()
+
+
+def _key(frame_name: str) -> str | None:
+    match = _FRAME_NAME.search(frame_name.lower())
+    if match and match[3] in _CAMERA_BY_TAG:
+        return f"{match[1]}_{match[2]}/{_CAMERA_BY_TAG[match[3]]}/{int(match[4])}"
+    return None
+
+
+def _decode(content: bytes, kind: type[T]) -> T:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(content, type=kind)
+    return parse_json(content, kind)  # slower, but it takes NaN and whatever an editor saved

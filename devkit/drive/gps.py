@@ -1,0 +1,83 @@
+"""Where the vehicle was, by its satellite receiver."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from devkit.arrays import Floats, Ints
+from devkit.drive.bus import Bus
+from devkit.errors import MissingError
+
+_LONGEST_LEG_US = 5_000_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Track:
+    """GPS fixes in order of time. A2D2 has no altitude and no heading."""
+
+    timestamps_us: Ints
+    latitude: Floats
+    """(N,) degrees north, on WGS 84."""
+    longitude: Floats
+    """(N,) degrees east."""
+
+    @classmethod
+    def of(cls, bus: Bus, scene: str) -> Self:
+        if "latitude_degree" in bus and "longitude_degree" in bus:
+            times, latitude = bus["latitude_degree"].timestamps_us, bus["latitude_degree"].values
+            longitude = bus["longitude_degree"].at(times)
+            # The two halves of a fix may be stamped a moment apart.
+            longitude = np.where(
+                np.isnan(longitude), bus["longitude_degree"].nearest(times), longitude
+            )
+            fixed = np.hypot(latitude, longitude) > 0  # neither NaN nor the (0, 0) of no reception
+            if fixed.any():
+                return cls(times[fixed], latitude[fixed], longitude[fixed])
+        raise MissingError(
+            f"The bus of {scene} has no GPS fix (latitude_degree, longitude_degree)."
+        )
+
+    def __len__(self) -> int:
+        return len(self.timestamps_us)
+
+    def __repr__(self) -> str:
+        return f"<Track of {len(self):,} fixes from {self.origin[0]:.5f}, {self.origin[1]:.5f}>"
+
+    @property
+    def origin(self) -> tuple[float, float]:
+        """Latitude and longitude of the first fix."""
+        return float(self.latitude[0]), float(self.longitude[0])
+
+    @property
+    def utm_crs(self) -> str:
+        """The first fix's UTM zone, such as `EPSG:32632`. The whole track is given in it."""
+        latitude, longitude = self.origin
+        return f"EPSG:{(32601 if latitude >= 0 else 32701) + int((longitude + 180) // 6) % 60}"
+
+    def utm(self) -> Floats:
+        """(N, 2) easting and northing in metres, in `utm_crs`."""
+        return self._projected(self.utm_crs)
+
+    def east_north(self, origin: tuple[float, float] | None = None) -> Floats:
+        """(N, 2) metres east and north of a latitude and longitude; by default of the first fix."""
+        latitude, longitude = origin or self.origin
+        return self._projected(f"+proj=aeqd +lat_0={latitude} +lon_0={longitude} +ellps=WGS84")
+
+    def geojson(self) -> dict[str, Any]:
+        """A feature for `json.dump`. Its line is broken where there is no fix for 5 seconds."""
+        breaks = np.flatnonzero(np.diff(self.timestamps_us) > _LONGEST_LEG_US) + 1
+        legs = np.split(np.column_stack([self.longitude, self.latitude]), breaks)
+        lines = [leg.tolist() * (2 if len(leg) == 1 else 1) for leg in legs]  # a line has two ends
+        kind, coordinates = ("MultiLineString", lines) if len(breaks) else ("LineString", lines[0])
+        start, end = self.timestamps_us[[0, -1]].tolist()
+        return {
+            "type": "Feature",
+            "geometry": {"type": kind, "coordinates": coordinates},
+            "properties": {"start_us": start, "end_us": end},
+        }
+
+    def _projected(self, crs: str) -> Floats:
+        from pyproj import Proj
+
+        return np.column_stack(Proj(crs)(self.longitude.tolist(), self.latitude.tolist()))

@@ -1,0 +1,43 @@
+"""A drive's lidar files, read side by side and kept for the next sweep."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from devkit.geometry.cloud import PointCloud
+from devkit.source import Source
+
+_KEPT_POINTS = 3_000_000  # about 130 MB, and what one sweep at full size draws on
+_THREADS = min(os.cpu_count() or 1, 8)
+_UNNAMED = "unknown_"
+
+
+def read_clouds(source: Source, rows: Sequence[int]) -> list[PointCloud]:
+    """Shared arrays: do not change them."""
+    kept: dict[int, PointCloud] = source.remember(("clouds", threading.get_ident()), dict)
+    clouds = {row: kept.pop(row) for row in rows if row in kept}
+    if unread := [row for row in rows if row not in clouds]:
+        with ThreadPoolExecutor(_THREADS) as pool:  # inflating releases the interpreter's lock
+            clouds.update(zip(unread, pool.map(source.lidar, unread), strict=True))
+    excess = sum(map(len, [*kept.values(), *clouds.values()])) - _KEPT_POINTS
+    while kept and excess > 0:
+        excess -= len(kept.pop(next(iter(kept))))
+    kept.update(clouds)
+    return _all_named([clouds[row] for row in rows])
+
+
+def _all_named(clouds: list[PointCloud]) -> list[PointCloud]:
+    """A file without its JSON numbers the lidars as the other files of its camera do."""
+    named = [not cloud.sensor_names[0].startswith(_UNNAMED) for cloud in clouds]
+    names = {c.frame: c.sensor_names for c, known in zip(clouds, named, strict=True) if known}
+    if not names or all(named):
+        return clouds
+    return [c if known else _renamed(c, names) for c, known in zip(clouds, named, strict=True)]
+
+
+def _renamed(cloud: PointCloud, names: dict[str, tuple[str, ...]]) -> PointCloud:
+    if len(names.get(cloud.frame, ())) != len(cloud.sensor_names):
+        return cloud[:0]  # its returns could not be told from those of the other files
+    return replace(cloud, sensor_names=names[cloud.frame])

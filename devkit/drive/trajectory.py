@@ -1,0 +1,132 @@
+"""The vehicle's pose over time."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from devkit.arrays import Bools, Floats, Ints, frozen
+from devkit.drive import pose_files
+from devkit.drive.rotations import rigid, slerp
+from devkit.drive.times import NEVER, as_time, as_times, nearest
+from devkit.errors import MissingError, RequestError
+from devkit.geometry.transform import Transform
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trajectory:
+    timestamps_us: Ints
+    """(N,) strictly ascending."""
+    matrices: Floats
+    """(N, 4, 4) `world_from_vehicle`."""
+    method: str = "given"
+    """How the poses were found, in words."""
+    estimated: bool = True
+    """A2D2 ships no poses, so only a simulation's are not."""
+    max_gap_us: int | None = None
+    """Between poses that are further apart, the motion is unknown."""
+
+    def __post_init__(self) -> None:
+        times, matrices = frozen(as_times(self.timestamps_us), np.int64), frozen(self.matrices)
+        if times.ndim != 1 or not len(times) or matrices.shape != (len(times), 4, 4):
+            shapes = f"{times.shape} and {matrices.shape}"
+            raise RequestError(f"A trajectory needs N times and (N, 4, 4) matrices, not {shapes}.")
+        if (np.diff(times, prepend=NEVER) <= 0).any():
+            raise RequestError("A trajectory's times must ascend, without repeats.")
+        if not (np.isfinite(matrices).all() and _are_rotations(matrices[:, :3, :3])):
+            raise RequestError("A trajectory's matrices must be finite rotations and translations.")
+        object.__setattr__(self, "timestamps_us", times)
+        object.__setattr__(self, "matrices", matrices)
+
+    @classmethod
+    def read_tum(cls, path: str | Path) -> Self:
+        """Lines of `seconds x y z qx qy qz qw`, with the seconds on the cameras' clock."""
+        return cls(*pose_files.read_tum(path), method=f"read from {Path(path).name}")
+
+    def __len__(self) -> int:
+        return len(self.timestamps_us)
+
+    def __repr__(self) -> str:
+        return f"<Trajectory of {len(self):,} {'estimated ' * self.estimated}poses: {self.method}>"
+
+    @property
+    def positions(self) -> Floats:
+        """(N, 3) the vehicle's origin in the world."""
+        return self.matrices[:, :3, 3]
+
+    def covers(self, t_us: ArrayLike) -> Bools:
+        """Which times have a pose."""
+        times = as_times(t_us)
+        first, last = self._stretch(times)
+        return (self.timestamps_us[first] <= times) & (times <= self.timestamps_us[last])
+
+    def at(self, t_us: int) -> Transform:
+        """`world_from_vehicle`. Position is interpolated on a line, and rotation at an even rate."""
+        return Transform(self.matrices_at(as_time(t_us)), "world", "vehicle")
+
+    def matrices_at(self, t_us: ArrayLike) -> Floats:
+        """(..., 4, 4) for an array of times, all of which the trajectory must cover."""
+        times = as_times(t_us)
+        for time in times[~self.covers(times)][:1]:
+            first, last = self.timestamps_us[[0, -1]]
+            where = "in a gap of" if first < time < last else "outside"
+            raise MissingError(
+                f"There is no pose at {time} us, which is {where} the trajectory ({first} to "
+                f"{last} us). poses.covers(times) tells which times have one."
+            )
+        flat = times.ravel()
+        return self._interpolated(flat, *self._stretch(flat)).reshape(*times.shape, 4, 4)
+
+    def relative(self, times: Ints, *, to: int, reach_us: int = 0) -> Floats:
+        """(N, 4, 4) into the vehicle frame at `to` from that at each time; NaN across a gap.
+
+        The motion is continued for `reach_us` beyond the first and the last pose around `to`.
+        """
+        wanted, (first, last) = np.append(times, to), self._stretch(np.array(to))
+        start, end = self.timestamps_us[[first, last]]
+        reach_us = min(reach_us, 4 * (end - start))  # a short look says little about the speed
+        known = (start - reach_us <= wanted) & (wanted <= end + reach_us)
+        poses = self._interpolated(np.where(known, wanted, start), first, last)
+        steps = np.linalg.inv(poses[-1]) @ poses[:-1]
+        return np.where((known[:-1] & known[-1])[:, None, None], steps, np.nan)
+
+    def write_tum(self, path: str | Path) -> None:
+        pose_files.write(path, pose_files.tum_text(self.timestamps_us, self.matrices))
+
+    def write_kitti(self, path: str | Path) -> None:
+        """The top three rows of each matrix on a line. The format has no times."""
+        pose_files.write(path, pose_files.kitti_text(self.matrices))
+
+    @cached_property
+    def _edges(self) -> Ints:
+        """The first pose of each stretch without a gap, and then the number of poses."""
+        gaps = np.diff(self.timestamps_us) > (self.max_gap_us or np.inf)
+        return np.array([0, *np.flatnonzero(gaps) + 1, len(self)])
+
+    def _stretch(self, times: Ints) -> tuple[Ints, Ints]:
+        """The first and last pose of the stretch that is nearest to each time."""
+        number = self._edges.searchsorted(nearest(self.timestamps_us, times), "right")
+        return self._edges[number - 1], self._edges[number] - 1
+
+    def _interpolated(self, times: Ints, first: Ints, last: Ints) -> Floats:
+        after = self.timestamps_us.searchsorted(times).clip(first + 1, None).clip(None, last)
+        before = np.maximum(after - 1, first)
+        start, end = self.timestamps_us[before], self.timestamps_us[after]
+        share = (times - start) / np.maximum(end - start, 1)
+        one, other = self.matrices[before, :3], self.matrices[after, :3]
+        positions = one[..., 3] + share[:, None] * (other[..., 3] - one[..., 3])
+        return rigid(slerp(one[..., :3], other[..., :3], share), positions)
+
+
+def _are_rotations(matrices: Floats) -> bool:
+    x, y, z = matrices.transpose(1, 0, 2)
+    errors = (
+        (x * x).sum(axis=1) - 1,
+        (y * y).sum(axis=1) - 1,
+        (x * y).sum(axis=1),
+        np.cross(x, y) - z,
+    )
+    return all(np.abs(error).max() < 1e-3 for error in errors)
