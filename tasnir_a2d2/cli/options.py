@@ -66,12 +66,24 @@ _DATASET_OPTIONS = [
     ),
 ]
 
+color_option = click.option(
+    "--color",
+    type=click.Choice(["depth", "reflectance", "sensor", "class", "image"]),
+    help="What colours the points.",
+)
 out_folder = click.option(
     "-o", "--out", type=Path, metavar="DIR", required=True, help="A new folder, or one to resume."
 )
-run_options = click.option(
-    "--workers", type=click.IntRange(1), help="Processes. [default: one for each core]"
-)
+_RUN_OPTIONS = [
+    click.option("--workers", type=click.IntRange(1), help="Processes. [default: one per core]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead."),
+    click.option("--shard", metavar="I/N", help="Do one of N shares, all into the same folder."),
+]
+
+
+def run_options(command: Command) -> Command:
+    """Declare where a job runs."""
+    return functools.reduce(lambda f, add: add(f), reversed(_RUN_OPTIONS), command)
 
 
 def dataset_options(command: Command) -> Command:
