@@ -13,6 +13,8 @@ import numpy as np
 from devkit.arrays import Array, UInt8s
 from devkit.errors import DataError, reading
 from devkit.limits import MAX_PIXELS, require_within
+from devkit.png import PNG_SIGNATURE as PNG_SIGNATURE
+from devkit.png import encode_png as encode_png
 from devkit.storage import File
 
 if TYPE_CHECKING:
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 """Width and height."""
 
-PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PLAIN_PNG_MODES = {b"\x08\x00": "mono", b"\x08\x02": "rgb"}  # by bit depth and colour type
 
 
@@ -77,18 +78,10 @@ def as_8_bits(pixels: Array) -> UInt8s:
     return np.asarray(cv2.convertScaleAbs(pixels, alpha=255 / 65535), np.uint8)
 
 
-def encode_png(pixels: Array) -> bytes:
-    """Grey or RGB, of 8 or 16 bits."""
-    return _encode(".png", pixels)
-
-
 def encode_jpeg(pixels: Array, quality: int = 95) -> bytes:
-    return _encode(".jpg", as_8_bits(pixels), cv2.IMWRITE_JPEG_QUALITY, quality)
-
-
-def _encode(suffix: str, pixels: Array, *options: int) -> bytes:
+    pixels = as_8_bits(pixels)
     ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-    return cv2.imencode(suffix, ordered, options)[1].tobytes()
+    return cv2.imencode(".jpg", ordered, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
 
 
 def _checked_size(content: bytes, file: object) -> Size:

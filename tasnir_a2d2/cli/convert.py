@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
-from tasnir_a2d2.export import FORMATS, convert
+from tasnir_a2d2.export import FORMATS, convert, options_of
 
 if TYPE_CHECKING:
     from devkit.dataset import Dataset
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     "--horizon", "horizons", type=float, multiple=True, metavar="SECONDS",
     help="csv: add the steering this far ahead. Repeatable.",
 )  # fmt: skip
+@click.option("--scheme", help="Sort into splits by this. [default: that of --split, or authors]")
+@click.option("--a2d2-names", is_flag=True, help="kitti: keep A2D2's box classes.")
+@click.option(
+    "--poses", type=Path, metavar="TUM_FILE",
+    help="semantic-kitti, mcap: a refined trajectory, as `a2d2 map` writes it.",
+)  # fmt: skip
+@click.option("--frames-per-file", type=int, help="mcap: where to split a bag. [default: 900]")
 @run_options
 @dataset_options
 def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options: Any) -> None:
@@ -30,4 +37,7 @@ def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options
 
     The same command resumes a run that was stopped.
     """
+    split = click.get_current_context().params["split"] or ""
+    if "scheme" in options_of(to) and not options["scheme"]:
+        options["scheme"] = split.replace("\\", "/").rpartition("/")[0] or None
     print_report(lambda: convert(dataset, out, to=to, limit=limit, **given(options)))

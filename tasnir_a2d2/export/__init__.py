@@ -9,10 +9,15 @@ from devkit.errors import unknown
 
 if TYPE_CHECKING:
     from devkit.dataset import Dataset
-    from tasnir_a2d2.jobs import Report
+    from tasnir_a2d2.jobs import Job, Report
 
 FORMATS = {
     "hdf5": "hdf5:Pack",
+    "kitti": "kitti:Kitti",
+    "semantic-kitti": "semantic_kitti:SemanticKitti",
+    "cityscapes": "cityscapes:Cityscapes",
+    "coco": "coco:Coco",
+    "mcap": "mcap:Bag",
     "csv": "csv:SteeringTable",
 }
 
@@ -20,16 +25,25 @@ FORMATS = {
 def convert(dataset: "Dataset", out: str | Path, *, to: str, **options: Any) -> "Report":
     """Write a dataset, with its views applied, into a new folder in another format.
 
-    `options` are the format's own (see docs/exports.md), and `workers`. The same call resumes a
-    run that was stopped. If frames fail, the others are finished and `FramesFailedError` is raised.
+    `options` are the format's own (see docs/exports.md), and `limit`, `workers`, `scheduler` and
+    `shard`. The same call resumes a run that was stopped. If frames fail, the others are finished
+    and `FramesFailedError` is raised.
     """
     from tasnir_a2d2.jobs import RunOptions, run
 
+    how = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
+    for option in options.keys() - options_of(to):
+        raise unknown(f"{to} option", option, options_of(to))
+    return run(_job(to)(**options), dataset, out, **how)
+
+
+def options_of(to: str) -> list[str]:
+    return [field.name for field in fields(_job(to))]
+
+
+def _job(to: str) -> "type[Job]":
     if to not in FORMATS:
         raise unknown("format", to, FORMATS)
     module, name = FORMATS[to].split(":")
-    job = getattr(import_module(f"{__name__}.{module}"), name)
-    how = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
-    for option in options.keys() - (settings := [field.name for field in fields(job)]):
-        raise unknown(f"{to} option", option, settings)
-    return run(job(**options), dataset, out, **how)
+    job: type[Job] = getattr(import_module(f"{__name__}.{module}"), name)
+    return job

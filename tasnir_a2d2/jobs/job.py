@@ -70,6 +70,10 @@ class Job:
             for index, sample in enumerate(samples, first_index)
         ]
 
+    def write_span(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+        """Override this instead where a task must know its place in the prepared dataset."""
+        return self.write_task(dataset[span], span.start, output)
+
     def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
         """Write what describes the whole. `frames` are in the order of `dataset`.
 

@@ -1,62 +1,61 @@
-"""What an output folder holds, and with which settings it was made.
+"""Which tasks are done, as all the runs that share an output folder know it.
 
-`manifest.json` claims the folder from the start. Finished tasks go into a journal, which survives
-a kill, and move into the manifest at the end.
+`manifest.json` claims the folder from the start. Each run adds its finished tasks to a journal of
+its own, which survives a kill, and moves all journals into the manifest when it comes and goes.
 """
 
 import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import msgspec
+from filelock import FileLock, Timeout
 
-from devkit.errors import RequestError
 from devkit.writing import writing
-from tasnir_a2d2.jobs.job import Frame
-from tasnir_a2d2.jobs.output import WORK_FOLDER, Output
-
-MANIFEST = "manifest.json"
-_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", WORK_FOLDER}
-
-
-class Task(msgspec.Struct):
-    number: int
-    stamp: str
-    """A digest of the state of its source files."""
-    sizes: dict[str, int]
-    frames: list[Frame]
-
-
-class Manifest(msgspec.Struct):
-    format: str
-    settings: dict[str, Any]
-    losses: tuple[str, ...]
-    complete: bool = False
-    failed: dict[str, str] = {}
-    tasks: list[Task] = []
+from tasnir_a2d2.jobs.manifest import LOCK, Manifest, Task
+from tasnir_a2d2.jobs.output import WORK_FOLDER
 
 
 class Ledger:
     def __init__(self, root: Path, manifest: Manifest) -> None:
-        """Claim an empty folder, or take up one that the same job began."""
         self.root, self._manifest = root, manifest
+        self.tasks: dict[int, Task] = {}
         self._work = root / WORK_FOLDER
         self._journal = self._work / f"{uuid.uuid4().hex}.journal"
-        with writing(root):
-            earlier = self._earlier_manifest()
-            self._work.mkdir(parents=True, exist_ok=True)
-            self.tasks = {task.number: task for task in (earlier.tasks if earlier else [])}
-            self.read_journals()
-        self._save(tasks=list(self.tasks.values()))
+        # Held while this run lives; the system frees it even after a kill.
+        self._presence = FileLock(self._journal.with_suffix(".running"))
 
-    def read_journals(self) -> None:
-        for journal in sorted(self._work.glob("*.journal"), key=lambda p: p.stat().st_mtime_ns):
-            for line in journal.read_bytes().splitlines():
-                with suppress(msgspec.DecodeError):  # a kill can cut the last line short
-                    task = msgspec.json.decode(line, type=Task)
-                    self.tasks[task.number] = task
+    def __enter__(self) -> Self:
+        """Claim an empty folder, or take up one that the same job began."""
+        with writing(self.root):
+            self._manifest.earlier_in(self.root)  # a folder that is refused gets no lock file
+        with self.up_to_date(), writing(self.root):
+            self.save()
+            if self._is_alone():  # a killed run can leave large parts
+                shutil.rmtree(self._work, ignore_errors=True)
+                self._work.mkdir(exist_ok=True)
+            self._presence.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._presence.release()
+
+    @contextmanager
+    def up_to_date(self) -> Iterator[None]:
+        """Keep other runs waiting, and learn what they have done."""
+        lock = FileLock(self.root / LOCK)
+        with writing(self.root):
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        try:
+            with writing(self.root):
+                self._read()
+            yield
+        finally:
+            lock.release()
 
     def is_whole(self, task: Task) -> bool:
         paths = {self.root / name: size for name, size in task.sizes.items()}
@@ -72,39 +71,35 @@ class Ledger:
                 journal.write(msgspec.json.encode(task) + b"\n")
         self.tasks[task.number] = task
 
-    def close(self, failed: dict[str, str]) -> None:
+    def save(self, **state: object) -> None:
         tasks = [self.tasks[number] for number in sorted(self.tasks)]
-        self._save(complete=not failed, failed=failed, tasks=tasks)
-        shutil.rmtree(self._work, ignore_errors=True)
+        msgspec.structs.replace(self._manifest, tasks=tasks, **state).save(self.root)
 
-    def _save(self, **state: object) -> None:
-        manifest = msgspec.structs.replace(self._manifest, **state)
-        output = Output(self.root)
-        output.write(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest), indent=1))
-        output.commit()
+    def leave(self) -> None:
+        """After `save`, and within `up_to_date`. The last run to go tidies up."""
+        self._presence.release()
+        with writing(self.root):
+            if self._is_alone():
+                shutil.rmtree(self._work, ignore_errors=True)
+                with suppress(PermissionError):  # Windows removes it on release instead
+                    (self.root / LOCK).unlink(missing_ok=True)
 
-    def _earlier_manifest(self) -> Manifest | None:
-        if self.root.exists() and not self.root.is_dir():
-            raise RequestError(f"{self.root} is a file, but the output is a folder.")
-        names = {path.name for path in self.root.glob("*")} - _CLUTTER
-        if not names:
+    def _read(self) -> None:
+        if (earlier := self._manifest.earlier_in(self.root)) is None:
             shutil.rmtree(self._work, ignore_errors=True)
-            return None
+        self._work.mkdir(exist_ok=True)
+        self.tasks = {task.number: task for task in (earlier.tasks if earlier else [])}
+        for journal in sorted(self._work.glob("*.journal"), key=lambda p: p.stat().st_mtime_ns):
+            for line in journal.read_bytes().splitlines():
+                with suppress(msgspec.DecodeError):  # a kill can cut the last line short
+                    task = msgspec.json.decode(line, type=Task)
+                    self.tasks[task.number] = task
+
+    def _is_alone(self) -> bool:
         try:
-            earlier = msgspec.json.decode((self.root / MANIFEST).read_bytes(), type=Manifest)
-        except (FileNotFoundError, msgspec.DecodeError):
-            raise RequestError(
-                f"{self.root} holds files that this command did not write, such as {min(names)}. "
-                "Choose a new or empty folder."
-            ) from None
-        old, new = ({"format": m.format, **m.settings} for m in (earlier, self._manifest))
-        if old == new:
-            return earlier
-        if names == {MANIFEST} and earlier.tasks:  # it ended with nothing to show
-            shutil.rmtree(self._work, ignore_errors=True)
-            return None
-        changed = ", ".join(name for name in old | new if old.get(name) != new.get(name))
-        raise RequestError(
-            f"{self.root} was written with other settings ({changed}; see its {MANIFEST}). "
-            "Choose a new folder, or delete this one."
-        )
+            for path in self._work.glob("*.running"):
+                with FileLock(path, timeout=0):
+                    pass
+        except Timeout:
+            return False
+        return True

@@ -43,5 +43,6 @@ class Output:
             with writing(path := self.root / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 sizes[name] = self.staged[name].stat().st_size
-                self.staged.pop(name).replace(path)
+                self.staged[name].replace(path)
+            del self.staged[name]
         return sizes

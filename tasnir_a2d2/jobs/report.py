@@ -18,9 +18,12 @@ class Report:
     """Frames that lack what the job needs."""
     failed: dict[str, str]
     """The cause by key."""
+    awaited: int = 0
+    """Frames that other shards have yet to do. Until then the output is not complete."""
 
     def __str__(self) -> str:
         counts = {"done before": self.resumed, "skipped": self.skipped, "failed": len(self.failed)}
+        counts["left to other shards"] = self.awaited
         details = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         frames = f"{self.written:,} frame{'s' * (self.written != 1)} in {self.out}"
         return f"{frames} ({details})" if details else frames

@@ -1,4 +1,4 @@
-"""Where tasks run."""
+"""Tasks on this machine."""
 
 import os
 import signal
@@ -37,7 +37,7 @@ def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) ->
         workers, initializer=_start, initargs=(work, os.getpid()), env=_ONE_THREAD
     )
     try:
-        yield from _few_at_a_time(lambda number: pool.submit(_call, number), numbers, 4 * workers)
+        yield from few_at_a_time(lambda number: pool.submit(_call, number), numbers, 4 * workers)
     except BrokenExecutor as error:
         raise Error(
             "A worker died, perhaps for lack of memory. "
@@ -47,9 +47,10 @@ def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) ->
         pool.shutdown(kill_workers=True)
 
 
-def _few_at_a_time(
+def few_at_a_time(
     submit: Callable[[int], Future[R]], numbers: Iterable[int], most: int
 ) -> Iterator[R]:
+    """Keep an executor busy without holding a future for every task."""
     waiting = iter(numbers)
     running: set[Future[R]] = set()
     while running := running | set(map(submit, islice(waiting, most - len(running)))):

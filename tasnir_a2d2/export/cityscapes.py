@@ -1,0 +1,81 @@
+"""The Cityscapes layout, for MMSegmentation and Cityscapes' own evaluator."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from devkit.arrays import Array, UInt8s, UInt16s
+from devkit.dataset import Dataset
+from devkit.errors import RequestError
+from devkit.png import encode_png
+from devkit.sample import Sample
+from devkit.taxonomy import taxonomy
+from tasnir_a2d2.export.masks import DERIVED_INSTANCES, Runs, best_instances
+from tasnir_a2d2.export.shared import SplitJob, png_file
+from tasnir_a2d2.jobs import Output
+
+_CLASSES = taxonomy("cityscapes")
+_LABEL_IDS = np.zeros(256, np.uint8)  # by train id; 0 is "unlabeled"
+_LABEL_IDS[: len(_CLASSES)] = 7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33
+_FIRST_WITH_INSTANCES = 24
+_IDS_A_CLASS = 1000
+
+
+@dataclass(frozen=True)
+class Cityscapes(SplitJob):
+    format = "cityscapes"
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return "image", "label"
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        return "Classes are merged into Cityscapes' 19, or ignored.", DERIVED_INSTANCES
+
+    def prepare(self, dataset: Dataset) -> Dataset:
+        usable = super().prepare(dataset)
+        if set(usable.taxonomy.names) <= set(_CLASSES.names):
+            return usable
+        if usable.view.taxonomy != usable.source.default_view.taxonomy:
+            raise RequestError(
+                f"This format has Cityscapes' classes, which {usable.taxonomy.name} is not made "
+                "of. Leave out --taxonomy, or use --to coco, which takes any classes."
+            )
+        return usable.relabeled(_CLASSES)
+
+    def write_frame(self, sample: Sample, index: int, output: Output) -> None:
+        name = f"{self.split_of(sample)}/{_name(sample, index)}"
+        label, instances = sample.label(), best_instances(sample)
+        runs = Runs.of(label) if instances is None else Runs.of(label, instances)
+        train_ids = _CLASSES.lookup_from(sample.taxonomy)[runs.values(label)]
+        label_ids = _LABEL_IDS[train_ids]
+        objects = np.zeros_like(label_ids) if instances is None else runs.values(instances)
+        images = {
+            "labelIds": label_ids,
+            "labelTrainIds": train_ids,
+            "instanceIds": _instance_ids(label_ids, objects),
+        }
+        output.write(f"leftImg8bit/{name}_leftImg8bit.png", png_file(sample))
+        for kind, values in images.items():
+            content = encode_png(runs.painted(values, label.shape), fastest=True)
+            output.write(f"gtFine/{name}_gtFine_{kind}.png", content)
+
+
+def _name(sample: Sample, index: int) -> str:
+    """`<city>/<city>_<6 digits>_<6 digits>`. Readers split it at underscores."""
+    city = re.sub("[^0-9A-Za-z]+", "-", sample.key.rpartition("/")[0])
+    millions, rest = divmod(index if sample.frame_number is None else sample.frame_number, 10**6)
+    return f"{city}/{city}_{millions:06}_{rest:06}"
+
+
+def _instance_ids(label_ids: UInt8s, objects: Array) -> UInt16s:
+    """Pixels of no known object keep the bare label id, which Cityscapes reads as a crowd."""
+    ids = label_ids.astype(np.uint16)
+    counted = (objects > 0) & (label_ids >= _FIRST_WITH_INSTANCES)
+    for label_id in np.unique(label_ids[counted]).tolist():
+        which = counted & (label_ids == label_id)
+        index = np.unique(objects[which], return_inverse=True)[1]
+        ids[which] = np.where(index < _IDS_A_CLASS, label_id * _IDS_A_CLASS + index, label_id)
+    return ids

@@ -1,0 +1,75 @@
+"""A job over a dataset, cut into numbered tasks."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from devkit.dataset import Dataset
+from devkit.errors import DataError, if_present
+from devkit.pack.contents import RigEntry
+from devkit.writing import WriteError
+from tasnir_a2d2.jobs.job import Job
+from tasnir_a2d2.jobs.manifest import Task
+from tasnir_a2d2.jobs.output import WORK_FOLDER, Output
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    dataset: Dataset
+    root: Path
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // self.job.frames_per_task)
+
+    def __call__(self, number: int) -> Task:
+        if not (self.root / WORK_FOLDER).is_dir():
+            raise WriteError(
+                f"A worker cannot see {self.root}. The data and the output must be at the same "
+                "paths on every machine, and stay there during the run."
+            )
+        stamp, output = self.stamp(number), Output(self.root)
+        try:
+            frames = self.job.write_span(self.dataset, self.span(number), output)
+            return Task(number, stamp, output.commit(), frames)
+        finally:
+            output.discard()
+
+    def span(self, number: int) -> slice:
+        size = self.job.frames_per_task
+        return slice(number * size, min((number + 1) * size, len(self.dataset)))
+
+    def frame_count(self, numbers: list[int]) -> int:
+        return sum(span.stop - span.start for span in map(self.span, numbers))
+
+    def stamp(self, number: int) -> str:
+        with suppress(DataError):  # a file that is gone fails its frame
+            return digest([s.source.stamp(s.row) for s in self.dataset[self.span(number)]])
+        return ""
+
+    def settings(self) -> dict[str, Any]:
+        """All that the output depends on, apart from the state of the frames' files."""
+        dataset, view = self.dataset, self.dataset.view
+        taxonomy = if_present(lambda: dataset.taxonomy)
+        roots = [r if "://" in r else str(Path(r).resolve()) for r in dataset.source.roots]
+        settings = {
+            **self.job.settings(),
+            "undistort": view.undistort,
+            "view": [{type(step).__name__.lower(): step._asdict()} for step in view.steps],
+            "taxonomy": taxonomy and taxonomy.name,
+            "classes": taxonomy and digest([taxonomy.names, taxonomy.colors, view.lookup]),
+            "calibration": if_present(lambda: digest(RigEntry.of(dataset.rig))),
+            "stored": dataset.source.stored_override,
+            "source": digest(sorted(roots)),
+            "selection": digest(dataset.keys()),
+        }
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings, enc_hook=str))
+        return plain
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]
