@@ -25,7 +25,8 @@ def full_scale(pixels: Array, bits: int | None, file: File) -> Array:
     white = (1 << bits) - 1
     if (peak := int(pixels.max())) > white:
         raise DataError(file, f"has values up to {peak}, more than the {bits} bits in {NAME}")
-    return np.rint(np.arange(white + 1) * (65535 / white)).astype(np.uint16)[pixels]
+    table = np.rint(np.arange(white + 1) * (65535 / white)).astype(np.uint16)
+    return np.asarray(table[pixels])
 
 
 def one_band(pixels: Array, channel: str | None, file: File) -> Array:

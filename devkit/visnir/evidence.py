@@ -6,16 +6,18 @@ from contextlib import suppress
 import numpy as np
 from msgspec.structs import replace
 
+from devkit import images
 from devkit.arrays import Array
 from devkit.errors import DataError
 from devkit.storage import File, Store
-from devkit.taxonomy import IGNORE, Color
+from devkit.taxonomy import IGNORE, Color, taxonomy
 from devkit.visnir.classes import BLACK, Legend
 from devkit.visnir.labels import present, stored_values
 from devkit.visnir.layout import Layout
 
 _PROBED_FILES = 5
 _MOST_LISTED = 64
+_ALSO_IN_PASCAL_VOC = {BLACK, (0, 128, 0), (128, 0, 128)}
 
 
 def probe(store: Store, paths: Sequence[str], read: Callable[[File], Array]) -> Iterator[Array]:
@@ -26,16 +28,16 @@ def probe(store: Store, paths: Sequence[str], read: Callable[[File], Array]) -> 
 
 
 def has_tas500_colors(store: Store, labels: Sequence[str]) -> bool:
-    """Whether most colours are TAS500's. One alone may be chance, as in Pascal VOC's palette."""
-    legend = Legend.of("tas500", [])
-    colors = _label_values(store, labels, legend)[1] - {BLACK}
-    known = len(colors.intersection(legend.colors))
+    """Whether most colours are TAS500's, be they painted or in a palette."""
+    colors = _values(probe(store, labels, images.read))[1] - _ALSO_IN_PASCAL_VOC
+    known = len(colors.intersection(taxonomy("tas500").colors))
     return known >= 2 and 3 * known >= 2 * len(colors)
 
 
 def unnamed_classes(store: Store, labels: Sequence[str], layout: Layout) -> DataError:
     """The error for labels without classes. It lists their values, ready to be named."""
-    numbers, colors = _label_values(store, labels, Legend.of(["unnamed"], []))
+    legend = Legend.of(["unnamed"], [])
+    numbers, colors = _values(probe(store, labels, lambda file: stored_values(file, legend)[0]))
     classes: list[str] | dict[str, int | str]
     if colors:
         listed = enumerate(sorted(colors)[:_MOST_LISTED])
@@ -52,14 +54,12 @@ def unnamed_classes(store: Store, labels: Sequence[str], layout: Layout) -> Data
     )
 
 
-def _label_values(
-    store: Store, labels: Sequence[str], legend: Legend
-) -> tuple[set[int], set[Color]]:
+def _values(labels: Iterator[Array]) -> tuple[set[int], set[Color]]:
     numbers, colors = set[int](), set[Color]()
-    for values in probe(store, labels, lambda file: stored_values(file, legend)[0]):
+    for values in labels:
         if values.ndim == 2:
             numbers.update(present(values))
         else:
-            packed = np.unique(values[::2, ::2] @ np.array([1 << 16, 1 << 8, 1], np.int64))
-            colors.update((n >> 16 & 255, n >> 8 & 255, n & 255) for n in packed.tolist())
+            packed = np.unique(images.as_8_bits(values[::2, ::2]) @ np.array([1 << 16, 1 << 8, 1]))
+            colors.update((n >> 16, n >> 8 & 255, n & 255) for n in packed.tolist())
     return numbers, colors

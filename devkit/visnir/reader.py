@@ -36,9 +36,8 @@ class ImageFolder(Source):
 
     def encoded(self, row: int, modality: str) -> bytes | None:
         file = self._file(row, modality)
-        rescaled = getattr(self._layout, f"{modality}_bits") not in (None, 16)
         if modality == "image":
-            return None if rescaled else images.read_intact(file)
+            return images.read_intact(file) if self._layout.image_bits in (None, 16) else None
         nir, stored = self._nir(row), images.decode(content := file.read(), file)
         # A small NIR image is worth keeping small, also once its channels or bits are put right.
         return content if np.array_equal(nir, stored) else images.encode_png(nir)

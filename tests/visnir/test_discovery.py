@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import tasnir_a2d2 as ta
 
@@ -156,3 +157,12 @@ def test_stray_files_and_words_change_nothing(folder):
     dataset = folder.open()
     assert dataset.keys()[2:4] == ["all/forest/3", "all/train_station/1"]
     assert "overview.png" in dataset.source.notes[-1]
+
+
+def test_a_palette_of_tas500_colours_names_its_classes(folder):
+    folder.frames("vis/{id}.png", "nir/{id}.png", ids=["1"])
+    label = Image.fromarray(folder.ids)
+    label.putpalette(ta.taxonomy("tas500").palette.tobytes())
+    folder.write("labels/1.png", label)
+    assert folder.open().taxonomy.name == "tas500"
+    assert np.array_equal(folder.open()[0].label(), folder.ids)
