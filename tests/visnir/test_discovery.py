@@ -166,3 +166,23 @@ def test_a_palette_of_tas500_colours_names_its_classes(folder):
     folder.write("labels/1.png", label)
     assert folder.open().taxonomy.name == "tas500"
     assert np.array_equal(folder.open()[0].label(), folder.ids)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "options"),
+    [
+        (["vis/{id}.png", "nir/{id}.tif", "gt/{id}.png"], ["--classes", "a,b,c"]),
+        (["val/{id}.png", None, "val_labels_ids/{id}.png"], []),
+        (["été 1/{id}.jpg"], []),
+    ],
+)
+def test_found_frames_survive_a_pack(folder, a2d2, tmp_path, patterns, options):
+    folder.frames(*patterns, ids=["9", STAMP])
+    a2d2("info", folder.root, *options)
+    a2d2("convert", folder.root, "--to", "hdf5", "-o", tmp_path / "pack", *options)
+    dataset, pack = folder.open(classes=CLASSES), ta.open(tmp_path / "pack")
+    assert pack.keys() == dataset.keys()
+    assert len(pack) == 2
+    for one, other in zip(dataset, pack, strict=True):
+        for modality in one.modalities:
+            assert np.array_equal(getattr(one, modality)(), getattr(other, modality)())
