@@ -70,7 +70,8 @@ class Bus(Mapping[str, Signal]):
         self._origins = {name: name for name in raw}
         self._signals: dict[str, Signal] = {}
         for name, meaning in _MEANINGS.items():
-            if meaning.renamed and meaning.sign and self._origins.pop(name, None):
+            if meaning.renamed and meaning.sign and name in raw:
+                del self._origins[name]
                 if self._origins.pop(meaning.sign[0], None):
                     self._origins[meaning.renamed] = name
 
@@ -105,7 +106,7 @@ class Bus(Mapping[str, Signal]):
             unit, factor = _SI.get(signal.unit or meaning.unit, (signal.unit, 1.0))
         values = np.where(signal.values <= meaning.largest, signal.values * factor, np.nan)
         if meaning.sign and meaning.sign[0] in self.raw:
-            flags = Signal.of(self.raw[meaning.sign[0]]).nearest(signal.timestamps_us)
+            flags = replace(Signal.of(self.raw[meaning.sign[0]]), discrete=True).sent_with(signal)
             values = np.where(flags == meaning.sign[1], 0.0 - np.abs(values), values)
             if meaning.renamed:
                 values[~np.isin(flags, (0, 1))] = np.nan

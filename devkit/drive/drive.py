@@ -8,6 +8,7 @@ from devkit.arrays import Bools, Floats32, UInt8s
 from devkit.catalog import modality_bits
 from devkit.drive.dense import interpolated
 from devkit.drive.fusion import Fusion
+from devkit.drive.motion import Motion
 from devkit.drive.recording import Recording
 from devkit.drive.timeline import Timeline, counted_times
 from devkit.drive.times import as_time, microseconds
@@ -114,8 +115,8 @@ class Drive(Recording):
             times = counted_times(catalog.ids[rows], self._times[camera])
             has_lidar = catalog.modalities[rows] & modality_bits(["lidar"]) > 0
             files[camera] = Timeline.of(rows[has_lidar], times[has_lidar])
-        motion = self.given_poses or if_present(lambda: self._bus_poses().local)
-        return Fusion(self.dataset.source, self.scene, files, motion)
+        poses = self.given_poses or if_present(lambda: self._bus_poses().local)
+        return Fusion(self.scene, Motion(self.dataset.source, files, poses))
 
     def _from_vehicle(self, frame: str, t_us: int) -> Transform:
         if frame == "world":
@@ -124,6 +125,6 @@ class Drive(Recording):
 
     def _into_camera(self, sample: Sample, t_us: int) -> Transform:
         """Into a camera at its image's time, from the vehicle a moment earlier or later."""
-        step = self._fusion.step(t_us, sample._time())
+        step = self._fusion.motion.steps(np.array([t_us]), sample._time())[0]
         moved = Transform(np.eye(4) if np.isnan(step).any() else step, "vehicle", "vehicle")
         return self._from_vehicle(sample.camera.frame, t_us) @ moved

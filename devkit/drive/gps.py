@@ -26,11 +26,7 @@ class Track:
     def of(cls, bus: Bus, scene: str) -> Self:
         if "latitude_degree" in bus and "longitude_degree" in bus:
             times, latitude = bus["latitude_degree"].timestamps_us, bus["latitude_degree"].values
-            longitude = bus["longitude_degree"].at(times)
-            # The two halves of a fix may be stamped a moment apart.
-            longitude = np.where(
-                np.isnan(longitude), bus["longitude_degree"].nearest(times), longitude
-            )
+            longitude = bus["longitude_degree"].sent_with(bus["latitude_degree"])
             fixed = np.hypot(latitude, longitude) > 0  # neither NaN nor the (0, 0) of no reception
             if fixed.any():
                 return cls(times[fixed], latitude[fixed], longitude[fixed])

@@ -9,7 +9,7 @@ from dataclasses import replace
 from devkit.geometry.cloud import PointCloud
 from devkit.source import Source
 
-_KEPT_POINTS = 3_000_000  # about 130 MB, and what one sweep at full size draws on
+_KEPT_FILES = 78  # a little more than one sweep draws on; about 130 MB
 _THREADS = min(os.cpu_count() or 1, 8)
 _UNNAMED = "unknown_"
 
@@ -21,10 +21,9 @@ def read_clouds(source: Source, rows: Sequence[int]) -> list[PointCloud]:
     if unread := [row for row in rows if row not in clouds]:
         with ThreadPoolExecutor(_THREADS) as pool:  # inflating releases the interpreter's lock
             clouds.update(zip(unread, pool.map(source.lidar, unread), strict=True))
-    excess = sum(map(len, [*kept.values(), *clouds.values()])) - _KEPT_POINTS
-    while kept and excess > 0:
-        excess -= len(kept.pop(next(iter(kept))))
     kept.update(clouds)
+    for row in list(kept)[: -max(_KEPT_FILES, len(rows))]:
+        del kept[row]
     return _all_named([clouds[row] for row in rows])
 
 

@@ -1,5 +1,7 @@
 """The vehicle's motion without a bus: two files that share returns show the step between them."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from devkit.arrays import Floats
@@ -29,7 +31,7 @@ def motion_from_overlap(source: Source, files: Timeline, around_us: int) -> Traj
 def _chain(source: Source, files: Timeline) -> list[Floats]:
     """`first_from_file`, up to the first file that shares too little with the one before."""
     poses, rows = [np.eye(4)], files.rows.tolist()
-    for pair in zip(rows, rows[1:], strict=False):
+    for pair in pairwise(rows):
         if (step := _step(*read_clouds(source, pair))) is None:
             break
         poses.append(poses[-1] @ step)

@@ -1,6 +1,5 @@
 """What a scene holds over time: its frames, its bus and its poses."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,19 +7,17 @@ from typing import Self
 
 import numpy as np
 
-from devkit.a2d2.index import CAMERAS
 from devkit.arrays import Ints
 from devkit.dataset import Dataset
 from devkit.drive.bus import Bus
 from devkit.drive.gps import Track
+from devkit.drive.missing import missing_frames, missing_motion
 from devkit.drive.poses import Poses, estimate_poses
 from devkit.drive.timeline import Timeline, stored_times
 from devkit.drive.times import as_time, microseconds
 from devkit.drive.trajectory import Trajectory
-from devkit.errors import DataError, MissingError, RequestError, if_present, unknown
+from devkit.errors import MissingError, RequestError, unknown
 from devkit.sample import Sample
-
-_LATE_US = 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,8 +31,8 @@ class Recording:
     def __post_init__(self) -> None:
         if not self.dataset:
             raise MissingError("The selection holds no frame of this scene.")
-        ends = self.dataset[[self.dataset.rows.argmin(), self.dataset.rows.argmax()]]
-        if len(ends.scenes) != 1:
+        rows = self.dataset.rows  # a scene's rows lie together, so the outermost two tell
+        if len(self.dataset[np.array([rows.argmin(), rows.argmax()])].scenes) != 1:
             raise RequestError("A drive is one scene of A2D2: use ds.drive(scene).")
 
     def __repr__(self) -> str:
@@ -70,7 +67,7 @@ class Recording:
     @property
     def missing(self) -> tuple[str, ...]:
         """What the drive lacks, in words."""
-        return *self._missing_frames(), *self._missing_motion()
+        return *missing_frames(self), *missing_motion(self)
 
     def frames(self, camera: str) -> Dataset:
         """One camera's frames in order of time. Those without a time are left out."""
@@ -131,33 +128,3 @@ class Recording:
         if not (timelines := [timeline for timeline in self._timelines.values() if timeline]):
             raise MissingError(f"No frame of {self.scene} has a time: its camera JSONs are absent.")
         return timelines
-
-    def _missing_frames(self) -> Iterator[str]:
-        if absent := [camera for camera in CAMERAS if camera not in self._rows]:
-            yield f"cameras {', '.join(absent)}"
-        for camera, rows in self._rows.items():
-            frames, timeline = replace(self.dataset, rows=rows), self._timelines[camera]
-            counts = {name: len(frames.select(has=name)) for name in ("image", "lidar")}
-            for name, count in {**counts, "time (a readable JSON)": len(timeline)}.items():
-                if count < len(rows):
-                    yield f"{name} of {len(rows) - count:,} of the {len(rows):,} frames of {camera}"
-            if timeline and (late := timeline.times[0] - self.start_us) > _LATE_US:
-                yield f"{camera} for the first {late / 1e6:.1f} s"
-            if timeline and (early := self.end_us - timeline.times[-1]) > _LATE_US:
-                yield f"{camera} for the last {early / 1e6:.1f} s"
-
-    def _missing_motion(self) -> Iterator[str]:
-        if if_present(lambda: self.dataset.rig) is None:
-            yield "calibration"
-        try:
-            bus = self.bus
-        except (MissingError, DataError) as error:
-            yield "bus signals" + f" ({error})" * isinstance(error, DataError)
-            return
-        wanted = "vehicle_speed", "angular_velocity_omega_z", "steering_wheel_angle"
-        yield from (f"the bus signal {name}" for name in wanted if not bus.get(name))
-        if if_present(self.gps) is None:
-            yield "GPS"
-        if poses := if_present(self.poses):
-            if count := sum(int((~poses.covers(t.times)).sum()) for t in self._timelines.values()):
-                yield f"poses of {count:,} frames"

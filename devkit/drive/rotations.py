@@ -1,4 +1,4 @@
-"""Many rotations at once, as (N, 3, 3) matrices and as (N, 4) quaternions in the order x, y, z, w."""
+"""Many rotations at once: (N, 3, 3) matrices, and (N, 4) quaternions in the order x, y, z, w."""
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def to_rotations(quaternions: Floats) -> Floats:
         [x * y + z * w, 0.5 - x * x - z * z, y * z - x * w],
         [x * z - y * w, y * z + x * w, 0.5 - x * x - y * y],
     ]
-    return 2 * np.array(halves).transpose(2, 0, 1)
+    return np.asarray(2 * np.array(halves).transpose(2, 0, 1))
 
 
 def slerp(first: Floats, second: Floats, share: Floats) -> Floats:

@@ -12,6 +12,7 @@ from devkit.drive.times import as_times, nearest
 from devkit.source import RawSignal
 
 _GAP_IN_STEPS, _SHORTEST_GAP_US, _LONGEST_GAP_US = 8, 250_000, 2_000_000
+_SLACK_US = 10_000, 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,8 +47,7 @@ class Signal:
     @cached_property
     def max_gap_us(self) -> int:
         """A longer pause is a gap: 8 of the usual steps, but from 0.25 to 2 seconds."""
-        usual = np.median(np.diff(self.timestamps_us)) if len(self) > 1 else 0
-        return int(np.clip(_GAP_IN_STEPS * usual, _SHORTEST_GAP_US, _LONGEST_GAP_US))
+        return min(max(_GAP_IN_STEPS * self._usual_step_us, _SHORTEST_GAP_US), _LONGEST_GAP_US)
 
     @overload
     def at(self, t_us: float) -> float: ...
@@ -59,13 +59,20 @@ class Signal:
         values = self._between_samples(times) if len(self) else np.full(times.shape, np.nan)
         return values if times.ndim else float(values)
 
-    def nearest(self, times: Ints) -> Floats:
-        """The closest sample's value, for flags that are sent along with another signal."""
+    def sent_with(self, other: "Signal") -> Floats:
+        """The values that belong to another signal's, such as signs. Stamps may differ a little."""
+        times = other.timestamps_us
         if not len(self):
-            return np.full(times.shape, np.nan)
-        place = nearest(self.timestamps_us, times)
-        close = np.abs(self.timestamps_us[place] - times) <= self.max_gap_us // _GAP_IN_STEPS
-        return np.where(close, self.values[place], np.nan)
+            return self.at(times)
+        if np.array_equal(times, self.timestamps_us):
+            return self.values
+        place, slack_us = nearest(self.timestamps_us, times), other._usual_step_us // 2
+        close = np.abs(self.timestamps_us[place] - times) <= np.clip(slack_us, *_SLACK_US)
+        return np.where(close, self.values[place], self.at(times))
+
+    @cached_property
+    def _usual_step_us(self) -> int:
+        return int(np.median(np.diff(self.timestamps_us))) if len(self) > 1 else 0
 
     def _between_samples(self, times: Ints) -> Floats:
         before = np.maximum(self.timestamps_us.searchsorted(times, "right") - 1, 0)

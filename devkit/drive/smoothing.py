@@ -58,7 +58,7 @@ def _smoothed(reckoned: Array, fixes: Array, clock: Floats) -> Floats:
 
 def _first_state(reckoned: Array, fixes: Array) -> Floats:
     """Medians over the first metres, so that a wild fix does no harm."""
-    count = max(2, np.abs(np.diff(reckoned)).cumsum().searchsorted(_TRAVEL_FOR_FIRST_HEADING))
+    count = max(2, int(np.abs(np.diff(reckoned)).cumsum().searchsorted(_TRAVEL_FOR_FIRST_HEADING)))
     ours, theirs, half = reckoned[: count + 2] - reckoned[0], fixes[: count + 2], count // 2
     turns = (theirs[half:] - theirs[:-half]) * (ours[half:] - ours[:-half]).conj()
     turn = np.angle(_median(turns))

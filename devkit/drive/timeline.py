@@ -1,5 +1,6 @@
 """One camera's frames by time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,6 +26,11 @@ class Timeline:
         """Without the frames that have no time."""
         order = np.argsort(times, kind="stable")
         return cls(rows, times)[order[times[order] != NO_TIME]]
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        rows, times = zip(*((part.rows, part.times) for part in parts), strict=True)
+        return cls.of(np.concatenate(rows), np.concatenate(times))
 
     def __len__(self) -> int:
         return len(self.rows)

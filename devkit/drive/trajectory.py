@@ -64,7 +64,7 @@ class Trajectory:
         return (self.timestamps_us[first] <= times) & (times <= self.timestamps_us[last])
 
     def at(self, t_us: int) -> Transform:
-        """`world_from_vehicle`. Position is interpolated on a line, and rotation at an even rate."""
+        """`world_from_vehicle`, moving straight and turning evenly from one pose to the next."""
         return Transform(self.matrices_at(as_time(t_us)), "world", "vehicle")
 
     def matrices_at(self, t_us: ArrayLike) -> Floats:
@@ -123,10 +123,6 @@ class Trajectory:
 
 def _are_rotations(matrices: Floats) -> bool:
     x, y, z = matrices.transpose(1, 0, 2)
-    errors = (
-        (x * x).sum(axis=1) - 1,
-        (y * y).sum(axis=1) - 1,
-        (x * y).sum(axis=1),
-        np.cross(x, y) - z,
-    )
+    products = (x * x).sum(axis=1) - 1, (y * y).sum(axis=1) - 1, (x * y).sum(axis=1)
+    errors = *products, np.cross(x, y) - z
     return all(np.abs(error).max() < 1e-3 for error in errors)

@@ -1,0 +1,99 @@
+"""A table for end-to-end steering: one row for each frame, with the bus now and a while later."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+
+import numpy as np
+
+from devkit.arrays import Floats
+from devkit.dataset import Dataset
+from devkit.drive import Bus
+from devkit.errors import MissingError, RequestError
+from devkit.sample import Sample
+from tasnir_a2d2.jobs import Frame, Job, Output, attempt
+
+NAME = "steering.csv"
+_CONTROLS = (
+    "steering_wheel_angle",
+    "vehicle_speed",
+    "angular_velocity_omega_z",
+    "accelerator_pedal",
+    "brake_pressure",
+)
+_LONGEST_HORIZON, _ROWS_AT_ONCE = 3600, 4096
+Column = tuple[str, float]  # a signal, and how many seconds ahead
+
+
+@dataclass(frozen=True)
+class SteeringTable(Job):
+    format = "csv"
+    frames_per_task = 4096
+
+    horizons: tuple[float, ...] = ()
+    """Seconds. Each adds the steering, speed, yaw rate and pedals of that much later."""
+
+    def __post_init__(self) -> None:
+        given = np.array(self.horizons, object).ravel().tolist()
+        if not all(isinstance(h, Real) and 1e-6 <= float(h) <= _LONGEST_HORIZON for h in given):
+            raise RequestError(
+                f"Horizons are seconds above 0 and up to {_LONGEST_HORIZON}, not {self.horizons!r}."
+            )
+        object.__setattr__(self, "horizons", tuple(sorted({round(float(h), 6) for h in given})))
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("bus",)
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        return ("Only the bus is written, at the images' times.",)
+
+    def write_frame(self, sample: Sample, index: int, output: Output) -> int:
+        if (time := sample.timestamp_us) is None:
+            raise MissingError(f"{sample.key} has no time, since its camera JSON is absent.")
+        return time
+
+    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+        buses: dict[str, Bus] = {}
+
+        def load(scene: str) -> None:
+            buses[scene] = dataset.drive(scene).bus
+
+        outcomes = [attempt(f"{s}/bus", output, partial(load, s)) for s in dataset.scenes]
+        names = sorted({name for bus in buses.values() for name in bus})
+        columns = [(name, 0.0) for name in names]
+        columns += [(name, h) for h in self.horizons for name in _CONTROLS if name in names]
+        with output.file(NAME) as path, path.open("w", newline="", encoding="utf-8") as stream:
+            table = csv.writer(stream)
+            table.writerow(
+                ["key", "scene", "camera", "frame", "timestamp_us", *map(_title, columns)]
+            )
+            for scene, bus in buses.items():
+                own = [f for f in frames if f.written and f.key.startswith(f"{scene}/")]
+                for first in range(0, len(own), _ROWS_AT_ONCE):
+                    table.writerows(_rows(own[first : first + _ROWS_AT_ONCE], bus, columns))
+        return outcomes
+
+
+def _rows(frames: Sequence[Frame], bus: Bus, columns: Sequence[Column]) -> Iterator[list[object]]:
+    times = np.array([frame.record for frame in frames])
+    values: Floats = np.full((len(frames), len(columns)), np.nan)
+    for place, (name, horizon) in enumerate(columns):
+        if name in bus:
+            values[:, place] = bus[name].at(times + round(horizon * 1e6))
+    for frame, row, known in zip(frames, values.tolist(), np.isfinite(values), strict=True):
+        cells = (f"{value:.12g}" if k else "" for value, k in zip(row, known, strict=True))
+        yield [*map(_as_text, [frame.key, *frame.key.split("/")]), frame.record, *cells]
+
+
+def _title(column: Column) -> str:
+    name, horizon = column
+    return _as_text(f"{name}_in_{horizon:.10g}s" if horizon else name)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
