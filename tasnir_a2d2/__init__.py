@@ -6,9 +6,11 @@ Names load on first use, so that importing the package costs nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tasnir_a2d2.progress import progress_bar
 from tasnir_a2d2.shadowing import require_ours
 
 require_ours("devkit")
+import_module("devkit.progress").show_with(progress_bar)
 
 if TYPE_CHECKING:
     from devkit.dataset import Dataset as Dataset
@@ -27,12 +29,20 @@ if TYPE_CHECKING:
     from devkit.taxonomy import IGNORE as IGNORE
     from devkit.taxonomy import Taxonomy as Taxonomy
     from devkit.taxonomy import taxonomy as taxonomy
+    from tasnir_a2d2.checks.findings import CheckReport as CheckReport
+    from tasnir_a2d2.checks.findings import Finding as Finding
+    from tasnir_a2d2.checks.run import check as check
     from tasnir_a2d2.draw.visualize import visualize as visualize
     from tasnir_a2d2.export import convert as convert
     from tasnir_a2d2.export.projections import project as project
+    from tasnir_a2d2.fetching import download as download
     from tasnir_a2d2.jobs import FramesFailedError as FramesFailedError
     from tasnir_a2d2.jobs import Report as Report
+    from tasnir_a2d2.learning.evaluate import evaluate as evaluate
+    from tasnir_a2d2.learning.predict import predict as predict
+    from tasnir_a2d2.learning.train import train as train
     from tasnir_a2d2.showcase import demo as demo
+    from tasnir_a2d2.statistics.run import stats as stats
     from tasnir_a2d2.summary import info as info
 
 _NAMES = {
@@ -46,11 +56,18 @@ _NAMES = {
     "devkit.opening": ["open"],
     "devkit.sample": ["Sample"],
     "devkit.taxonomy": ["IGNORE", "Taxonomy", "taxonomy"],
+    "tasnir_a2d2.checks.findings": ["CheckReport", "Finding"],
+    "tasnir_a2d2.checks.run": ["check"],
     "tasnir_a2d2.draw.visualize": ["visualize"],
     "tasnir_a2d2.export": ["convert"],
     "tasnir_a2d2.export.projections": ["project"],
+    "tasnir_a2d2.fetching": ["download"],
     "tasnir_a2d2.jobs": ["FramesFailedError", "Report"],
+    "tasnir_a2d2.learning.evaluate": ["evaluate"],
+    "tasnir_a2d2.learning.predict": ["predict"],
+    "tasnir_a2d2.learning.train": ["train"],
     "tasnir_a2d2.showcase": ["demo"],
+    "tasnir_a2d2.statistics.run": ["stats"],
     "tasnir_a2d2.summary": ["info"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

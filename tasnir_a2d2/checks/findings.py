@@ -1,6 +1,7 @@
 """What a check found, and the JSON in which it is kept."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -8,15 +9,19 @@ from typing import Any, Literal
 
 import msgspec
 
+from devkit.arrays import Ints
 from devkit.errors import DataError, reading
 from devkit.limits import MAX_FILE_BYTES, require_within
+from devkit.source import Source
 from devkit.text import parse_json
 
 Severity = Literal["error", "warning"]
+CALIBRATION = "calibration"
 _VERSION = 1
+_NAMED_ONE_BY_ONE = 20
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Finding:
     key: str
     """The frame; for a file that frames share, `<scene>/bus` or `calibration`."""
@@ -37,6 +42,8 @@ class CheckReport:
     """How many were read."""
     alignment: dict[str, dict[str, int]] = field(default_factory=dict)
     """For `label` and `nir`, how many frames are `aligned`, `misaligned` and `undecided`."""
+    notes: tuple[str, ...] = ()
+    """How the files were read, and which were left out."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -69,6 +76,14 @@ class CheckReport:
             if (version := content.get("version", _VERSION)) != _VERSION:
                 raise DataError(file, f"is a report of version {version}. Upgrade tasnir-a2d2")
             return msgspec.convert(content, cls)
+
+
+def warn_of_frames(source: Source, rows: Ints, kind: str, what: str) -> Iterator[Finding]:
+    """One warning for each frame, or for many of them one under the first key."""
+    many = len(rows) > _NAMED_ONE_BY_ONE
+    others = f", like {len(rows) - 1:,} more up to {source.catalog.key(rows[-1])}" if many else ""
+    for key in source.catalog.keys(rows[:1] if many else rows):
+        yield Finding(key, kind, "warning", f"This frame {what}{others}.")
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,9 +10,15 @@ from devkit.errors import Error, RequestError, UnknownKeyError
 COMMANDS = {
     "demo": "Write a synthetic data set and run the main commands on it.",
     "info": "Show the scenes, cameras and modalities that are there.",
+    "stats": "Count class pixels, instances and boxes, as tables or plots.",
+    "check": "Read everything, and report broken, missing or misaligned data.",
     "convert": "Write the data in another format.",
     "project": "Put lidar and images together: overlays, depth maps, labelled clouds.",
     "visualize": "Look at the data in a 3D window, or draw it into a file.",
+    "train": "Train a segmentation network by a recipe.",
+    "evaluate": "Score a network, or another tool's masks: IoU for each class, and mIoU.",
+    "predict": "Write a network's masks and overlays, or blur what it finds.",
+    "download": "Fetch a chosen part of A2D2.",
 }
 
 

@@ -74,8 +74,11 @@ color_option = click.option(
 out_folder = click.option(
     "-o", "--out", type=Path, metavar="DIR", required=True, help="A new folder, or one to resume."
 )
+workers_option = click.option(
+    "--workers", type=click.IntRange(1), help="Processes. [default: one per core]"
+)
 _RUN_OPTIONS = [
-    click.option("--workers", type=click.IntRange(1), help="Processes. [default: one per core]"),
+    workers_option,
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead."),
     click.option("--shard", metavar="I/N", help="Do one of N shares, all into the same folder."),
 ]

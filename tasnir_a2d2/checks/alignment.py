@@ -1,0 +1,92 @@
+"""Whether an outline lies on a picture's edges.
+
+Weak edges alone prove nothing, since the picture may be dark or blurred. A misalignment needs
+evidence: a place where the outline fits far better, or clear edges that have nothing to do with it.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from devkit.arrays import Array, Floats
+from devkit.geometry.camera import Camera
+from tasnir_a2d2.checks.edges import Edges
+from tasnir_a2d2.checks.outlines import Outline, are_clear
+from tasnir_a2d2.checks.search import placements
+from tasnir_a2d2.checks.suspects import lens_suspects
+
+_FEWEST_POINTS, _MANY_CELLS = 60, 40
+_TOLERANCE = 1.5  # shrunk pixels; outlines drawn by people are about this far off
+# In standard errors, as `_certainty` counts them:
+_CHANCE, _BETTER, _FITS, _OBVIOUS = 2.0, 4.0, 5.0, 7.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: Literal["aligned", "misaligned", "undecided"]
+    offset: float | None = None
+    """Stored pixels to where the outline fits, at the median, if such a place was found."""
+    cause: str | None = None
+
+
+def judge(edges: Edges, outline: Outline, lens: Camera | None = None) -> Verdict:
+    """With the `lens`, the search includes what undistorting only one of the two would do."""
+    if len(outline) < _FEWEST_POINTS:
+        return Verdict("undecided")
+    cells = _cells(outline.points, edges, across=16)
+    here = edges.agreement(outline.points, outline.directions)
+    certainty = _certainty(here, cells)
+    if certainty >= _OBVIOUS and _fits_everywhere(here, _cells(outline.points, edges, across=6)):
+        return Verdict("aligned")
+    cause, points, there = _best_placement(edges, outline, lens)
+    # A point that slides along its edge, or out of the picture, says nothing either way.
+    shifts = points - outline.points
+    moved = np.abs((shifts * outline.normals).sum(axis=1)) > _TOLERANCE
+    moved &= ((points >= 0) & (points <= edges.size - 1)).all(axis=1)
+    # Motion blur makes two edges of one, on either side of the true place.
+    mirrored = edges.agreement(outline.points - shifts, outline.directions)
+    better = all(_is_better(there[moved], rival[moved], cells[moved]) for rival in (here, mirrored))
+    if better and _certainty(there, cells) >= _FITS:
+        offset = np.median(np.linalg.norm(shifts[moved], axis=1)) * edges.step
+        return Verdict("misaligned", float(offset), cause)
+    if certainty < _CHANCE and len(np.unique(cells)) >= _MANY_CELLS and are_clear(edges):
+        return Verdict("misaligned")
+    fits = certainty >= _BETTER and here.mean() >= there.mean() / 2
+    return Verdict("aligned" if fits else "undecided")
+
+
+def _best_placement(
+    edges: Edges, outline: Outline, lens: Camera | None
+) -> tuple[str | None, Floats, Floats]:
+    """Its cause if that is known, its points, and their agreement."""
+    suspects = lens_suspects(lens, outline.points, edges.step) if lens else {}
+    tried = [
+        (cause, points, edges.agreement(points, outline.directions))
+        for cause, points in placements(edges, outline, suspects)
+    ]
+    # A free warp always fits a little better than the exact one, which explains more.
+    return max(tried, key=lambda each: float(each[2].mean()) * (1.3 if each[0] else 1))
+
+
+def _is_better(there: Floats, here: Floats, cells: Array) -> bool:
+    return _certainty(there - here, cells) >= _BETTER and here.mean() < there.mean() / 3
+
+
+def _fits_everywhere(agreement: Floats, regions: Array) -> bool:
+    """A zoom or a lens leaves one part in place, so a good average is not enough."""
+    counts = np.bincount(regions)
+    means = np.bincount(regions, agreement) / np.maximum(counts, 1)
+    return bool(counts[means > max(0.04, agreement.mean() / 3)].sum() > 0.85 * len(regions))
+
+
+def _certainty(values: Floats, cells: Array) -> float:
+    """Standard errors by which the mean is above 0. Neighbours are alike, so a cell counts once."""
+    counts = np.bincount(cells)
+    sums = np.bincount(cells, values)[counts > 0] / np.sqrt(counts[counts > 0])
+    return float(sums.mean() / (sums.std() + 0.01) * len(sums) ** 0.5) if len(sums) >= 8 else 0.0
+
+
+def _cells(points: Floats, edges: Edges, across: int) -> Array:
+    columns, rows = (points.clip(min=0) * across / edges.size.max()).astype(np.intp).T
+    return np.asarray(rows * (across + 1) + columns)

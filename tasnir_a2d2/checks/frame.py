@@ -1,0 +1,109 @@
+"""Everything that can be checked within one frame. Each picture is decoded once."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+from devkit.arrays import Array
+from devkit.errors import DataError, MissingError
+from devkit.geometry.cloud import PointCloud
+from devkit.sample import Sample
+from devkit.source import NO_TIME
+from tasnir_a2d2.checks.alignment import Verdict, judge
+from tasnir_a2d2.checks.edges import Edges
+from tasnir_a2d2.checks.findings import Finding, Severity
+from tasnir_a2d2.checks.outlines import label_borders, strongest_edges
+from tasnir_a2d2.checks.suspects import raw_camera
+
+T = TypeVar("T")
+_NO_CLASS = re.compile("has (the unknown colour|values that belong to none)")
+_LIDAR_LAG_S = 1.0  # a file spans 0.2 s around its image
+_SUBJECTS = {"label": "The label", "nir": "NIR"}
+
+
+@dataclass
+class Inspection:
+    key: str
+    findings: list[Finding] = field(default_factory=list)
+    alignment: dict[str, str] = field(default_factory=dict)
+    timestamp_us: int = NO_TIME
+    lacks_time: bool = False
+    """Its JSON is absent, as opposed to unreadable."""
+
+    def report(self, kind: str, severity: Severity, message: str) -> None:
+        sentence = message if message.endswith((".", "?")) else f"{message}."
+        finding = Finding(self.key, kind, severity, sentence)
+        if finding not in self.findings:  # one broken file can stop several reads
+            self.findings.append(finding)
+
+    def attempt(self, read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except DataError as error:
+            kind = "unknown-class" if _NO_CLASS.match(error.cause) else "broken"
+            self.report(kind, "error", str(error))
+        except MissingError as error:
+            self.report("missing", "warning", str(error))
+        return None
+
+
+def inspect(sample: Sample) -> Inspection:
+    found = Inspection(sample.key)
+    time = found.attempt(lambda: sample.timestamp_us)
+    found.timestamp_us = NO_TIME if time is None else time
+    found.lacks_time = time is None and not found.findings
+    _inspect_pictures(sample, found)
+    _inspect_geometry(sample, found)
+    return found
+
+
+def _inspect_pictures(sample: Sample, found: Inspection) -> None:
+    def read(modality: str) -> Array | None:
+        return found.attempt(getattr(sample, modality)) if modality in sample.modalities else None
+
+    image, label, nir, _ = map(read, ("image", "label", "nir", "instances"))
+    if image is None or (label is None and nir is None):
+        return
+    edges = Edges.of(image)
+    if label is not None:
+        _record(found, "label", judge(edges, label_borders(label, edges.step), raw_camera(sample)))
+    if nir is not None and (mask := found.attempt(sample.nir_mask)) is not None:
+        _record(found, "nir", judge(edges, strongest_edges(Edges.of(nir), mask)))
+
+
+def _record(found: Inspection, modality: str, verdict: Verdict) -> None:
+    found.alignment[modality], subject = verdict.state, _SUBJECTS[modality]
+    if verdict.state == "undecided":
+        why = "they share too few edges. Is the frame dark, blurred or nearly empty?"
+        found.report("undecided", "warning", f"{subject} cannot be compared with the image: {why}")
+    elif verdict.state == "misaligned" and verdict.offset is None:
+        why = "follows none of the image's edges. Is it another frame's, or mirrored?"
+        found.report("misaligned", "error", f"{subject} {why}")
+    elif verdict.state == "misaligned":
+        cause = f", as if {verdict.cause}" if verdict.cause else ""
+        where = f"lies about {verdict.offset:.0f} px off the image's edges"
+        found.report("misaligned", "error", f"{subject} {where}{cause}")
+
+
+def _inspect_geometry(sample: Sample, found: Inspection) -> None:
+    source, row, has = sample.source, sample.row, sample.modalities
+    cloud = found.attempt(sample.lidar) if "lidar" in has else None
+    boxes = found.attempt(lambda: source.boxes(row)) if "boxes" in has else None
+    if cloud is not None:
+        _inspect_cloud(cloud, found)
+        found.attempt(lambda: source.point_labels(row))
+    if cloud or boxes:
+        for discrepancy in found.attempt(lambda: source.audit(row, cloud, boxes or [])) or ():
+            found.report(discrepancy.kind, "error", discrepancy.message)
+
+
+def _inspect_cloud(cloud: PointCloud, found: Inspection) -> None:
+    if not len(cloud):
+        found.report("empty", "warning", "The lidar file holds no valid point")
+    elif found.timestamp_us != NO_TIME:
+        lag = (np.median(cloud.timestamp_us) - found.timestamp_us) / 1e6
+        if abs(lag) > _LIDAR_LAG_S:
+            found.report("clock", "warning", f"The lidar's time is {lag:+,.1f} s from the image's")

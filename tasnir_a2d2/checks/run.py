@@ -1,0 +1,51 @@
+"""Checks a whole dataset."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from devkit.dataset import Dataset
+from devkit.errors import DataError, if_present
+from devkit.view import View
+from tasnir_a2d2.checks.clocks import bus_clocks, camera_clocks
+from tasnir_a2d2.checks.findings import CALIBRATION, CheckReport, Finding
+from tasnir_a2d2.checks.frame import inspect
+from tasnir_a2d2.checks.partners import missing_partners
+from tasnir_a2d2.jobs.survey import survey
+
+_STATES = ("aligned", "misaligned", "undecided")
+
+
+def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
+    """Read every file of the selected frames, and report what is wrong. Nothing is changed.
+
+    Views are left aside, since it is the stored data that is checked. `workers` is the number of
+    processes, by default one for each core; the report is the same for any number.
+    """
+    stored = replace(dataset, view=View(), rows=np.unique(dataset.rows))
+    try:
+        if_present(lambda: stored.rig)
+    except DataError as error:
+        message = f"{error}. No frame can be read until it is mended."
+        return CheckReport((Finding(CALIBRATION, "broken", "error", message),))
+    findings: list[Finding] = []
+    states: dict[str, Counter[str]] = defaultdict(Counter)
+    times, lacks_time = np.empty(len(stored), np.int64), np.empty(len(stored), bool)
+    for place, found in survey("check", inspect, stored, workers):
+        findings += found.findings
+        times[place], lacks_time[place] = found.timestamp_us, found.lacks_time
+        for modality, state in found.alignment.items():
+            states[modality][state] += 1
+    findings += missing_partners(stored, lacks_time)
+    findings += [*camera_clocks(stored, times), *bus_clocks(stored, times)]
+    alignment = {name: {s: states[name][s] for s in _STATES} for name in sorted(states)}
+    return CheckReport(_in_order(findings), len(stored), alignment, stored.source.notes)
+
+
+def _in_order(findings: list[Finding]) -> tuple[Finding, ...]:
+    def place(finding: Finding) -> tuple[str, int, str]:
+        group, _, last = finding.key.rpartition("/")
+        return group, len(last), last  # so that frame 10 follows frame 9
+
+    return tuple(sorted(findings, key=place))

@@ -1,0 +1,60 @@
+"""`a2d2 check`."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tasnir_a2d2.cli.options import dataset_options, workers_option
+
+if TYPE_CHECKING:
+    from devkit.dataset import Dataset
+    from tasnir_a2d2.checks.findings import CheckReport
+
+_SHOWN_OF_A_KIND = 10
+
+
+@click.command("check")
+@click.option("--json", "as_json", is_flag=True, help="Print every finding as JSON.")
+@click.option(
+    "-o", "--out", type=click.Path(dir_okay=False, path_type=Path), metavar="REPORT.json",
+    help="Also save the JSON, for --exclude.",
+)  # fmt: skip
+@workers_option
+@dataset_options
+def command(dataset: "Dataset", as_json: bool, out: Path | None, workers: int | None) -> None:
+    """Read every file, and report what is broken, missing, inconsistent or misaligned.
+
+    The exit status is 1 if there are errors. A partial download gives only warnings.
+    """
+    from devkit.writing import atomic, outside
+    from tasnir_a2d2.checks.run import check
+
+    target = out and outside(dataset.source.roots, out)
+    report = check(dataset, workers=workers)
+    text = json.dumps(report.as_json(), indent=2)
+    click.echo(text if as_json else "\n".join(_lines(report)))
+    if target:
+        with atomic(target) as path:
+            path.write_text(text + "\n")
+    if report.errors:
+        raise SystemExit(1)
+
+
+def _lines(report: "CheckReport") -> Iterator[str]:
+    """Errors come last, where a terminal leaves them in sight."""
+    yield from report.notes
+    seen: Counter[str] = Counter()
+    for finding in sorted(report.findings, key=lambda finding: finding.severity == "error"):
+        seen[kind := f"{finding.severity}s [{finding.kind}]"] += 1
+        if seen[kind] <= _SHOWN_OF_A_KIND:
+            yield str(finding)
+    for kind, count in seen.items():
+        if count > _SHOWN_OF_A_KIND:
+            yield f"... and {count - _SHOWN_OF_A_KIND:,} more {kind}; --json lists all"
+    for modality, states in report.alignment.items():
+        yield f"{modality} against image: " + ", ".join(f"{n:,} {s}" for s, n in states.items())
+    yield str(report)

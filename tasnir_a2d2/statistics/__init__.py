@@ -1,0 +1,1 @@
+"""What is in the labels and boxes. `run.stats` is the entry."""
