@@ -1,12 +1,13 @@
 """`cams_lidars.json`."""
 
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
 from devkit.arrays import Floats
-from devkit.errors import reading
+from devkit.errors import DataError, reading
 from devkit.geometry.camera import Camera
 from devkit.geometry.lens import Model
 from devkit.geometry.rig import Rig
@@ -15,6 +16,7 @@ from devkit.limits import MAX_JSON_BYTES, MAX_PIXELS, MAX_SIDE, require_within
 from devkit.storage import File
 from devkit.text import Finite, Vector, parse_json
 
+FORMAT_VERSION = 1
 _MODELS: dict[str, Model] = {"telecam": "telecam", "wide-angle": "telecam", "fisheye": "fisheye"}
 _Side = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIDE)]
 
@@ -37,14 +39,46 @@ class _Camera(_Sensor):
     resolution: tuple[_Side, _Side] = msgspec.field(name="Resolution")
 
 
-class _Calibration(msgspec.Struct):
+class _Sensors(msgspec.Struct):
     cameras: dict[str, object]
     lidars: dict[str, object]
 
 
-def read_rig(file: File) -> Rig:
+class _Original(_Sensors):
+    version: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    rig: Rig
+    original: Rig
+    """What the stored points and boxes were made with. A refined file embeds it."""
+    content: dict[str, Any] = field(compare=False, repr=False)
+
+    @property
+    def is_refined(self) -> bool:
+        return self.original is not self.rig
+
+
+def read_calibration(file: File) -> Calibration:
     with reading(file, "a calibration"):
-        content = parse_json(file.read(MAX_JSON_BYTES), _Calibration)
+        content = parse_json(file.read(MAX_JSON_BYTES), dict[str, Any])
+        rig = _rig(file, msgspec.convert(content, _Sensors))
+        if "original" not in content:
+            return Calibration(rig, rig, content)
+        embedded = msgspec.convert(content["original"], _Original, strict=False)
+        if embedded.version > FORMAT_VERSION:
+            raise DataError(file, "is from a later release of tasnir-a2d2. Upgrade to read it")
+        if (original := _rig(file, embedded)).frames != rig.frames:
+            raise ValueError("its sensors are not the same as those under 'original'")
+    return Calibration(rig, original, content)
+
+
+def read_rig(file: File) -> Rig:
+    return read_calibration(file).rig
+
+
+def _rig(file: File, content: _Sensors) -> Rig:
     cameras, mounts = {}, {}
     for name, entry in sorted(content.cameras.items()):
         with reading(file, f"a calibration, at the camera {name}"):

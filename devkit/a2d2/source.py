@@ -10,10 +10,11 @@ import numpy as np
 from devkit import images
 from devkit.a2d2.audit import audit_boxes, audit_cloud
 from devkit.a2d2.boxes import read_boxes
-from devkit.a2d2.calibration import read_rig
+from devkit.a2d2.calibration import Calibration, read_calibration
 from devkit.a2d2.frame_info import FrameInfo, read_frame_info
 from devkit.a2d2.index import CALIBRATION_NAME, PARTS, Index
 from devkit.a2d2.lidar import read_cloud
+from devkit.a2d2.refined import moved_boxes, moved_cloud, moves_lidars
 from devkit.arrays import Array
 from devkit.catalog import modality_bits
 from devkit.colors import ids_from_colors
@@ -29,6 +30,7 @@ from devkit.view import View
 
 Stored = Literal["raw", "undistorted"]
 _DRIVES = ("20180810_150607", "20190401_121727", "20190401_145936")
+_NEIGHBOURS = 30
 _ANNOTATED = modality_bits(["label", "instances", "boxes"])
 _COLORS, _CLASSES = taxonomy("a2d2-55"), taxonomy("a2d2-38")
 _ID_OF_COLOR = {color: label_id for label_id, color in enumerate(_COLORS.colors)}
@@ -49,23 +51,23 @@ class A2D2Source(Source):
         self._index, self._calibrations, self.stored_override = index, calibrations, stored
 
     @cached_property
-    def _rig(self) -> Rig:
+    def calibration(self) -> Calibration:
         if not self._calibrations:
             raise MissingError(
                 f"This needs the calibration, but {CALIBRATION_NAME} is not in or above "
                 f"{', '.join(self.roots)}. It is a separate download at a2d2-dataset.github.io: "
                 "put it there, or name it with calibration= (--calibration)."
             )
-        rig, *others = map(read_rig, self._calibrations)
+        first, *others = map(read_calibration, self._calibrations)
         for file, other in zip(self._calibrations[1:], others, strict=True):
-            if other != rig:
+            if other != first:
                 choose = "choose one with calibration= (--calibration)"
                 raise DataError(file, f"differs from {self._calibrations[0]}; {choose}")
-        return rig
+        return first
 
     @property
     def rig(self) -> Rig:
-        return self._rig
+        return self.calibration.rig
 
     def camera(self, row: int) -> Camera:
         group, camera = self.catalog.group(row), self._raw_camera(row)
@@ -99,15 +101,19 @@ class A2D2Source(Source):
         return None
 
     def lidar(self, row: int) -> PointCloud:
-        names = info.lidar_ids if (info := self._info(row)) else {}
-        camera = str(self.catalog.group(row).camera)
-        return read_cloud(self._file(row, "lidar"), camera, names, lambda: self._raw_camera(row))
+        cloud = self._stored_cloud(row)
+        if not self._is_refined:
+            return cloud
+        return moved_cloud(self.calibration, cloud, self._file(row, "lidar"))
 
     def boxes(self, row: int) -> list[Box]:
-        return read_boxes(self._file(row, "boxes"), f"camera/{self.catalog.group(row).camera}")
+        boxes = self._stored_boxes(row)
+        return moved_boxes(self.calibration, boxes) if self._is_refined else boxes
 
     def audit(self, row: int, cloud: PointCloud | None, boxes: list[Box]) -> list[Discrepancy]:
-        camera = self._raw_camera(row).undistorted() if self._calibrations else None
+        camera = self._original_camera(row).undistorted() if self._calibrations else None
+        if self._is_refined:  # the files agree with themselves as they were stored
+            cloud, boxes = cloud and self._stored_cloud(row), boxes and self._stored_boxes(row)
         return [
             *(audit_cloud(self._file(row, "lidar"), cloud, camera) if cloud else ()),
             *(audit_boxes(self._file(row, "boxes"), boxes, camera) if boxes else ()),
@@ -126,7 +132,32 @@ class A2D2Source(Source):
     def stamp(self, row: int) -> str:
         files = [self._index.file(row, part) for part in PARTS]
         files.append(self._index.buses.get(str(self.catalog.group(row).scene)))
+        files.extend(self._calibrations if self._is_refined else ())
         return repr([file and file.state() for file in files])
+
+    @property
+    def _is_refined(self) -> bool:
+        return bool(self._calibrations) and self.calibration.is_refined
+
+    def _stored_cloud(self, row: int) -> PointCloud:
+        file, camera = self._file(row, "lidar"), str(self.catalog.group(row).camera)
+        return read_cloud(file, camera, self._lidar_names(row), lambda: self._original_camera(row))
+
+    def _stored_boxes(self, row: int) -> list[Box]:
+        return read_boxes(self._file(row, "boxes"), f"camera/{self.catalog.group(row).camera}")
+
+    def _lidar_names(self, row: int) -> dict[int, str]:
+        """Refined lidars need them, so then a drive's frame without JSON asks its neighbours."""
+        info, group = self._info(row), self.catalog.group(row)
+        needed = not info and self._is_refined and moves_lidars(self.calibration)
+        if needed and self.is_drive(str(group.scene)):
+            near = range(max(row - _NEIGHBOURS, 0), min(row + _NEIGHBOURS, len(self.catalog)))
+            infos = (self._info(other) for other in near if self.catalog.group(other) == group)
+            info = next(filter(None, infos), None)
+        return info.lidar_ids if info else {}
+
+    def _original_camera(self, row: int) -> Camera:
+        return self.calibration.original.cameras[self._raw_camera(row).name]
 
     def _is_drive(self, scene: str) -> bool:
         """For a scene that is none of the published drives, the files have to tell."""
