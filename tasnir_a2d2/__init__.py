@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from tasnir_a2d2.checks.findings import CheckReport as CheckReport
     from tasnir_a2d2.checks.findings import Finding as Finding
     from tasnir_a2d2.checks.run import check as check
+    from devkit.visnir.registration import ground_homography as ground_homography
+    from devkit.visnir.registration import warp_nir as warp_nir
     from tasnir_a2d2.draw.visualize import visualize as visualize
     from tasnir_a2d2.export import convert as convert
     from tasnir_a2d2.export.projections import project as project
@@ -58,6 +60,7 @@ _NAMES = {
     "devkit.taxonomy": ["IGNORE", "Taxonomy", "taxonomy"],
     "tasnir_a2d2.checks.findings": ["CheckReport", "Finding"],
     "tasnir_a2d2.checks.run": ["check"],
+    "devkit.visnir.registration": ["ground_homography", "warp_nir"],
     "tasnir_a2d2.draw.visualize": ["visualize"],
     "tasnir_a2d2.export": ["convert"],
     "tasnir_a2d2.export.projections": ["project"],

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from devkit.arrays import Array
 from devkit.catalog import Catalog, Group, modality_bits
 from devkit.storage import File, Store
+from devkit.storage.names import Run, joined
 
 CALIBRATION_NAME = "cams_lidars.json"
 CAMERAS = ("front_center", "front_left", "front_right", "rear_center", "side_left", "side_right")
@@ -23,7 +24,6 @@ KINDS = {
 }
 PARTS = tuple(KINDS.values())
 _CAMERA_BY_TAG = {camera.replace("_", ""): camera for camera in CAMERAS}
-_DIGITS = 9
 _HEAD = re.compile(r"([0-9]{8})([0-9]{6})_([a-z0-9]+)_([a-z]+)")
 _BUS = re.compile(r"([0-9]{8})([0-9]{6})_bus_signals\.json|bus_signals_([0-9]{8})([0-9]{6})\.json")
 
@@ -37,7 +37,7 @@ class Series:
     suffix: str
 
     def file(self, number: int) -> File:
-        return File(self.store, f"{self.head}_{number:0{_DIGITS}d}{self.suffix}")
+        return File(self.store, joined(self.head, number, self.suffix))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,13 +61,18 @@ class IndexBuilder:
         self._buses: dict[str, File] = {}
         self._calibrations: list[File] = []
 
-    def add(self, store: Store) -> bool:
-        """Index a store, and say whether it has anything of A2D2's."""
+    @property
+    def series_count(self) -> int:
+        return len(self._series)
+
+    def add(self, store: Store, runs: Iterable[Run | str] | None = None) -> bool:
+        """Index a store, or only these of its files, and say whether any is A2D2's."""
         before = len(self._series), len(self._buses), len(self._calibrations)
-        for folder, names in store.walk():
-            for (head, suffix), tails in _by_pattern(names).items():
-                if not self._add_series(Series(store, folder + head, suffix), head, tails):
-                    self._add_others(store, folder, _rejoined(head, tails))
+        for run in store.runs() if runs is None else runs:
+            if isinstance(run, Run):
+                self._add_series(store, run)
+            else:
+                self._add_other(File(store, run))
         return before != (len(self._series), len(self._buses), len(self._calibrations))
 
     def build(self) -> Index | None:
@@ -92,44 +97,21 @@ class IndexBuilder:
             (*self._calibrations,),
         )
 
-    def _add_series(self, series: Series, head: str, tails: list[str]) -> bool:
-        if not (match := _HEAD.fullmatch(head.lower())):
-            return False
+    def _add_series(self, store: Store, run: Run) -> None:
+        if not (match := _HEAD.fullmatch(run.head.rpartition("/")[2].lower())):
+            return
         day, time, kind, tag = match.groups()
-        part, camera = KINDS.get((kind, series.suffix.lower())), _CAMERA_BY_TAG.get(tag)
-        if part and camera and len(numbers := _numbers(tails)):
-            self._found[Group(f"{day}_{time}", camera)].append((part, len(self._series), numbers))
-            self._series.append(series)
-        return True
+        part, camera = KINDS.get((kind, run.suffix.lower())), _CAMERA_BY_TAG.get(tag)
+        if part and camera:
+            found = self._found[Group(f"{day}_{time}", camera)]
+            found.append((part, len(self._series), run.numbers))
+            self._series.append(Series(store, run.head, run.suffix))
 
-    def _add_others(self, store: Store, folder: str, names: Iterable[str]) -> None:
-        for name in names:
-            if name.lower() == CALIBRATION_NAME:
-                self._calibrations.append(File(store, folder + name))
-            elif match := _BUS.fullmatch(name.lower()):
-                scene = "_".join(filter(None, match.groups()))
-                self._buses.setdefault(scene, File(store, folder + name))
-
-
-def _by_pattern(names: list[str]) -> dict[tuple[str, str], list[str]]:
-    """Group names by all but the frame number. This loop is the only work done for each name."""
-    patterns = defaultdict(list)
-    for name in names:
-        head, _, tail = name.rpartition("_")
-        patterns[head, tail[_DIGITS:]].append(tail)
-    return patterns
-
-
-def _rejoined(head: str, tails: list[str]) -> Iterator[str]:
-    return (f"{head}_{tail}" for tail in tails)
-
-
-def _numbers(tails: list[str]) -> Array:
-    """The frame numbers of tails that are equally long, such as `000000250.png`."""
-    text = np.frombuffer("".join(tails).encode("ascii", "replace"), np.uint8)
-    digits = text.reshape(len(tails), -1)[:, :_DIGITS] - np.uint8(ord("0"))
-    powers = 10 ** np.arange(_DIGITS - 1, -1, -1, dtype=np.int32)
-    return np.asarray(digits[(digits < 10).all(axis=1)] @ powers)
+    def _add_other(self, file: File) -> None:
+        if (name := file.name.lower()) == CALIBRATION_NAME:
+            self._calibrations.append(file)
+        elif match := _BUS.fullmatch(name):
+            self._buses.setdefault("_".join(filter(None, match.groups())), file)
 
 
 def _merged(found: list[tuple[str, int, Array]]) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import Rig
 from devkit.pack import contents, pixels, records
 from devkit.source import ALL_ROWS, NO_TIME, RawBus, Source
-from devkit.storage import File, Store
+from devkit.storage import File, Folder, Store
 from devkit.view import View
 
 T = TypeVar("T")
@@ -143,7 +143,9 @@ class PackSource(Source):
 
         # A forked worker opens its own handles. Shards never change, so they need no lock.
         key = "shard", os.getpid(), shard.path
-        return self.remember(key, lambda: h5py.File(str(shard), "r", locking=False))
+        if isinstance(shard.store, Folder):
+            return self.remember(key, lambda: h5py.File(str(shard), "r", locking=False))
+        return self.remember(key, lambda: h5py.File(shard.store.open(shard.path), "r"))
 
 
 def _read_contents(file: File) -> contents.Contents:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from devkit.errors import reading
+from devkit.storage.names import SYSTEM_FOLDERS
 from devkit.storage.store import File, Store
 
-_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 _LEVELS_ABOVE = 5  # from a camera's folder up to the top of a download
 
 
@@ -37,7 +37,7 @@ class Folder(Store):
                     if entry.name[0] != ".":
                         (children if entry.is_dir() else names).append(entry.name)
         yield folder, names
-        for child in sorted(set(children) - _SYSTEM_FOLDERS):
+        for child in sorted(set(children) - SYSTEM_FOLDERS):
             yield from self._walk(f"{folder}{child}/", parents | {identity})
 
     def has(self, path: str) -> bool:

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from devkit.errors import reading
 from devkit.limits import MAX_FILE_BYTES, require_within
+from devkit.storage.names import Run, runs_in
 
 
 class Store(ABC):
@@ -35,6 +36,20 @@ class Store(ABC):
     def above(self, name: str) -> "File | None":
         """A file of this name in the folders that hold the root, nearest first."""
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What users should know, such as that files are missing."""
+        return ()
+
+    def runs(self) -> Iterator[Run | str]:
+        """The files of `walk`: the numbered ones in runs, and the others by path."""
+        return (run for folder, names in self.walk() for run in runs_in(folder, names))
+
+    def read(self, path: str, limit: int) -> bytes:
+        require_within(File(self, path), self.state(path)[0], limit, "bytes")
+        with self.open(path) as stream:
+            return stream.read()
+
 
 @dataclass(frozen=True)
 class File:
@@ -53,6 +68,5 @@ class File:
             return self.store.state(self.path)
 
     def read(self, limit: int = MAX_FILE_BYTES) -> bytes:
-        require_within(self, self.state()[0], limit, "bytes")
-        with reading(self), self.store.open(self.path) as stream:
-            return stream.read()
+        with reading(self):
+            return self.store.read(self.path, limit)

@@ -1,0 +1,76 @@
+"""From what a user types to a store."""
+
+import re
+import shlex
+from os import PathLike, fspath
+from pathlib import Path
+
+from devkit.errors import RequestError, reading
+from devkit.storage.folder import Folder, file_at
+from devkit.storage.names import is_hidden
+from devkit.storage.store import File, Store
+from devkit.storage.tar import Tar
+
+Location = str | PathLike[str]
+
+_UNPACKERS = {
+    b"\x1f\x8b": "tar -xzf",
+    b"BZh": "tar -xjf",
+    b"\xfd7zXZ\0": "tar -xJf",
+    b"\x28\xb5\x2f\xfd": "tar --zstd -xf",
+    b"PK\x03\x04": "unzip",
+    b"7z\xbc\xaf": "7z x",
+}
+_TAR_MAGIC = slice(257, 262)
+
+
+def is_url(location: Location) -> bool:
+    return fspath(location).lower().startswith("s3:/")
+
+
+def store_at(location: Location) -> Store:
+    """A folder, a tar or an s3:// URL."""
+    if is_url(location):
+        from devkit.storage.bucket import Bucket
+
+        bucket = Bucket.at(fspath(location))
+        bucket.require_files()
+        return bucket
+    if re.match(r"[A-Za-z]{2,5}://", fspath(location)):
+        raise RequestError(f"{fspath(location)}: of URLs, only s3://bucket/folder can be opened.")
+    path = Path(location).expanduser().absolute()
+    with reading(path):
+        is_folder, is_file = path.is_dir(), path.is_file()
+    if not (is_folder or is_file):
+        raise RequestError(f"{path} {'is no regular file' if path.exists() else 'does not exist'}.")
+    return Folder(path) if is_folder else _tar_at(path)
+
+
+def file_in(location: Location, name: str) -> File:
+    """The file that is named, or the one called `name` if a folder is."""
+    if not is_url(location):
+        is_folder = Path(location).expanduser().is_dir()
+        return file_at(Path(location) / name if is_folder else location)
+    url = fspath(location)
+    folder, _, name = url.rpartition("/") if url.endswith(Path(name).suffix) else (url, "", name)
+    return File(store_at(folder), name)
+
+
+def tars_in(store: Store) -> list[Path]:
+    """Those directly in a folder on disk."""
+    paths = store.root.glob("*.[tT][aA][rR]") if isinstance(store, Folder) else ()
+    return sorted(path for path in paths if not is_hidden(path.name) and path.is_file())
+
+
+def _tar_at(path: Path) -> Tar:
+    with reading(path), path.open("rb") as stream:
+        head = stream.read(_TAR_MAGIC.stop)
+    if head[_TAR_MAGIC] != b"ustar":
+        for command in (text for magic, text in _UNPACKERS.items() if head.startswith(magic)):
+            raise RequestError(
+                f"{path} is compressed, so it cannot be read in place. "
+                f"Unpack it: {command} {shlex.quote(str(path))}"
+            )
+        if path.suffix.lower() != ".tar":
+            raise RequestError(f"{path} is a file, but no tar; give the folder that holds it.")
+    return Tar.at(path)

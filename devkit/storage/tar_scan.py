@@ -1,0 +1,100 @@
+"""One pass over a tar's headers."""
+
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from devkit import progress
+from devkit.errors import DataError, reading
+from devkit.storage.names import is_hidden
+
+Spans = dict[str, tuple[int, int]]
+"""By path, where a file's content starts in the tar, and its size."""
+
+_MOST_LINK_STEPS = 8
+_MOST_PADDING = 4 << 20
+_MEGABYTE = 1_000_000
+
+
+def scan(path: Path, size: int) -> tuple[Spans, list[str]]:
+    """The whole, visible files, and what is wrong with the tar. Of two namesakes the later wins."""
+    spans: Spans = {}
+    links: dict[str, str | None] = {}
+    with reading(path, "a tar"), path.open("rb") as stream, _opened(stream, path) as archive:
+        end = 0
+        for member in _members(archive, path.name, size):
+            name, end = _normal(member.name), archive.offset
+            spans.pop(name, None)
+            links.pop(name, None)
+            if member.islnk() and (target := _normal(member.linkname)) in spans:
+                spans[name] = spans[target]
+            elif member.isreg() and not member.issparse():
+                if member.offset_data + member.size <= size:
+                    spans[name] = member.offset_data, member.size
+            elif not member.isdir():
+                links[name] = _target(name, member)
+        faults = [_bad_end(stream, end, size), _follow(links, spans)]
+    visible = {name: span for name, span in spans.items() if _is_visible(name)}
+    return visible, list(filter(None, faults))
+
+
+def _opened(stream: BinaryIO, path: Path) -> tarfile.TarFile:
+    try:
+        return tarfile.TarFile(fileobj=stream, encoding="utf-8")
+    except tarfile.ReadError as error:
+        raise DataError(path, f"is no tar, or cut off at its start ({error})") from error
+
+
+def _members(archive: tarfile.TarFile, name: str, size: int) -> Iterator[tarfile.TarInfo]:
+    title, done = f"Indexing {name} once, in MB", 0
+    with progress.bar(title, size // _MEGABYTE) as advance, suppress(tarfile.ReadError):
+        while member := archive.next():  # it stops at a bad header, which `_bad_end` tells
+            archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+            yield member
+            if steps := member.offset // _MEGABYTE - done:
+                advance(steps)
+                done += steps
+        advance(size // _MEGABYTE - done)
+
+
+def _bad_end(stream: BinaryIO, end: int, size: int) -> str | None:
+    """`end` is where the next header would be. A whole tar has zeros there, and little more."""
+    stream.seek(min(end, size))
+    rest = stream.read(_MOST_PADDING)
+    if tarfile.BLOCKSIZE <= len(rest) < _MOST_PADDING and not rest.strip(b"\0"):
+        return None
+    cause = "is cut off" if len(rest) < _MOST_PADDING else "is cut off or damaged"
+    return (
+        f"{cause} at byte {min(end, size):,}. The whole files before that are read; "
+        "finish its download, or download it again, to get the rest"
+    )
+
+
+def _target(name: str, member: tarfile.TarInfo) -> str | None:
+    if member.issym() and not member.linkname.startswith("/"):
+        return posixpath.normpath(posixpath.join(posixpath.dirname(name), member.linkname))
+    return _normal(member.linkname) if member.islnk() else None
+
+
+def _follow(links: dict[str, str | None], spans: Spans) -> str | None:
+    """Give each link the span of its file, and say which ones have none."""
+    for _ in range(_MOST_LINK_STEPS):
+        spans.update({name: spans[target] for name, target in links.items() if target in spans})
+    if lost := [name for name in links if name not in spans and _is_visible(name)]:
+        return (
+            f"has {len(lost):,} members that are no plain file and link to none in it, such as "
+            f"{lost[0]}. They are left out; unpack it to read them"
+        )
+    return None
+
+
+def _normal(name: str) -> str:
+    """Without `./`, `../` or `/` in front."""
+    return posixpath.normpath("/" + name.lstrip("/"))[1:]
+
+
+def _is_visible(name: str) -> bool:
+    return not any(map(is_hidden, name.split("/")))

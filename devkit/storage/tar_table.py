@@ -1,0 +1,99 @@
+"""Where each file lies in a tar, in the form that is cached."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from devkit import cache
+from devkit.arrays import Ints
+from devkit.errors import DataError, reading
+from devkit.storage.names import Run, runs_in, split
+from devkit.storage.tar_scan import Spans, scan
+
+_LAYOUT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    top: str
+    """The folder that holds everything else, if there is one. Paths start inside it."""
+    numbered: dict[tuple[str, str], tuple[int, int]]
+    """By head and suffix, the first and the end row of a run."""
+    numbers: Ints
+    """Ascending within a run."""
+    spans: Ints
+    """(N, 2) start and size."""
+    others: Spans
+    faults: list[str]
+
+    @classmethod
+    def of(cls, spans: Spans, faults: list[str]) -> Self:
+        tops = {name.partition("/")[0] for name in spans}
+        top = f"{tops.pop()}/" if len(tops) == 1 and tops.isdisjoint(spans) else ""
+        numbered, others, rows = {}, {}, 0
+        numbers, columns = [np.empty(0, np.int64)], [np.empty((0, 2), np.int64)]
+        for folder, names in by_folder(name.removeprefix(top) for name in sorted(spans)):
+            for run in runs_in(folder, names):
+                if isinstance(run, str):
+                    others[run] = spans[top + run]
+                    continue
+                numbered[run.head, run.suffix] = rows, (rows := rows + len(run.numbers))
+                numbers.append(run.numbers)
+                columns.append(np.array([spans[top + path] for path in run.paths()]))
+        return cls(top, numbered, np.concatenate(numbers), np.concatenate(columns), others, faults)
+
+    def runs(self) -> Iterator[Run | str]:
+        for (head, suffix), (start, stop) in self.numbered.items():
+            yield Run(head, suffix, self.numbers[start:stop].astype(np.int32))
+        yield from self.others
+
+    def find(self, path: str) -> tuple[int, int] | None:
+        if path in self.others:
+            return self.others[path]
+        try:
+            head, number, suffix = split(path)
+            first, end = self.numbered[head, suffix]
+        except (ValueError, KeyError):
+            return None
+        row = first + int(self.numbers[first:end].searchsorted(number))
+        if row == end or self.numbers.item(row) != number:
+            return None
+        return self.spans.item(row, 0), self.spans.item(row, 1)
+
+
+def table_of(path: Path, size: int, changed_ns: int) -> Table:
+    file = cache.cache_path("tars", str(path.resolve()), size, changed_ns, _LAYOUT)
+    with suppress(DataError), reading(file):  # a missing or damaged cache only costs time
+        return _loaded(file)
+    table = Table.of(*scan(path, size))
+    cache.store(file, _saved(table))
+    return table
+
+
+def by_folder(paths: Iterable[str]) -> list[tuple[str, list[str]]]:
+    folders = defaultdict(list)
+    for path in paths:
+        folder, slash, name = path.rpartition("/")
+        folders[folder + slash].append(name)
+    return sorted(folders.items(), key=lambda item: item[0].split("/"))
+
+
+def _saved(table: Table) -> bytes:
+    text = json.dumps([table.top, list(table.numbered.items()), table.others, table.faults])
+    content = BytesIO()
+    np.savez(content, text=np.bytes_(text), numbers=table.numbers, spans=table.spans)
+    return content.getvalue()
+
+
+def _loaded(file: Path) -> Table:
+    with file.open("rb") as stream, np.load(stream) as arrays:  # zip checks each array's CRC
+        top, runs, others, faults = json.loads(arrays["text"].item())
+        numbered = {tuple(pattern): tuple(rows) for pattern, rows in runs}
+        return Table(top, numbered, arrays["numbers"], arrays["spans"], others, faults)
