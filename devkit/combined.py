@@ -11,6 +11,7 @@ from devkit.catalog import Catalog, Group
 from devkit.errors import MissingError, RequestError
 from devkit.geometry.rig import Rig
 from devkit.source import RawBus, Source
+from devkit.visnir.patterns import natural_order
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -75,7 +76,7 @@ class Combined(Source):
             for row, (last, bits) in enumerate(columns):
                 frames[catalog.group(row)].append((last, bits, number, row))
         groups = sorted(frames, key=lambda group: group.prefix)
-        tables = [list(zip(*sorted(frames[group]), strict=True)) for group in groups]
+        tables = [list(zip(*sorted(frames[group], key=_key_order), strict=True)) for group in groups]
         for group, (ids, *_) in zip(groups, tables, strict=True):
             if len(set(ids)) < len(ids):
                 raise self._mismatch(f"two hold {group.prefix}/{Counter(ids).most_common(1)[0][0]}")
@@ -85,6 +86,10 @@ class Combined(Source):
 
     def _mismatch(self, cause: str) -> RequestError:
         return RequestError(f"{', '.join(self.roots)} cannot be opened as one: {cause}.")
+
+
+def _key_order(frame: tuple[int | str, int, int, int]) -> Any:
+    return natural_order(frame[0]) if isinstance(frame[0], str) else frame[0]
 
 
 def _names(source: Source) -> tuple[str, ...]:

@@ -125,7 +125,11 @@ class Sample(Viewable):
         """The returns in this camera's view; by default in `camera/<name>`, as stored."""
         self._require("lidar")
         cloud = self.source.lidar(self.row)
-        return cloud.transformed(self._into(frame)) if frame and frame != cloud.frame else cloud
+        return (
+            cloud.transformed(self.transform_into(frame))
+            if frame and frame != cloud.frame
+            else cloud
+        )
 
     def point_labels(self) -> UInt8s:
         """(N,) class ids in the order of `lidar()`, looked up in the stored label."""
@@ -146,13 +150,19 @@ class Sample(Viewable):
         camera = self.camera
         boxes = [box.seen_by(camera) for box in self.source.boxes(self.row)]
         if frame and frame != camera.frame:
-            return list(map(self._into(frame).apply, boxes))
+            return list(map(self.transform_into(frame).apply, boxes))
         return boxes
 
     def bus(self) -> dict[str, float]:
         """Each signal at the image's time, signed and in SI units; NaN where it is unknown."""
         self._require("bus")
         return self.drive().bus.at(self._time())
+
+    def transform_into(self, frame: str) -> Transform:
+        """From this sample's `camera/<name>` into a frame of the rig, or a drive's `world`."""
+        if frame == "world":
+            return self.drive().poses().at(self._time()) @ self.transform_into("vehicle")
+        return self.source.rig.transform(target=frame, source=f"camera/{self.camera_name}")
 
     def drive(self) -> "Drive":
         """All of this frame's scene, in this view, whatever was selected."""
@@ -161,7 +171,7 @@ class Sample(Viewable):
         return Dataset.whole(self.source, self.view).drive(self.scene)
 
     def encoded(self, modality: str = "image") -> bytes | None:
-        """The stored file of `image` or `nir`, if the view leaves its pixels as they are."""
+        """An image file of `image` or `nir`, if the view leaves the stored pixels as they are."""
         self._require(modality)
         unchanged = self._warp() == Warp(Window(*self.source.size(self.row)))
         return self.source.encoded(self.row, modality) if unchanged else None
@@ -181,11 +191,6 @@ class Sample(Viewable):
         values = formula(self.image(), self.nir())
         values[~self.nir_mask()] = np.nan
         return values
-
-    def _into(self, frame: str) -> Transform:
-        if frame == "world":
-            return self.drive().poses().at(self._time()) @ self._into("vehicle")
-        return self.source.rig.transform(target=frame, source=f"camera/{self.camera_name}")
 
     def _time(self) -> int:
         if (time := self.timestamp_us) is None:

@@ -26,7 +26,7 @@ class Taxonomy:
 
     `mapping` says how labels of other taxonomies become these: for each such taxonomy's name,
     the class here that each class there turns into, or `"ignore"`. A class that both have by
-    name needs no entry.
+    name needs no entry, and `"*"` stands for all other classes.
     """
 
     name: str
@@ -69,14 +69,17 @@ class Taxonomy:
             for step in self._steps_from(source):
                 return self.lookup_from(step)[step.lookup_from(source)]
         renamed = self.mapping.get(source.name, {})
-        for name in renamed:
+        for name in renamed.keys() - {"*"}:
             source.index(name)
-        targets = [renamed.get(name, name) for name in source.names]
+        usual = {
+            name: name if name in self.names else renamed.get("*", name) for name in source.names
+        }
+        targets = [renamed.get(name, usual[name]) for name in source.names]
         unmapped = [name for name in targets if name not in (*self.names, "ignore")]
         if unmapped:
             raise RequestError(
                 f"Taxonomy {self.name!r} does not say what becomes of these {source.name} classes: "
-                f"{', '.join(unmapped)}. Map each to a class or to 'ignore'."
+                f"{', '.join(unmapped)}. Map each, or '*', to a class or to 'ignore'."
             )
         table = np.full(256, IGNORE, np.uint8)
         table[: len(source)] = [self.index(t) if t in self.names else IGNORE for t in targets]

@@ -68,4 +68,7 @@ def _tables(warp: Warp, nearest: bool) -> tuple[Array, Array]:
     u, v = lens.initUndistortRectifyMap(
         stored, distortion, np.eye(3), wanted, (window.width, window.height), cv2.CV_32FC1
     )
+    if nearest and camera:  # an id is known wherever the image has any light
+        for values, length in (u, camera.width), (v, camera.height):
+            np.clip(values, 0, length - 1, out=values, where=(values > -1) & (values < length))
     return cv2.convertMaps(u, v, cv2.CV_16SC2, nninterpolation=nearest)

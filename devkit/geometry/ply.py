@@ -1,0 +1,28 @@
+"""Points as binary PLY."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from devkit.arrays import Array, UInt8s
+
+_TYPES = {"<f4": "float", "|u1": "uchar", "<u2": "ushort"}
+
+
+def encode_ply(xyz: Array, colors: UInt8s, comments: Iterable[str] = (), **columns: Array) -> bytes:
+    """(N, 3) points with their RGB colours, and any further (N,) columns."""
+    fields = {
+        **dict(zip("xyz", xyz.astype("<f4").T, strict=True)),
+        **dict(zip(("red", "green", "blue"), colors.T, strict=True)),
+        **columns,
+    }
+    header = [
+        "ply",
+        "format binary_little_endian 1.0",
+        *(f"comment {' '.join(comment.split())}" for comment in comments),
+        f"element vertex {len(xyz)}",
+        *(f"property {_TYPES[values.dtype.str]} {name}" for name, values in fields.items()),
+        "end_header\n",
+    ]
+    vertices = np.rec.fromarrays(list(fields.values()), names=list(fields))
+    return "\n".join(header).encode("ascii", "backslashreplace") + vertices.tobytes()

@@ -1,0 +1,108 @@
+import json
+
+import cv2
+import h5py
+import numpy as np
+import pytest
+
+import tasnir_a2d2 as ta
+from devkit.pack import pixels
+from tests.support import IMAGE_KEY, LIDAR_KEY
+
+VIEWS = {
+    "stored": lambda ds: ds,
+    "training": lambda ds: ds.undistorted().resized(width=240, height=151).relabeled("a2d2-18"),
+    "cropped": lambda ds: ds.cropped(left=100, top=90, width=200, height=130),
+}
+
+
+def everything(sample):
+    has = set(sample.modalities)
+    found = {name: getattr(sample, name)() for name in has & {"image", "label", "instances", "bus"}}
+    if "lidar" in has:
+        found |= {"cloud": vars(sample.lidar("vehicle")), "depth": sample.depth()}
+    if {"lidar", "label"} <= has:
+        found["point_labels"] = sample.point_labels()
+    if "boxes" in has:
+        found["boxes"] = [vars(box) for box in sample.boxes()]
+    return found | {"has": has, "time": sample.timestamp_us, "camera": sample.camera}
+
+
+def assert_equal_datasets(pack, source):
+    assert (pack.keys(), pack.taxonomy, pack.rig) == (source.keys(), source.taxonomy, source.rig)
+    for packed, original in zip(pack, source, strict=True):
+        np.testing.assert_equal(everything(packed), everything(original))
+
+
+def packed(dataset, folder, **options):
+    ta.convert(dataset, folder, to="hdf5", **options)
+    return ta.open(folder)
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("data", ["real", "labelled"])
+def test_a_pack_reads_back_as_equal_samples(request, data, view, tmp_path):
+    source = VIEWS[view](request.getfixturevalue(data))
+    assert_equal_datasets(packed(source, tmp_path / "pack"), source)
+
+
+def test_views_work_on_a_pack_and_a_pack_of_a_pack(labelled, tmp_path):
+    pack = packed(packed(labelled, tmp_path / "first"), tmp_path / "second")
+    for view in (*VIEWS.values(), lambda ds: ds.relabeled("a2d2-55")):
+        assert_equal_datasets(view(pack), view(labelled))
+    assert pack.splits().keys() == labelled.splits().keys()
+
+
+def test_several_packs_open_as_one(labelled, tmp_path):
+    packed(labelled[::2], tmp_path / "even")
+    packed(labelled[1::2], tmp_path / "odd")
+    assert_equal_datasets(ta.open(tmp_path / "odd", tmp_path / "even"), labelled)
+    with pytest.raises(ta.RequestError, match="two hold"):
+        ta.open(tmp_path / "odd", *labelled.source.roots)
+
+
+def test_a_pack_is_at_most_a_quarter_larger(real, real_data, tmp_path):
+    packed(real, tmp_path / "pack")
+    assert size_of(tmp_path / "pack") <= 1.25 * size_of(real_data / "a2d2")
+
+
+def test_jpeg_is_small_and_leaves_labels_exact(real, tmp_path):
+    sample = packed(real.select(key=IMAGE_KEY), tmp_path / "pack", jpeg=95)[0]
+    assert size_of(tmp_path / "pack") < 1_000_000
+    assert 35 < cv2.PSNR(sample.image(), real[IMAGE_KEY].image()) < 60
+    np.testing.assert_array_equal(sample.label(), real[IMAGE_KEY].label())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_band_of_any_picture_comes_back(seed):
+    rng = np.random.default_rng(seed)
+    dtype = [np.uint8, np.uint16][seed % 2]
+    shape = (rng.choice([1, 63, 64, 65, 128, 201]), rng.integers(1, 40), 3)[: 2 + seed // 2 % 2]
+    picture = rng.integers(np.iinfo(dtype).max, size=shape, dtype=dtype, endpoint=True)
+    content = memoryview(pixels.encode(picture))
+    top, bottom = np.sort(rng.choice(shape[0] + 1, 2, replace=False))
+    np.testing.assert_array_equal(pixels.decode(content), picture, strict=True)
+    np.testing.assert_array_equal(pixels.decode(content, slice(top, bottom)), picture[top:bottom])
+
+
+@pytest.mark.parametrize(("key", "part"), [(IMAGE_KEY, "image"), (LIDAR_KEY, "lidar")])
+def test_one_flipped_bit_is_noticed(real, tmp_path, key, part):
+    ta.convert(real, tmp_path / "pack", to="hdf5")
+    with h5py.File(tmp_path / "pack/shard-00000.h5", "r+") as shard:
+        shard[f"{key.replace('/', '%2F')}.{part}"][50_000] ^= 1
+    with pytest.raises(ta.DataError, match=rf"shard-00000\.h5.*{part} of {key}"):
+        getattr(ta.open(tmp_path / "pack")[key], part)()
+
+
+def test_newer_and_unfinished_packs_say_what_to_do(real, tmp_path):
+    ta.convert(real[:1], tmp_path, to="hdf5")
+    (tmp_path / "pack.json").write_text(json.dumps({"format": "tasnir-a2d2 pack", "version": 2}))
+    with pytest.raises(ta.DataError, match=r"version 2.*Upgrade"):
+        ta.open(tmp_path)
+    (tmp_path / "pack.json").unlink()
+    with pytest.raises(ta.DataError, match="same convert again"):
+        ta.open(tmp_path)

@@ -1,0 +1,119 @@
+import multiprocessing
+import operator
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import tasnir_a2d2 as ta
+from tests.support import IMAGE_KEY, LIDAR_KEY, file_of
+
+
+def touch(folder, scene, number, kind="label", camera="frontcenter", suffix=".png"):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{scene.replace('_', '')}_{kind}_{camera}_{number:09d}{suffix}").touch()
+
+
+@pytest.fixture
+def scenes(tmp_path):
+    for scene in ["20181016_125231", "20181108_141609", "20180807_145028", "20181204_191844"]:
+        touch(tmp_path, scene, 1)
+    touch(tmp_path, "20180807_145028", 1, camera="sideleft")
+    touch(tmp_path, "20181008_095521", 54999)
+    touch(tmp_path, "20181008_095521", 55000)
+    touch(tmp_path, "20180810_150607", 1, "camera")
+    return ta.open(tmp_path)
+
+
+def test_a_frame_spread_over_renamed_roots_is_one_sample(tmp_path):
+    touch(tmp_path / "one", "20180101_120000", 10)
+    touch(tmp_path / "one", "20180101_120000", 9, "camera")
+    touch(tmp_path / "two/deep", "20180101_120000", 10)
+    touch(tmp_path / "two/deep", "20180101_120000", 10, "label3D", suffix=".json")
+    for ds in ta.open(tmp_path), ta.open(tmp_path / "two", tmp_path / "one"):
+        assert ds.keys() == [f"20180101_120000/front_center/{n}" for n in (9, 10)]
+        assert [s.modalities for s in ds] == [("image",), ("label", "boxes")]
+
+
+def test_indexing(real):
+    assert real[3].key == real[np.int64(-2)].key == real[IMAGE_KEY].key == IMAGE_KEY
+    assert real[1:4:2].keys() == real[[1, 3]].keys() == [LIDAR_KEY, IMAGE_KEY]
+    assert IMAGE_KEY in real and IMAGE_KEY not in real[:2] and "nonsense" not in real
+    assert (real[3].scene, real[3].frame_number, real[3].timestamp_us) == (
+        IMAGE_KEY[:15],
+        250,
+        None,
+    )
+    with pytest.raises(IndexError):
+        real[5]
+    with pytest.raises(ta.Error, match="Keys look like"):
+        real[:2][IMAGE_KEY]
+
+
+def test_selection(real):
+    assert real.select(has=["image", "label"], camera="front_center").keys() == [IMAGE_KEY]
+    assert real.select(scene=LIDAR_KEY[:15]).keys() == [LIDAR_KEY]
+    assert len(real.select(has=["image", "lidar"])) == 0
+    for wrong, listed in [("camera", "front_center"), ("scene", "20181107"), ("has", "lidar")]:
+        with pytest.raises(ta.RequestError, match=listed):
+            real.select(**{wrong: "nonsense"})
+
+
+def test_the_built_in_splits(scenes):
+    def members(split):
+        return [key[4:].replace("/front_center", "") for key in scenes.select(split=split).keys()]  # noqa: SIM118
+
+    assert members("test") == members("authors/test") == ["1016_125231/1"]
+    assert members("val") == ["1008_095521/55000", "1108_141609/1"]
+    assert len(members("train")) == 4  # not the drive
+    assert members("xmuda/test") == ["0807_145028/1"]
+    assert len(members("xmuda/train")) == 4  # nor side_left, nor the scene without lidar
+
+
+def test_a_split_without_frames_lists_the_others(real):
+    with pytest.raises(ta.RequestError, match="authors/val, xmuda/train"):
+        real.select(split="test")
+
+
+def test_a_users_own_split(scenes, tmp_path):
+    scheme = tmp_path / "mine.toml"
+    scheme.write_text('[a]\nkeys = ["20181008_095521/front_center/54999"]\n[b]\nrest = true')
+    assert {name: len(part) for name, part in scenes.splits(str(scheme)).items()} == {
+        "a": 1,
+        "b": 6,
+    }
+    scheme.write_text('[a]\nscenes = ["20181008_095521"]\n[b]\nfrom_frame.20181008_095521 = 55000')
+    with pytest.raises(ta.DataError, match="55000 in a and in b"):
+        scenes.select(split=f"{scheme}/a")
+
+
+def test_images_and_labels_need_no_calibration(real, real_copy, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    shutil.move(real_copy / "cams_lidars.json", tmp_path / "elsewhere/rig.json")
+    sample = ta.open(real_copy).resized(width=96, height=60)[IMAGE_KEY]
+    assert sample.image().shape[:2] == sample.label().shape == (60, 96)
+    with pytest.raises(ta.MissingError, match=r"cams_lidars\.json.*--calibration"):
+        sample.undistorted().image()
+    assert ta.open(real_copy, calibration=tmp_path / "elsewhere/rig.json").rig == real.rig
+
+
+def test_one_scene_finds_the_calibration_above_it(real, real_data):
+    camera_folder = file_of(real_data / "a2d2", IMAGE_KEY, "camera", ".png").parent
+    assert ta.open(camera_folder).rig == real.rig
+
+
+def test_a_missing_modality_is_named(real):
+    with pytest.raises(ta.MissingError, match=f"{IMAGE_KEY} has no lidar"):
+        real[IMAGE_KEY].depth()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_datasets_pickle_small_and_work_in_other_processes(real, method, tmp_path):
+    ta.convert(real, tmp_path / "pack", to="hdf5")
+    for ds in real.undistorted(), ta.open(tmp_path / "pack"):
+        expected = ds[IMAGE_KEY].label()
+        assert len(pickle.dumps(ds)) < 10_000
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            label = pool.apply(operator.methodcaller("label"), [ds[IMAGE_KEY]])
+        np.testing.assert_array_equal(label, expected)

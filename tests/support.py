@@ -1,0 +1,32 @@
+"""The real frames by name, and what several tests do with files."""
+
+import json
+
+import numpy as np
+
+IMAGE_KEY = "20181107_133258/front_center/250"
+LIDAR_KEY = "20180810_142822/front_center/15196"
+
+
+def file_of(folder, key, kind, suffix):
+    """The first file of a frame, in whichever root."""
+    scene, camera, number = key.split("/")
+    stem = f"{scene.replace('_', '')}_{kind}_{camera.replace('_', '')}_{int(number):09d}"
+    return min(folder.rglob(stem + suffix))
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_npz(path, change):
+    fields = dict(np.load(path))
+    change(fields)
+    np.savez(path, **fields)
+
+
+def optical(xyz):
+    """A2D2's camera axes (forward, left, up) as OpenCV's (right, down, forward)."""
+    return np.column_stack([-xyz[:, 1], -xyz[:, 2], xyz[:, 0]])
