@@ -1,0 +1,162 @@
+"""The Open3D window."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from devkit.arrays import Floats, UInt8s
+from devkit.errors import DataError, Error, MissingError, needs_extra
+from devkit.geometry.box import EDGES
+from devkit.sample import Sample
+from devkit.taxonomy import Color
+from tasnir_a2d2.draw import canvas
+from tasnir_a2d2.draw.birds_eye import EGO, ROAD_Z
+from tasnir_a2d2.draw.moments import DriveMoment, Moment, Timeline
+from tasnir_a2d2.draw.overlays import BOX, BOX_FRONT, FRONT_EDGES
+
+_RIGHT_ARROW, _LEFT_ARROW = 262, 263
+_FRUSTUM: Color = (64, 200, 255)
+_FRUSTUM_M = 1.2
+KEYS = "N or right arrow: next   P or left arrow: previous   C: colouring   Q: quit"
+
+
+def show_timeline(timeline: Timeline, color: str) -> None:
+    """Open the window, and return when it is closed."""
+    viewer = _Viewer(timeline, color)
+    first = viewer.geometries()  # bad data fails before a window opens
+    window = _open_window()
+    _place(window, first)
+    _look(window, eye=(-14, 0, 10), at=(12, 0, 0))
+    actions = {
+        (ord("N"), _RIGHT_ARROW): lambda: viewer.step(1),
+        (ord("P"), _LEFT_ARROW): lambda: viewer.step(-1),
+        (ord("C"),): viewer.next_coloring,
+    }
+    for keys, action in actions.items():
+        for key in keys:
+            window.register_key_callback(key, _redrawing(viewer, action))
+    print(KEYS, file=sys.stderr, flush=True)
+    window.run()
+    window.destroy_window()
+
+
+def show_ply(path: Path) -> None:
+    cloud = _open3d().io.read_point_cloud(str(path))
+    if not cloud.has_points():
+        raise DataError(path, "holds no points, or is no PLY file")
+    window = _open_window()
+    window.add_geometry(cloud)
+    center, span = cloud.get_center(), np.ptp(np.asarray(cloud.points), axis=0).max()
+    _look(window, eye=center + span * np.array([-0.5, -0.2, 0.45]), at=center)
+    window.run()
+    window.destroy_window()
+
+
+class _Viewer:
+    def __init__(self, timeline: Timeline, color: str) -> None:
+        self._timeline, self._color = timeline, color
+        self._index = timeline.fullest() if timeline.drive else 0
+        self._moment = timeline[self._index]
+
+    def step(self, by: int) -> None:
+        self._index = (self._index + by) % len(self._timeline)
+        self._moment = self._timeline[self._index]
+
+    def next_coloring(self) -> None:
+        choices = self._moment.colorings
+        self._color = choices[(choices.index(self._coloring()) + 1) % len(choices)]
+
+    def geometries(self) -> list[Any]:
+        moment = self._moment
+        print(f"{moment.title}, by {self._coloring()}", file=sys.stderr, flush=True)
+        points = (
+            [_points(moment.cloud.xyz, moment.colors(self._coloring()))] if moment.cloud else []
+        )
+        return [*points, _lines(moment)]
+
+    def _coloring(self) -> str:
+        return self._color if self._color in self._moment.colorings else "depth"
+
+
+def _redrawing(viewer: _Viewer, action: Callable[[], None]) -> Callable[[Any], bool]:
+    def callback(window: Any) -> bool:
+        action()
+        window.clear_geometries()
+        try:
+            _place(window, viewer.geometries(), keep_view=True)
+        except Error as error:  # one bad frame should not close the window
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        return True
+
+    return callback
+
+
+def _open3d() -> Any:
+    with needs_extra("viz"):
+        import open3d
+    return open3d
+
+
+def _open_window() -> Any:
+    no_display = MissingError("A window needs a display with OpenGL. Draw a file instead: -o x.png")
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {*os.environ}:
+        raise no_display
+    window = _open3d().visualization.VisualizerWithKeyCallback()
+    if not window.create_window("a2d2", 1280, 800):
+        raise no_display
+    options = window.get_render_option()
+    options.background_color, options.point_size = np.array(canvas.BACKGROUND) / 255, 2.5
+    return window
+
+
+def _place(window: Any, geometries: list[Any], keep_view: bool = False) -> None:
+    for geometry in geometries:
+        window.add_geometry(geometry, reset_bounding_box=not keep_view)
+
+
+def _look(window: Any, eye: Any, at: Any) -> None:
+    forward = np.subtract(at, eye) / np.linalg.norm(np.subtract(at, eye))
+    right = np.cross(forward, (0, 0, 1)) / np.hypot(*forward[:2])
+    rotation = np.array([right, np.cross(forward, right), forward])
+    control = window.get_view_control()
+    camera = control.convert_to_pinhole_camera_parameters()
+    camera.extrinsic = np.vstack([np.column_stack([rotation, -rotation @ eye]), (0, 0, 0, 1)])
+    control.convert_from_pinhole_camera_parameters(camera, allow_arbitrary=True)
+    control.set_constant_z_near(0.2)
+    control.set_constant_z_far(5000)
+
+
+def _points(xyz: Floats, colors: UInt8s) -> Any:
+    open3d = _open3d()
+    cloud = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(xyz))
+    cloud.colors = open3d.utility.Vector3dVector(colors / 255)
+    return cloud
+
+
+def _lines(moment: Moment | DriveMoment) -> Any:
+    car = np.column_stack([EGO, np.full(len(EGO), ROAD_Z)])
+    parts: list[tuple[Floats, Color]] = [(np.stack([car[:-1], car[1:]], axis=1), canvas.INK)]
+    parts += [(_frustum(sample), _FRUSTUM) for sample in moment.samples.values()]
+    for box in moment.boxes:
+        parts.append((box.corners[np.delete(EDGES, FRONT_EDGES, axis=0)], BOX))
+        parts.append((box.corners[EDGES[FRONT_EDGES]], BOX_FRONT))
+    ends = np.concatenate([segments for segments, _ in parts]).reshape(-1, 3)
+    colors = np.concatenate([np.tile(color, (len(segments), 1)) for segments, color in parts])
+    open3d = _open3d()
+    pairs = open3d.utility.Vector2iVector(np.arange(len(ends)).reshape(-1, 2))
+    lines = open3d.geometry.LineSet(open3d.utility.Vector3dVector(ends), pairs)
+    lines.colors = open3d.utility.Vector3dVector(colors / 255)
+    return lines
+
+
+def _frustum(sample: Sample) -> Floats:
+    """(8, 2, 3) segments in the vehicle frame."""
+    camera = sample.camera
+    rays = camera.unproject(np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * camera.size - 0.5)
+    corners = rays / np.linalg.norm(rays, axis=1, keepdims=True) * _FRUSTUM_M
+    starts = np.vstack([np.zeros((4, 3)), np.roll(corners, 1, axis=0)])
+    return sample.transform_into("vehicle").apply(np.stack([starts, np.tile(corners, (2, 1))], 1))

@@ -1,0 +1,127 @@
+"""Lidar and images put together: overlays, depth maps and labelled clouds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Unpack, get_args
+
+import numpy as np
+
+from devkit.arrays import Floats32, UInt16s
+from devkit.dataset import Dataset
+from devkit.errors import RequestError, unknown
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.ply import encode_ply
+from devkit.images import encode_png
+from devkit.sample import Sample
+from tasnir_a2d2.draw.colors import COLORINGS, point_colors
+from tasnir_a2d2.draw.overlays import lidar_overlay
+from tasnir_a2d2.jobs import Job, Output, Report, RunOptions, run
+
+Kind = Literal["overlay", "depth", "points"]
+_STEPS_PER_METRE = 256
+_LONGEST_ACCUMULATION_S = 30
+
+
+def project(
+    dataset: Dataset,
+    out: str | Path,
+    *,
+    kind: Kind = "overlay",
+    color: str | None = None,
+    frame: str | None = None,
+    accumulate: float = 0.0,
+    dense: bool = False,
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Write one file for each frame that has lidar, named after its key.
+
+    Args:
+        kind: `overlay` is the points on the image. `depth` is a 16-bit PNG of metres times 256,
+            with 0 for none. `points` is a PLY with colours and, where there is a label, classes.
+        color: `depth`, `reflectance`, `sensor`, `class` or `image`. By default overlays use
+            depth, and points the first of image, class and depth that the frame has.
+        frame: Of the `points`; by default `camera/<name>`, as stored.
+        accumulate: Seconds of a drive's lidar to gather around each image, less hidden points.
+        dense: Interpolate `depth` between the points.
+    """
+    return run(Projections(kind, color, frame, float(accumulate), dense), dataset, out, **options)
+
+
+@dataclass(frozen=True)
+class Projections(Job):
+    format = "project"
+
+    kind: Kind
+    color: str | None
+    frame: str | None
+    accumulate: float
+    dense: bool
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise unknown("kind of projection", self.kind, get_args(Kind))
+        if self.color not in (None, *COLORINGS):
+            raise unknown("colouring", self.color, COLORINGS)
+        if not 0 <= self.accumulate <= _LONGEST_ACCUMULATION_S:
+            raise RequestError(f"accumulate is 0 to {_LONGEST_ACCUMULATION_S} seconds.")
+        if self.accumulate and self.color == "class":
+            raise RequestError("Only drives can be accumulated, and they have no classes.")
+        applies = {"color": ("overlay", "points"), "frame": ("points",), "dense": ("depth",)}
+        for option, kinds in applies.items():
+            if getattr(self, option) and self.kind not in kinds:
+                raise RequestError(f"{option} applies to {' and '.join(kinds)}, not {self.kind}.")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return "lidar", *{"class": ["label"], "image": ["image"]}.get(self.color or "", [])
+
+    def prepare(self, dataset: Dataset) -> Dataset:
+        usable = super().prepare(dataset)
+        if self.frame not in (None, "world", *usable.rig.frames):
+            raise unknown("frame", self.frame, ("world", *usable.rig.frames))
+        return usable
+
+    def write_frame(self, sample: Sample, index: int, output: Output) -> None:
+        if self.kind == "depth":
+            output.write(f"{sample.key}.png", encode_png(_quantised(self._depth(sample))))
+        elif self.kind == "overlay":
+            picture = lidar_overlay(sample, self.color or "depth", self._cloud(sample))
+            output.write(f"{sample.key}.png", encode_png(picture))
+        else:
+            output.write(f"{sample.key}.ply", self._points(sample))
+
+    def _cloud(self, sample: Sample) -> PointCloud:
+        if self.accumulate:
+            return sample.drive().visible_points(sample, seconds=self.accumulate)
+        return sample.lidar()
+
+    def _depth(self, sample: Sample) -> Floats32:
+        if self.accumulate or self.dense:
+            return sample.drive().depth(sample, seconds=self.accumulate, dense=self.dense)
+        return sample.depth()
+
+    def _points(self, sample: Sample) -> bytes:
+        cloud, has = self._cloud(sample), sample.modalities
+        labelled = "label" in has and not self.accumulate
+        by = self.color or ("image" if "image" in has else "class" if labelled else "depth")
+        colors = point_colors(cloud, by, sample)
+        if self.frame:
+            cloud = sample.transform_into(self.frame).apply(cloud)
+        columns = {"reflectance": cloud.reflectance, "sensor": cloud.sensor_id}
+        comments = [f"frame {cloud.frame}", *_numbered("sensor", cloud.sensor_names)]
+        if labelled:
+            columns["label"] = sample.point_labels()
+            comments += _numbered("label", sample.taxonomy.names)
+        return encode_ply(cloud.xyz, colors, comments, **columns)
+
+
+def _numbered(column: str, names: tuple[str, ...]) -> list[str]:
+    return [f"{column} {number} {name}" for number, name in enumerate(names)]
+
+
+def _quantised(depth: Floats32) -> UInt16s:
+    """A depth too far for 16 bits becomes none, rather than a wrong one."""
+    steps, known = np.zeros(depth.shape, np.uint16), depth > 0
+    values = np.rint(depth[known] * _STEPS_PER_METRE)
+    steps[known] = np.where(values <= np.iinfo(np.uint16).max, values, 0)
+    return steps

@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import tasnir_a2d2 as ta
+from tasnir_a2d2.cli import COMMANDS
+from tests.support import IMAGE_KEY
+
+
+def python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+
+
+def test_info_counts_the_real_files(a2d2, real_data):
+    summary = json.loads(a2d2("info", real_data / "a2d2", "--json").stdout)
+    assert summary["modalities"] == {"image": 1, "label": 4, "lidar": 1, "boxes": 1}
+    assert (summary["frames"], summary["cameras"]) == (5, ["front_center"])
+    assert summary["splits"]["authors/val"] == summary["splits"]["xmuda/test"] == 1
+    table = a2d2("info", real_data / "a2d2").stdout
+    assert all(scene in table for scene in summary["scenes"])
+
+
+def test_the_view_options_are_the_views(a2d2, real, real_data, tmp_path):
+    options = ["--key", IMAGE_KEY, "--undistort", "--crop", "0,100,1920,960", "--size", "96x48"]
+    a2d2(
+        "convert",
+        real_data / "a2d2",
+        *options,
+        "--taxonomy",
+        "a2d2-18",
+        "--to",
+        "hdf5",
+        "-o",
+        tmp_path,
+    )
+    view = real.undistorted().cropped(left=0, top=100, width=1920, height=960)
+    expected = view.resized(width=96, height=48).relabeled("a2d2-18")[IMAGE_KEY]
+    (sample,) = ta.open(tmp_path)
+    assert sample.camera == expected.camera
+    assert (sample.label() == expected.label()).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        (["--size", "big"], "WxH"),
+        (["--camera", "roof"], "front_center"),
+        (["--key", "nonsense"], "Keys look like"),
+        (["--taxonomy", "ade20k"], "a2d2-18"),
+        (["--crop", "0,0,5000,10"], "does not fit"),
+        (["--as", "overlay", "--dense"], "applies to depth"),
+        (["--as", "points", "--frame", "moon"], "vehicle"),
+    ],
+)
+def test_a_wrong_call_exits_with_2_and_writes_nothing(
+    a2d2, labelled_folder, tmp_path, options, hint
+):
+    result = a2d2("project", labelled_folder, *options, "-o", tmp_path / "out", status=2)
+    assert hint in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_written_into_a_data_set(a2d2, labelled_folder, tmp_path):
+    (tmp_path / "link").symlink_to(labelled_folder)
+    for command in ["project"], ["visualize"], ["convert", "--to", "hdf5"]:
+        result = a2d2(*command, labelled_folder, "-o", tmp_path / "link/new.png", status=2)
+        assert "inside the data set" in result.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(a2d2, name):
+    assert name in a2d2("--help").stdout
+    assert a2d2(name, "--help").stdout.startswith("Usage:")
+
+
+def test_every_public_name_loads():
+    assert all(getattr(ta, name) is not None for name in dir(ta))
+
+
+def test_heavy_libraries_load_only_when_used(labelled_folder):
+    loaded = "import sys; print(*{'numpy', 'numba', 'torch', 'h5py', 'baselines'} & {*sys.modules})"
+    assert python(f"import tasnir_a2d2.cli; {loaded}").stdout == "\n"
+    read = f"import tasnir_a2d2 as ta; ta.open({str(labelled_folder)!r})[0].point_labels()"
+    assert python(f"{read}; {loaded}").stdout == "numpy\n"
+
+
+def test_a_users_own_devkit_package_is_named(tmp_path):
+    (tmp_path / "devkit.py").touch()
+    assert f"{tmp_path}/devkit.py) shadows" in python("import tasnir_a2d2", cwd=tmp_path).stderr
+
+
+def test_a_missing_extra_gives_the_install_line(a2d2, labelled_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    result = a2d2("visualize", labelled_folder, "-o", tmp_path / "x.mp4", status=1)
+    assert "pip install '.[viz]'" in result.stderr
+    assert not list(tmp_path.iterdir())

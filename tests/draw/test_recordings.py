@@ -1,0 +1,77 @@
+import collections
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.support import file_of
+
+PAGE = """<video muted src="x.mp4"></video><script>
+const video = document.querySelector("video");
+const say = text => console.log("RESULT " + text);
+video.onended = () => { say(`played ${video.duration} s`); window.close(); };
+video.onerror = () => { say("error"); window.close(); };
+video.play();</script>"""
+
+
+def test_the_video_of_a_drive_plays_in_a_browser(a2d2, drive_folder, tmp_path):
+    av = pytest.importorskip("av")
+    a2d2("visualize", drive_folder, "--start", 0.4, "--end", 0.8, "-o", tmp_path / "x.mp4")
+    with av.open(tmp_path / "x.mp4") as video:
+        frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in video.decode()]
+    assert len(frames) == 4
+    assert np.abs(frames[0] - frames[-1]).mean() > 3
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    (tmp_path / "x.html").write_text(PAGE)
+    assert "RESULT played 0.4 s" in console_of(chromium, tmp_path / "x.html")
+
+
+def console_of(chromium, page):
+    flags = "headless disable-gpu no-first-run disable-background-networking disable-sync"
+    flags += " disable-component-update disable-quic enable-logging=stderr no-proxy-server"
+    flags += " no-sandbox" * (os.geteuid() == 0)
+    command = [
+        chromium,
+        *(f"--{flag}" for flag in flags.split()),
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    command += [f"--user-data-dir={page.parent / 'profile'}", page.as_uri()]
+    with subprocess.Popen(
+        ["timeout", "120", *command], stderr=subprocess.PIPE, text=True
+    ) as browser:
+        line = next((line for line in browser.stderr if "RESULT" in line), "")
+        browser.terminate()
+    return line
+
+
+def test_a_damaged_frame_is_left_out_of_a_video(a2d2, labelled, labelled_folder, tmp_path):
+    av = pytest.importorskip("av")
+    source = shutil.copytree(labelled_folder, tmp_path / "data")
+    broken = file_of(source, labelled[0].key, "label", ".png")
+    broken.write_bytes(b"")
+    result = a2d2("visualize", source, "--limit", 3, "-o", tmp_path / "x.mp4", status=1)
+    assert broken.name in result.stderr
+    with av.open(tmp_path / "x.mp4") as video:
+        assert len(list(video.decode())) == 2
+
+
+def test_rerun_reads_cameras_cloud_track_and_signals(a2d2, drive_folder, tmp_path):
+    rerun = pytest.importorskip("rerun")
+    a2d2("visualize", drive_folder, "--start", 0.4, "--end", 0.8, "-o", tmp_path / "x.rrd")
+    rows = collections.Counter()
+    for chunk in rerun.chunk.RrdReader(tmp_path / "x.rrd").stream():
+        if chunk.is_static or "time" in chunk.timeline_names:
+            rows[chunk.entity_path] += chunk.num_rows
+    assert rows["/world/vehicle"] == rows["/world/vehicle/lidar"] == 4
+    assert rows["/world/vehicle/rear_center/image"] == 4
+    assert rows["/bus/vehicle_speed"] == pytest.approx(20, abs=2)  # 50 Hz
+    assert rows["/world/track"] == 1
+
+
+def test_the_track_as_geojson(a2d2, drive_folder, tmp_path):
+    a2d2("visualize", drive_folder, "-o", tmp_path / "x.geojson")
+    assert "[11.36" in json.dumps(json.loads((tmp_path / "x.geojson").read_text()))
