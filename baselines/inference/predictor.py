@@ -1,0 +1,79 @@
+"""From a sample to logits and labels."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baselines.card import Card
+from baselines.data.pixels import normalised, read_pixels
+from baselines.hardware import autocast, choose_dtype
+from baselines.inference.fuse import fused
+from baselines.models import BUILT_IN_MODELS, Network
+from baselines.models.layers import resize
+from baselines.recipes.fields import Precision
+from devkit.arrays import Array, Floats32, UInt8s
+from devkit.errors import RequestError
+from devkit.sample import Sample
+from devkit.taxonomy import Taxonomy
+
+MAX_INPUT_PIXELS = 25_000_000  # A2D2: 2.3 million
+
+
+class Predictor:
+    """A trained network. Whatever size it runs at, its results are in the sample's own pixels."""
+
+    def __init__(self, network: Network, card: Card, precision: Precision = "auto") -> None:
+        self.card = card
+        self.device = next(network.parameters()).device
+        self.dtype = choose_dtype(self.device, precision)
+        built_in = card.recipe.model in BUILT_IN_MODELS
+        self.network = fused(network, self.dtype) if built_in else network.eval()
+        self._autocast_to = torch.float32 if built_in else self.dtype
+
+    @property
+    def taxonomy(self) -> Taxonomy:
+        return self.card.taxonomy
+
+    def logits(self, sample: Sample) -> Floats32:
+        """(K, H, W), by the ids of `taxonomy`."""
+        return self._of_sample(sample).contiguous().cpu().numpy()
+
+    def probabilities(self, sample: Sample) -> Floats32:
+        """(K, H, W), the softmax of the logits."""
+        return self._of_sample(sample).contiguous().softmax(0).cpu().numpy()
+
+    def labels(self, sample: Sample) -> UInt8s:
+        """(H, W) ids of `taxonomy`."""
+        return _best_class(self._of_sample(sample))
+
+    def labels_of(self, pixels: Array) -> UInt8s:
+        """(H, W) ids for (H, W, 3) RGB of 8 or 16 bits, with NIR as a fourth channel if needed."""
+        channels = self.card.recipe.in_channels
+        if pixels.shape[2:] != (channels,) or pixels.dtype not in (np.uint8, np.uint16):
+            raise RequestError(
+                f"The network takes (H, W, {channels}) uint8 or uint16, "
+                f"not {pixels.shape} {pixels.dtype}."
+            )
+        return _best_class(self._of_pixels(pixels)[0])
+
+    def _of_sample(self, sample: Sample) -> Tensor:
+        width, height = self.card.geometry.input_size(sample)
+        pixels = read_pixels(sample.resized(width=width, height=height), self.card.recipe.nir)
+        return resize(self._of_pixels(pixels), sample.size[::-1])[0]
+
+    @torch.no_grad()
+    def _of_pixels(self, pixels: Array) -> Tensor:
+        if (count := pixels[..., 0].size) > MAX_INPUT_PIXELS:
+            raise RequestError(
+                f"The image has {count:,} pixels, and a network takes {MAX_INPUT_PIXELS:,}. "
+                "Shrink it with --size."
+            )
+        with autocast(self.device, self._autocast_to):
+            logits: Tensor = self.network(normalised(pixels)[None].to(self.device))[0]
+        return logits[:, : len(self.taxonomy)]  # background, if it was learnt, is no class
+
+
+def _best_class(logits: Tensor) -> UInt8s:
+    if logits.is_cpu:  # NumPy's arg-max is vectorised along the channels, which lie last
+        return np.asarray(logits.permute(1, 2, 0).numpy().argmax(2), np.uint8)
+    return logits.argmax(0).byte().cpu().numpy()

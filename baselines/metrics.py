@@ -1,0 +1,105 @@
+"""Intersection over union, from one confusion matrix. Needs no torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from devkit.arrays import Array, Floats, Ints
+from devkit.dataset import Dataset
+from devkit.errors import MissingError, RequestError
+from devkit.sample import Sample
+from devkit.taxonomy import IGNORE, Taxonomy
+
+CLASS_PRESETS = {
+    "tas-nir-9": (
+        *("asphalt", "gravel", "soil", "low grass", "high grass"),
+        *("bush", "tree crown", "tree trunk", "forest"),
+    )
+}
+"""The classes that Table II of the TAS-NIR paper averages."""
+
+ScoreClasses = str | Sequence[str] | None
+
+
+def confusion(label: Array, predicted: Array, classes: int) -> Ints:
+    """(K, K + 1) pixel counts, true class by row. Matrices of several frames add up.
+
+    Ignored pixels of `label` are left out. The last column holds pixels predicted as ignore.
+    """
+    if label.shape != predicted.shape:
+        raise RequestError(f"A prediction of shape {predicted.shape} for a {label.shape} label.")
+    pairs = _as_ids(label, classes).astype(np.uint16) << 8 | _as_ids(predicted, classes)
+    counts = np.bincount(pairs.ravel(), minlength=1 << 16).reshape(256, 256)
+    return counts[:classes, [*range(classes), IGNORE]]
+
+
+def confusion_over(
+    dataset: Dataset,
+    labeller: Callable[[Sample], Array],
+    advance: Callable[[int], None] = lambda frames: None,
+) -> Ints:
+    """The confusion of what `labeller` gives for each frame, summed."""
+    classes = len(dataset.taxonomy)
+    matrix = np.zeros((classes, classes + 1), np.int64)
+    for sample in dataset:
+        matrix += confusion(sample.label(), labeller(sample), classes)
+        advance(1)
+    return matrix
+
+
+def _as_ids(ids: Array, classes: int) -> Array:
+    if (strange := ((ids >= classes) & (ids != IGNORE)) | (ids < 0)).any():
+        raise RequestError(f"The id {ids[strange][0]} is neither a class below {classes} nor 255.")
+    return ids.astype(np.uint8, copy=False)
+
+
+def scored_classes(taxonomy: Taxonomy, which: ScoreClasses = None) -> tuple[str, ...]:
+    """The classes that a mean covers: all, a preset, or names in a list or joined by commas."""
+    if isinstance(which, str):
+        which = CLASS_PRESETS.get(which) or [name.strip() for name in which.split(",")]
+    names = tuple(dict.fromkeys(filter(None, which or ()))) or taxonomy.names
+    return tuple(taxonomy.names[taxonomy.index(name)] for name in names)
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """What a confusion matrix says, in percent.
+
+    A class with no labelled pixel has no IoU and is left out of the mean, so that the mean covers
+    the same classes for every model. Predicting it still costs the true class.
+    """
+
+    matrix: Ints
+    taxonomy: Taxonomy
+    score_classes: ScoreClasses = None
+
+    @property
+    def class_iou(self) -> Floats:
+        """(K,) by id, NaN for an absent class."""
+        hits, labelled = self.matrix.diagonal(), self.matrix.sum(1)
+        union = labelled + self.matrix.sum(0)[:-1] - hits
+        return np.where(labelled > 0, 100 * hits / np.maximum(union, 1), np.nan)
+
+    @property
+    def iou(self) -> dict[str, float | None]:
+        """By name, for the scored classes; None for an absent one."""
+        by_name = dict(zip(self.taxonomy.names, self.class_iou.tolist(), strict=True))
+        names = scored_classes(self.taxonomy, self.score_classes)
+        return {name: None if np.isnan(by_name[name]) else by_name[name] for name in names}
+
+    @property
+    def miou(self) -> float:
+        present = [iou for iou in self.iou.values() if iou is not None]
+        if not present:
+            raise MissingError(f"No pixel is labelled as any of: {', '.join(self.iou)}.")
+        return float(np.mean(present))
+
+    @property
+    def pixel_accuracy(self) -> float:
+        """Over all labelled pixels, whichever classes are scored."""
+        return float(100 * self.matrix.trace() / max(self.matrix.sum(), 1))
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"miou": self.miou, "iou": self.iou, "pixel_accuracy": self.pixel_accuracy}

@@ -1,0 +1,41 @@
+"""PSPNet (Zhao et al., 2017)."""
+
+import torch
+from torch import Tensor, nn
+
+from baselines.models.backbone import Backbone
+from baselines.models.layers import conv3x3, pooled, resize
+from baselines.recipes import Recipe
+
+_BINS = (1, 2, 3, 6)
+
+
+class PSPNet(nn.Module):
+    """Pyramid pooling on a dilated ResNet, with an auxiliary head on the last stage but one."""
+
+    def __init__(self, recipe: Recipe, classes: int) -> None:
+        super().__init__()
+        self.backbone = Backbone(recipe)
+        *_, earlier, last = self.backbone.channels
+        width = recipe.head_channels or 512
+        self.pyramid = nn.ModuleList(pooled(last, last // len(_BINS), bins) for bins in _BINS)
+        self.head = _head(2 * last, width, classes, recipe)
+        self.auxiliary = (
+            _head(earlier, max(width // 2, 1), classes, recipe) if recipe.auxiliary_weight else None
+        )
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        *_, earlier, last = self.backbone(images)
+        context = [resize(level(last), last.shape[-2:]) for level in self.pyramid]
+        logits = {"out": self.head(torch.cat([last, *context], 1))}
+        if self.training and self.auxiliary is not None:
+            logits["aux"] = self.auxiliary(earlier)
+        return logits
+
+
+def _head(inputs: int, width: int, classes: int, recipe: Recipe) -> nn.Module:
+    return nn.Sequential(
+        conv3x3(inputs, width, separable=recipe.separable),
+        nn.Dropout2d(recipe.dropout),
+        nn.Conv2d(width, classes, 1),
+    )

@@ -1,0 +1,1 @@
+"""Training: batches, the loss, the optimiser, and the trainer that joins them."""

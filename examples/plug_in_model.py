@@ -1,0 +1,35 @@
+"""Train and score a model of your own: here a U-Net from segmentation_models.pytorch.
+
+    pip install segmentation-models-pytorch
+    python examples/plug_in_model.py DATA RUN
+
+The commands take the same name:
+
+    a2d2 train DATA -o RUN --model examples/plug_in_model.py:unet
+    a2d2 evaluate DATA --checkpoint RUN --trust-model
+"""
+
+import sys
+
+import segmentation_models_pytorch as smp
+from torch import nn
+
+import tasnir_a2d2 as ta
+
+
+def unet(
+    num_classes: int, in_channels: int, pretrained: bool, encoder: str = "resnet18"
+) -> nn.Module:
+    """`encoder` comes from the recipe's `model_options`."""
+    weights = "imagenet" if pretrained else None
+    model: nn.Module = smp.Unet(
+        f"tu-{encoder}", encoder_weights=weights, in_channels=in_channels, classes=num_classes
+    )
+    return model
+
+
+if __name__ == "__main__":
+    data, out = sys.argv[1:]
+    dataset = ta.open(data)
+    run = ta.train(dataset, out, recipe="quick", model=f"{__file__}:unet")
+    print(ta.evaluate(dataset, run, trust_model=True))

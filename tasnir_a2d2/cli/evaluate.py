@@ -1,0 +1,30 @@
+"""`a2d2 evaluate`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tasnir_a2d2.cli.networks import loading_options, typed_split
+from tasnir_a2d2.cli.options import dataset_options, given
+
+if TYPE_CHECKING:
+    from devkit.dataset import Dataset
+
+
+@click.command("evaluate")
+@click.option("--checkpoint", type=Path, metavar="RUN", help="What `a2d2 train` wrote.")
+@click.option("--predictions", type=Path, metavar="DIR", help="Instead, any tool's id masks.")
+@click.option("--score-classes", metavar="A,B,...", help="Average only these, or tas-nir-9.")
+@click.option("--allow-other-classes", is_flag=True, help="Match differing classes by name.")
+@click.option("--allow-training-frames", is_flag=True, help="Score frames seen in training.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with the confusion matrix.")
+@loading_options
+@dataset_options
+def command(dataset: "Dataset", limit: int | None, as_json: bool, **options: Any) -> None:
+    """Print per-class IoU and mIoU, on the test split unless --split names another."""
+    from tasnir_a2d2.learning.evaluate import evaluate
+
+    scores = evaluate(dataset, split=typed_split(), limit=limit, **given(options))
+    click.echo(json.dumps(scores.as_dict()) if as_json else scores)

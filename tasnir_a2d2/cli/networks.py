@@ -1,0 +1,26 @@
+"""Options of the commands that run a network."""
+
+import click
+
+from tasnir_a2d2.cli.options import Command
+
+device_option = click.option("--device", help="cpu, cuda or cuda:N. [default: a GPU if any]")
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "bf16", "fp16"]),
+    help="auto takes 16 bits where the hardware has them.",
+)
+_trust_option = click.option(
+    "--trust-model", is_flag=True, help="Run the code of the plug-in model that the file names."
+)
+
+
+def loading_options(command: Command) -> Command:
+    """Those of `load_run`."""
+    return device_option(precision_option(_trust_option(command)))
+
+
+def typed_split() -> str | None:
+    """What `--split` says. The dataset comes narrowed to it, but without its name."""
+    split: str | None = click.get_current_context().params["split"]
+    return split

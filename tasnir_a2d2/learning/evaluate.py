@@ -1,0 +1,101 @@
+"""Score a network, or another tool's masks, against the labels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from baselines.metrics import ScoreClasses, Scores, confusion_over, scored_classes
+from baselines.selection import choose_split, having
+from devkit.arrays import UInt8s
+from devkit.dataset import Dataset
+from devkit.errors import RequestError
+from devkit.sample import Sample
+from devkit.taxonomy import IGNORE, Taxonomy
+from tasnir_a2d2 import baselines
+from tasnir_a2d2.learning.masks import MaskFolder
+from tasnir_a2d2.progress import progress_bar
+
+if TYPE_CHECKING:
+    from baselines.inference.loading import RunLike
+
+Labeller = Callable[[Sample], UInt8s]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Evaluation(Scores):
+    """Scores, and what was scored."""
+
+    split: str
+    frames: int
+    skipped: int
+    """Frames of the split that lack a label, or an input of the network."""
+    scored: str
+    """The checkpoint or the folder of masks."""
+
+    def as_dict(self) -> dict[str, Any]:
+        what = {name: getattr(self, name) for name in ("scored", "split", "frames", "skipped")}
+        classes = {"taxonomy": self.taxonomy.name, "classes": self.taxonomy.names}
+        return {**super().as_dict(), **what, **classes, "confusion": self.matrix.tolist()}
+
+    def __str__(self) -> str:
+        rows = {**self.iou, "mIoU": self.miou, "pixel accuracy": self.pixel_accuracy}
+        width = max(map(len, rows))
+        lines = [f"{n:<{width}}  {'absent' if v is None else f'{v:6.2f}'}" for n, v in rows.items()]
+        skipped = f" ({self.skipped:,} skipped)" if self.skipped else ""
+        title = f"IoU in percent on {self.frames:,} frames of {self.split}{skipped}"
+        return "\n".join([title, "", *lines[:-2], "", *lines[-2:]])
+
+
+def evaluate(
+    dataset: Dataset,
+    checkpoint: "RunLike | None" = None,
+    *,
+    predictions: str | Path | None = None,
+    split: str | None = None,
+    score_classes: ScoreClasses = None,
+    limit: int | None = None,
+    allow_other_classes: bool = False,
+    allow_training_frames: bool = False,
+    **loading: Any,
+) -> Evaluation:
+    """Per-class IoU and mIoU from one confusion matrix over all frames, at label resolution.
+
+    Args:
+        checkpoint: A run's folder or model file. `loading` goes to `baselines.load_run`.
+        predictions: Instead, a folder of id masks, one PNG for each frame.
+        split: By default `test`, unless `dataset` is one split already. `all` takes every frame.
+        score_classes: Those to average: names, or `tas-nir-9`. All others still count as errors.
+        allow_other_classes: Score a network with other classes than the data's, by their names.
+        allow_training_frames: Score frames that the network was trained on.
+    """
+    split, chosen = choose_split(dataset, split, "test")
+    if checkpoint is not None and predictions is None:
+        run = baselines.load_run(checkpoint, **loading)
+        usable = having(chosen, ("label", *run.card.needs), split)
+        frames = run.card.matched(usable[:limit], allow_other_classes=allow_other_classes)
+        if not allow_training_frames:
+            run.card.require_unseen(frames)
+        labeller, scored = _by_name(run.labels, run.taxonomy, frames.taxonomy), run.file
+    elif predictions is not None and checkpoint is None:
+        usable = having(chosen, ("label",), split)
+        masks = MaskFolder(predictions, frames := usable[:limit])
+        labeller, scored = masks.labels, masks.root
+    else:
+        raise RequestError("Give either --checkpoint or --predictions.")
+    names = scored_classes(frames.taxonomy, score_classes)
+    with progress_bar("evaluate", len(frames)) as advance:
+        matrix = confusion_over(frames, labeller, advance)
+    counts = {"frames": len(frames), "skipped": len(chosen) - len(usable)}
+    return Evaluation(matrix, frames.taxonomy, names, split=split, scored=str(scored), **counts)
+
+
+def _by_name(labeller: Labeller, source: Taxonomy, target: Taxonomy) -> Labeller:
+    """Ids of `target`, where a class that it lacks is a miss."""
+    if source.names == target.names:
+        return labeller
+    table = np.full(256, IGNORE, np.uint8)
+    table[: len(source)] = [target.index(n) if n in target.names else IGNORE for n in source.names]
+    return lambda sample: table[labeller(sample)]

@@ -1,0 +1,73 @@
+"""The training loop."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from baselines.card import Card
+from baselines.checkpoint import read_tensors
+from baselines.data.pixels import read_pixels
+from baselines.training.batches import Batches
+from baselines.training.team import Team, joined_team
+from baselines.training.trainer import Trainer
+from devkit.dataset import Dataset
+from devkit.errors import DataError, Error, reading
+from tasnir_a2d2.jobs.workers import cpu_count
+from tasnir_a2d2.learning.monitor import Monitor
+from tasnir_a2d2.learning.run_folder import RunFolder
+
+_MOST_WORKERS = 8
+
+
+def fit(
+    card: Card,
+    frames: Dataset,
+    validation: Dataset,
+    out: Path,
+    device: str | None,
+    workers: int | None,
+) -> Card:
+    """Train as the card says, from wherever the folder's run stands, and return the final card."""
+    folder = RunFolder(out)
+    with joined_team(device) as team, ExitStack() as stack:
+        card = folder.progress(card)
+        if team.total(torch.tensor(card.step)) != card.step * team.size:
+            raise Error(f"{out} differs between the machines. To resume, they must share it.")
+        if card.step == card.recipe.steps:
+            return card
+        batches = Batches(frames, card.recipe, team)
+        trainer = _trainer(card, batches, team, folder)
+        share = _readable(validation[team.rank :: team.size], card) if validation else None
+        monitor = Monitor(card, trainer, share, folder, stack)
+        for batch in batches.from_step(card.step, _workers(team) if workers is None else workers):
+            monitor.after_step(trainer.learn(batch))
+        return monitor.card
+
+
+def _trainer(card: Card, batches: Batches, team: Team, folder: RunFolder) -> Trainer:
+    trainer = Trainer(card.recipe, len(card.taxonomy), batches, team)
+    if card.step:
+        with reading(folder.state_file, "this run's state"):
+            trainer.restore(read_tensors(folder.state_file), card.step)
+    return trainer
+
+
+def _workers(team: Team) -> int:
+    """On a CPU the network needs every core."""
+    if team.device.type == "cpu":
+        return 0
+    return min(_MOST_WORKERS, max(1, cpu_count() // min(team.size, torch.cuda.device_count()) - 1))
+
+
+def _readable(validation: Dataset, card: Card) -> Dataset:
+    """Validation only watches, so a damaged frame of it must not end a run hours later."""
+    kept = []
+    for index, sample in enumerate(validation):
+        try:
+            read_pixels(sample, card.recipe.nir), sample.label()
+            kept.append(index)
+        except DataError as error:
+            print(f"Validation leaves out {sample.key}. {error}", file=sys.stderr)
+    return validation[kept]

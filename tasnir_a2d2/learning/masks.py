@@ -1,0 +1,104 @@
+"""A folder of predicted masks, from `a2d2 predict` or any other tool."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from devkit import images
+from devkit.arrays import Array, UInt8s
+from devkit.colors import ids_from_colors
+from devkit.dataset import Dataset
+from devkit.errors import DataError, MissingError, RequestError, reading
+from devkit.sample import Sample
+from devkit.taxonomy import IGNORE
+from devkit.text import parse_json
+
+MASKS_FOLDER, CLASSES_FILE = "masks", "classes.json"
+
+
+class MaskFolder:
+    """One mask for each frame of `dataset`. A frame without one would flatter the score."""
+
+    def __init__(self, folder: str | Path, dataset: Dataset) -> None:
+        self.root, self._taxonomy = Path(folder).expanduser().absolute(), dataset.taxonomy
+        if not self.root.is_dir():
+            raise RequestError(f"{self.root} is no folder.")
+        masks = self.root / MASKS_FOLDER if (self.root / MASKS_FOLDER).is_dir() else self.root
+        self._require_classes(masks / CLASSES_FILE)
+        self._files = _matched(masks, dataset)
+
+    def labels(self, sample: Sample) -> UInt8s:
+        file = self._files[sample.key]
+        with reading(file, "a mask"):
+            ids = self._ids(file.read_bytes(), file)
+        if ids.shape[::-1] != sample.size:
+            sizes = ["x".join(map(str, size)) for size in (ids.shape[::-1], sample.size)]
+            raise DataError(
+                file, f"is {sizes[0]}, but the label is {sizes[1]}. Resize one (--size)"
+            )
+        if (strange := (ids >= len(self._taxonomy)) & (ids != IGNORE)).any():
+            raise DataError(
+                file,
+                f"holds the id {ids[strange][0]}, but {self._taxonomy.name} has the ids 0 to "
+                f"{len(self._taxonomy) - 1}, and 255 for none. Is --taxonomy the tool's?",
+            )
+        return ids.astype(np.uint8)
+
+    def _ids(self, content: bytes, file: Path) -> Array:
+        pixels = images.decode(content, file)
+        with images.opened(content, file) as image:
+            if image.mode in ("P", "1"):
+                return np.asarray(image, np.uint8)
+        if pixels.ndim == 2:
+            return pixels
+        ids = {color: index for index, color in enumerate(self._taxonomy.colors)}
+        if (pixels == pixels[..., :1]).all() and tuple(pixels[0, 0]) not in ids:
+            return pixels[..., 0]  # ids, in three equal channels
+        return ids_from_colors(images.as_8_bits(pixels), {(0, 0, 0): IGNORE, **ids}, file)
+
+    def _require_classes(self, file: Path) -> None:
+        if not file.is_file():
+            return
+        with reading(file, "a list of class names"):
+            names = parse_json(file.read_bytes(), tuple[str, ...])
+        if names != self._taxonomy.names:
+            raise RequestError(
+                f"{file} lists other classes than the data's {self._taxonomy.name}. "
+                "Choose the same with --taxonomy."
+            )
+
+
+def _matched(root: Path, dataset: Dataset) -> dict[str, Path]:
+    """Each file goes by every ending of its path; a frame takes the first name that it has."""
+    by_name = defaultdict(list)
+    for file in sorted(root.rglob("*.[pP][nN][gG]")):
+        parts = file.relative_to(root).with_suffix("").parts
+        for start in range(len(parts)):
+            by_name["/".join(parts[start:])].append(file)
+    last_parts = Counter(_last_part(sample) for sample in dataset)
+    files = {}
+    for sample in dataset:
+        found = next((by_name[name] for name in _names(sample) if name in by_name), [])
+        if not found and last_parts[last := _last_part(sample)] == 1:
+            # Only at the top: in a folder, it may be another split's or camera's frame.
+            found = [f for f in by_name[last] if f.relative_to(root).with_suffix("") == Path(last)]
+        if len(found) != 1:
+            cause = f"several masks ({found[0]}, {found[1]})" if found else "no mask"
+            raise MissingError(f"{root} has {cause} for {sample.key}. Name it {sample.key}.png.")
+        files[sample.key] = found[0]
+    return files
+
+
+def _names(sample: Sample) -> list[str]:
+    names = [sample.key, sample.key.replace("/", "_")]
+    if sample.scene and sample.camera_name:
+        scene, camera = sample.scene.replace("_", ""), sample.camera_name.replace("_", "")
+        names += [
+            f"{scene}_{kind}_{camera}_{sample.frame_number:09d}" for kind in ("label", "camera")
+        ]
+    return names
+
+
+def _last_part(sample: Sample) -> str:
+    return sample.key.split("/", 2 if sample.scene else 1)[-1]

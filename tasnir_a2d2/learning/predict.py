@@ -1,0 +1,104 @@
+"""Write a network's masks and overlays, and blur what it finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+import cv2
+import msgspec
+import numpy as np
+
+from devkit.arrays import Array, Bools
+from devkit.dataset import Dataset
+from devkit.images import as_8_bits, encode_jpeg, encode_png
+from devkit.sample import Sample
+from tasnir_a2d2 import baselines, jobs
+from tasnir_a2d2.draw.overlays import with_label
+from tasnir_a2d2.jobs import Frame, Job, Output, Report, RunOptions
+from tasnir_a2d2.learning.masks import CLASSES_FILE, MASKS_FOLDER
+
+if TYPE_CHECKING:
+    from baselines.inference.loading import Run, RunLike
+    from baselines.recipes.fields import Precision
+
+_BLUR_MARGIN = 4
+_FINEST_BLUR = 8
+
+
+def predict(
+    dataset: Dataset,
+    out: str | Path,
+    *,
+    checkpoint: "RunLike",
+    blur: str | Sequence[str] = (),
+    overlays: bool = True,
+    device: str | None = None,
+    precision: "Precision" = "auto",
+    trust_model: bool = False,
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Write `masks/KEY.png`, `overlays/KEY.jpg` and, with `blur`, `blurred/KEY.png`.
+
+    Args:
+        checkpoint: A run's folder or model file. See `baselines.load_run` for how it is loaded.
+        blur: The classes to make unrecognisable, in the overlays too.
+        options: As in `convert`, but with one worker by default, which uses every core.
+    """
+    run = baselines.load_run(
+        checkpoint, device=device, precision=precision, trust_model=trust_model
+    )
+    blurred = tuple(sorted({*map(run.taxonomy.index, [blur] if isinstance(blur, str) else blur)}))
+    if not options.get("scheduler"):
+        options.setdefault("workers", 1)
+    return jobs.run(Prediction(run, blurred, overlays), dataset, out, **options)
+
+
+@dataclass(frozen=True)
+class Prediction(Job):
+    format = "predict"
+
+    run: "Run"
+    blurred_ids: tuple[int, ...]
+    overlays: bool
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return self.run.card.needs
+
+    def settings(self) -> dict[str, Any]:
+        blur = [self.run.taxonomy.names[index] for index in self.blurred_ids]
+        network = {"checkpoint": self.run.digest, "precision": str(self.run.dtype)}
+        return {**network, "blur": blur, "overlays": self.overlays}
+
+    def write_frame(self, sample: Sample, index: int, output: Output) -> None:
+        labels = self.run.labels(sample)
+        output.write(f"{MASKS_FOLDER}/{sample.key}.png", encode_png(labels))
+        if not (self.blurred_ids or self.overlays):
+            return
+        image = sample.image()
+        if self.blurred_ids:
+            image = blurred(image, np.isin(labels, self.blurred_ids))
+            output.write(f"blurred/{sample.key}.png", encode_png(image))
+        if self.overlays:
+            overlay = with_label(as_8_bits(image), labels, self.run.taxonomy)
+            output.write(f"overlays/{sample.key}.jpg", encode_jpeg(overlay))
+
+    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+        output.write(f"{MASKS_FOLDER}/{CLASSES_FILE}", msgspec.json.encode(self.run.taxonomy.names))
+        return []
+
+
+def blurred(image: Array, where: Bools) -> Array:
+    """The image with these pixels, and a margin around them, averaged over coarse cells.
+
+    A cell is half as wide as the thickest region, so that a near face keeps no more than a far one.
+    """
+    if not where.any():
+        return image
+    mask = cv2.dilate(where.astype(np.uint8), np.ones((2 * _BLUR_MARGIN + 1,) * 2, np.uint8))
+    cell = max(_FINEST_BLUR, float(cv2.distanceTransform(np.pad(mask, 1), cv2.DIST_C, 3).max()))
+    size = mask.shape[::-1]
+    cells = [max(1, round(side / cell)) for side in size]
+    coarse = cv2.resize(image, cells, interpolation=cv2.INTER_AREA)
+    return np.where(mask[..., None], cv2.resize(coarse, size), image)

@@ -1,0 +1,79 @@
+"""The folder of a training run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from baselines.card import Card
+from baselines.checkpoint import MODEL_FILE, encode_checkpoint, read_card
+from devkit.errors import RequestError
+from devkit.writing import atomic
+
+_STATE_FILE, _CARD_FILE, _LOGS = "resume.safetensors", "run.json", "logs"
+_FREE_TO_CHANGE = "step", "validation_miou", "validate_every", "validation_frames", "save_every"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @property
+    def state_file(self) -> Path:
+        return self.root / _STATE_FILE
+
+    @property
+    def logs(self) -> Path:
+        return self.root / _LOGS
+
+    def progress(self, card: Card) -> Card:
+        """How far this same run has come here. Anything else in the folder is an error."""
+        if self.root.is_file():
+            raise RequestError(f"{self.root} is a file, but a run is a folder.")
+        files = [file for file in (self.root / MODEL_FILE, self.state_file) if file.exists()]
+        if not files:
+            self._require_empty()
+            return card
+        earlier = read_card(files[0])
+        if changed := _differences(earlier, card):
+            raise RequestError(
+                f"{self.root} holds a run with other settings ({', '.join(changed)}; see its "
+                f"{_CARD_FILE}). Choose a new folder, or delete this one."
+            )
+        if earlier.step == card.recipe.steps:
+            return earlier
+        return msgspec.structs.replace(card, step=read_card(self.state_file).step)
+
+    def save(self, card: Card, model: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+        """In an order that leaves a run to resume wherever it is killed."""
+        finished = card.step == card.recipe.steps
+        if not finished:
+            self._write(_STATE_FILE, encode_checkpoint(state, card))
+        self._write(_CARD_FILE, msgspec.json.format(msgspec.json.encode(card), indent=1))
+        self._write(MODEL_FILE, encode_checkpoint(model, card))
+        if finished:
+            self.state_file.unlink(missing_ok=True)
+
+    def _write(self, name: str, content: bytes) -> None:
+        with atomic(self.root / name) as temporary:
+            temporary.write_bytes(content)
+
+    def _require_empty(self) -> None:
+        ours = {_LOGS, _CARD_FILE} if self.logs.is_dir() else set()
+        if others := {path.name for path in self.root.glob("[!.]*")} - ours:
+            raise RequestError(
+                f"{self.root} holds files that are no part of a run, such as {min(others)}. "
+                "Choose a new or empty folder."
+            )
+
+
+def _differences(earlier: Card, card: Card) -> list[str]:
+    def settings(of: Card) -> dict[str, Any]:
+        plain = msgspec.json.decode(msgspec.json.encode(of))
+        return {**plain.pop("recipe"), **plain, **dict.fromkeys(_FREE_TO_CHANGE)}
+
+    old, new = settings(earlier), settings(card)
+    return [name for name in new if old[name] != new[name]]

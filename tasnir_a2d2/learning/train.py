@@ -1,0 +1,93 @@
+"""Train a network by a recipe."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from baselines.card import Card, Geometry
+from baselines.recipes import Recipe, RecipeLike, load_recipe
+from baselines.selection import choose_split, having, thinned
+from devkit.dataset import Dataset
+from devkit.errors import RequestError, needs_extra
+from devkit.writing import outside
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished run. It can stand for its folder wherever a checkpoint is asked for."""
+
+    out: Path
+    card: Card
+
+    def __fspath__(self) -> str:
+        return str(self.out)
+
+    def __str__(self) -> str:
+        card, miou = self.card, self.card.validation_miou
+        return (
+            f"{card.recipe.model} after {card.step:,} steps on {len(card.frames):,} frames "
+            f"of {card.split}, in {self.out}"
+        ) + ("" if miou is None else f" (validation mIoU {miou:.2f})")
+
+
+def train(
+    dataset: Dataset,
+    out: str | Path,
+    *,
+    recipe: RecipeLike = "quick",
+    split: str | None = None,
+    limit: int | None = None,
+    device: str | None = None,
+    workers: int | None = None,
+    **overrides: Any,
+) -> Trained:
+    """Train into a new folder, or go on from the last save in it.
+
+    Args:
+        recipe: A built-in name, a TOML file or a `Recipe`. `overrides` replace its fields.
+        split: What to train on; by default `train`, unless `dataset` is one split already.
+            `all` takes every frame. The `val` split beside it is scored now and then.
+        device: `cpu`, `cuda` or `cuda:N`; by default a GPU if there is one.
+        workers: Processes that load batches; by default none on a CPU.
+    """
+    settings = load_recipe(recipe, **overrides)
+    needs = ("image", "label", *["nir"] * settings.nir)
+    split, frames = choose_split(dataset, split, "train")
+    frames = _viewed(having(frames, needs, split)[:limit], settings)
+    geometry, keys = Geometry.of(frames[0]), tuple(frames.keys())
+    card = Card(
+        recipe=settings, taxonomy=frames.taxonomy, geometry=geometry, split=split, frames=keys
+    )
+    folder = outside(dataset.source.roots, out)
+    with needs_extra("baselines"):
+        from tasnir_a2d2.learning.fitting import fit
+
+    validation = _validation(frames, split, settings).select(has=needs)
+    validation = thinned(validation, settings.validation_frames)
+    return Trained(folder, fit(card, frames, validation, folder, device, workers))
+
+
+def _viewed(frames: Dataset, recipe: Recipe) -> Dataset:
+    """The recipe's classes and region, unless the dataset has a view of its own for them."""
+    own = frames.source.default_view
+    if recipe.taxonomy and frames.view.taxonomy == own.taxonomy:
+        frames = frames.relabeled(recipe.taxonomy)
+    if recipe.region and frames.view.steps == own.steps:
+        width, height = np.minimum(recipe.region, frames[0].size).tolist()
+        left, top = (np.subtract(frames[0].size, (width, height)) // 2).tolist()
+        frames = frames.cropped(left=left, top=top, width=width, height=height)
+    return frames
+
+
+def _validation(frames: Dataset, split: str, recipe: Recipe) -> Dataset:
+    """The same cameras' unseen frames in the same scheme's `val`, which may not exist."""
+    scheme, slash, _ = split.rpartition("/")
+    others = Dataset.whole(frames.source, frames.view)
+    others = others[~np.isin(others.rows, frames.rows)].select(camera=frames.cameras or None)
+    with suppress(RequestError):
+        if recipe.validate_every:
+            return others.select(split=f"{scheme}{slash}val")
+    return others[:0]

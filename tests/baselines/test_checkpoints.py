@@ -1,0 +1,126 @@
+import json
+import pickle
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import tasnir_a2d2 as ta
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+VERSION_1 = {
+    "format_version": 1,
+    "recipe": {"model": "colour_rule:make"},
+    "taxonomy": {
+        "name": "shapes",
+        "names": ["water", "grass", "brick"],
+        "colors": [],
+        "mapping": {},
+    },
+    "geometry": {"stored_size": [64, 48], "size": [64, 48], "scale": [1, 1], "undistorted": False},
+    "split": "train",
+    "step": 1,
+    "validation_miou": None,
+    "frames": ["train/00"],
+}
+
+
+@pytest.fixture
+def colour_rule(tmp_path, monkeypatch):
+    """A module in the working folder, which is also an installed entry point."""
+    (tmp_path / "colour_rule.py").write_text(
+        "import torch\n"
+        "def make(num_classes, in_channels): return torch.nn.Conv2d(3, num_classes, 1, bias=False)"
+    )
+    (info := tmp_path / "rule-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: rule\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[tasnir_a2d2.models]\nrule = colour_rule:make\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield tmp_path
+    sys.modules.pop("colour_rule", None)
+
+
+def write(file, card):
+    save_file(
+        {"weight": torch.eye(3).flip(0)[..., None, None]}, file, {"tasnir_a2d2": json.dumps(card)}
+    )
+    return file
+
+
+def test_the_first_format_still_opens(colour_rule, shapes):
+    file = write(colour_rule / "old.safetensors", VERSION_1)
+    assert ta.evaluate(shapes, file, trust_model=True).miou == 100
+
+
+def test_an_entry_point_names_a_model(colour_rule, shapes):
+    sys.path.append(str(colour_rule))
+    file = write(colour_rule / "old.safetensors", VERSION_1 | {"recipe": {"model": "rule"}})
+    assert ta.evaluate(shapes, file, trust_model=True).miou == 100
+
+
+def test_code_that_a_checkpoint_names_runs_only_if_trusted(shapes, small, plug_in, tmp_path):
+    ta.train(shapes, tmp_path, model_options={"width": 6}, **small)
+    plug_in.with_suffix(".ran").unlink()
+    with pytest.raises(ta.RequestError, match="--trust-model"):
+        ta.baselines.load_run(tmp_path)
+    assert not plug_in.with_suffix(".ran").exists()
+    assert ta.baselines.load_run(tmp_path, trust_model=True).network.model[0].out_channels == 6
+    assert plug_in.with_suffix(".ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("{}:wrong", r"must return \(N, 3"), ("{}:absent", "could not be built"), ("unet", "pspnet")],
+)
+def test_a_bad_plug_in(shapes, tiny, plug_in, tmp_path, model, message):
+    with pytest.raises(ta.RequestError, match=message):
+        ta.train(shapes, tmp_path, model=model.format(plug_in), **tiny)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: None, "does not exist"),
+        (lambda file: file.write_bytes(pickle.dumps({})), "cannot be read as a checkpoint"),
+        (lambda file: save_file({"a": torch.zeros(1)}, file), "does not say what model"),
+        (lambda file: write(file, {"format_version": 2}), "Upgrade"),
+        (lambda file: write(file, VERSION_1 | {"recipe": {"backbone": "resnet18"}}), "do not fit"),
+    ],
+)
+def test_a_bad_checkpoint_is_named(tmp_path, damage, message):
+    damage(tmp_path / "model.safetensors")
+    with pytest.raises(ta.Error, match=rf"model\.safetensors.*{message}"):
+        ta.baselines.load_run(tmp_path)
+
+
+def test_logits_are_the_plain_networks_and_survive_pickling(run, shapes):
+    loaded = ta.baselines.load_run(run, device="cpu", precision="fp32")
+    plain = ta.baselines.build_network(run.card.recipe, 3).eval()
+    plain.model.load_state_dict(load_file(run.out / "model.safetensors"))
+    expected = plain(ta.baselines.TorchDataset(shapes)[0]["image"][None])[0][0].detach()
+    np.testing.assert_allclose(loaded.logits(shapes[0]), expected, atol=1e-3)
+    np.testing.assert_allclose(loaded.probabilities(shapes[0]), expected.softmax(0), atol=1e-3)
+    assert (
+        pickle.loads(pickle.dumps(loaded)).labels(shapes[0]) == expected.argmax(0).numpy()
+    ).all()
+
+
+def test_the_plug_in_example_trains(shapes, tiny, tmp_path):
+    pytest.importorskip("segmentation_models_pytorch")
+    run = ta.train(shapes, tmp_path, model=f"{EXAMPLES}/plug_in_model.py:unet", nir=True, **tiny)
+    assert ta.evaluate(shapes, run, trust_model=True).matrix.sum() == 3 * 47 * 64
+
+
+def test_the_loop_example_learns(shapes_folder, capsys):
+    torch.manual_seed(0)
+    runpy.run_path(str(EXAMPLES / "torch_loop.py"))["main"](str(shapes_folder), 3)
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses[-1] < losses[0] / 2

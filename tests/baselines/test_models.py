@@ -1,0 +1,104 @@
+import pytest
+
+pytest.importorskip("torch")
+
+import timm
+import torch
+from torch import nn
+
+import tasnir_a2d2 as ta
+from baselines.inference.fuse import fused
+from baselines.inference.winograd import Winograd
+from baselines.models import build_network
+from baselines.models.backbone import Backbone
+from baselines.recipes import load_recipe
+
+NARROW = {"pretrained": False, "head_channels": 8, "decoder_channels": 8}
+VARIANTS = [
+    {},
+    {"model": "pspnet", "auxiliary_weight": 0.4, "output_stride": 8},
+    {"stages": 4, "separable": True, "nir": True},
+    {"backbone": "resnet50"},
+]
+
+
+@pytest.fixture(scope="module", params=VARIANTS, ids=str)
+def variant(request):
+    """With batch norms that do something, as trained ones do."""
+    recipe = load_recipe("quick", **NARROW | request.param)
+    torch.manual_seed(0)
+    network = build_network(recipe, 5)
+    for norm in network.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.uniform_(norm.weight, 0.5, 1), nn.init.normal_(norm.bias, 0.1, 0.1)
+            norm.running_mean.normal_(0, 0.1), norm.running_var.uniform_(0.5, 2)
+    return recipe, network
+
+
+def test_one_image_of_an_odd_size_trains_every_parameter(variant):
+    recipe, network = variant
+    heads = network.train()(torch.randn(1, recipe.in_channels, 35, 50))
+    assert [head.shape for head in heads] == [(1, 5, 35, 50)] * (1 + (recipe.model == "pspnet"))
+    sum(head.square().mean() for head in heads).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+@torch.no_grad()
+def test_the_fused_network_computes_the_same(variant):
+    recipe, network = variant
+    fast = fused(network, torch.float32)
+    for size in (90, 33), (17, 40):
+        images = torch.randn(1, recipe.in_channels, *size)
+        expected = network.eval()(images)[0]
+        assert (fast(images)[0] - expected).abs().max() < 1e-4 * expected.std()
+    rough = fused(network, torch.bfloat16)(images)[0]
+    assert (rough - expected).abs().max() < 0.1 * expected.std()
+
+
+@pytest.mark.parametrize(("height", "dilation"), [(1, 1), (6, 1), (41, 1), (30, 2), (29, 6)])
+def test_winograd_equals_the_direct_convolution(height, dilation, monkeypatch):
+    monkeypatch.setattr("baselines.inference.winograd._BAND_VALUES", 2 * 6 * 9 * 16)
+    weight, bias = torch.randn(8, 16, 3, 3), torch.randn(8)
+    features, shortcut = torch.randn(1, 16, height, 9), torch.randn(1, 8, height, 9)
+    direct = nn.functional.conv2d(features, weight, bias, padding=dilation, dilation=dilation)
+    result = Winograd(weight, bias, dilation)(features, True, shortcut)
+    torch.testing.assert_close(result, (direct + shortcut).relu(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("stride", [8, 16])
+def test_the_published_shapes(stride):
+    settings = {"pretrained": False, "output_stride": stride}
+    with torch.device("meta"):
+        psp = build_network(load_recipe("a2d2-pspnet-r101", **settings), 18).model
+        deeplab = build_network(load_recipe("tas-nir-deeplabv3plus", **settings), 23).model
+    assert [level[0].output_size for level in psp.pyramid] == [1, 2, 3, 6]
+    assert psp.head[0].conv.weight.shape == (512, 4096, 3, 3)
+    assert psp.auxiliary[0].conv.in_channels == 1024
+    assert psp.head[-1].out_channels == 19
+    rates = [branch.conv.dilation[0] for branch in deeplab.pyramid.branches[1:4]]
+    assert rates == {16: [6, 12, 18], 8: [12, 24, 36]}[stride]
+    assert deeplab.decoder[0].conv.weight.shape == (256, 256 + 48, 3, 3)
+
+
+def test_pretrained_weights_give_timms_features_and_stay_frozen():
+    try:
+        backbone = Backbone(load_recipe("quick"))
+    except ta.MissingError as error:
+        pytest.skip(str(error))
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, features_only=True).eval()
+    images = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(backbone.eval()(images)[2], theirs(images)[3], atol=1e-3, rtol=0)
+    backbone.train()
+    assert [stage.training for stage in backbone.stages] == [False, True, True]
+    assert not any(parameter.requires_grad for parameter in backbone.stem.parameters())
+
+
+def test_weights_from_a_file(tmp_path):
+    theirs = timm.create_model("resnet18", zero_init_last=False).eval()
+    torch.save(theirs.state_dict(), tmp_path / "r18.pth")
+    ours = Backbone(load_recipe("quick", weights=tmp_path / "r18.pth")).eval()
+    images = torch.randn(1, 3, 32, 32)
+    expected = theirs.forward_intermediates(images, intermediates_only=True)[3]
+    torch.testing.assert_close(ours(images)[2], expected, atol=1e-3, rtol=1e-3)
+    with pytest.raises(ta.DataError, match=r"absent\.pth"):
+        Backbone(load_recipe("quick", weights=tmp_path / "absent.pth"))
