@@ -29,17 +29,17 @@ class SplitJob(Job):
     """`authors` (the default on A2D2), `xmuda` or a TOML file."""
 
     def prepare(self, dataset: Dataset) -> Dataset:
-        self._masks(dataset.source)  # a wrong scheme fails at once
+        self.split_masks(dataset.source)  # a wrong scheme fails at once
         return in_key_order(super().prepare(dataset))
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "scheme_digest": file_digest(self.scheme)}
 
     def split_of(self, sample: Sample) -> str:
-        masks = self._masks(sample.source)
+        masks = self.split_masks(sample.source)
         return next((name for name, mask in masks.items() if mask[sample.row]), NO_SPLIT)
 
-    def _masks(self, source: Source) -> dict[str, Bools]:
+    def split_masks(self, source: Source) -> dict[str, Bools]:
         key = "splits", self.scheme, file_digest(self.scheme)
         return source.remember(key, lambda: splits.partition(source, self.scheme))
 

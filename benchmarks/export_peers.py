@@ -1,0 +1,160 @@
+"""Careful one-off converters in OpenCV and NumPy, to time the exporters against.
+
+They build tables once, copy images that do not change, and use no loop over pixels or points. They
+do less than ours: no checks, manifest or road plane, and no IMU, GPS or odometry in the bag.
+"""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+import tasnir_a2d2 as ta
+
+AXES = np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0]])
+LABEL_IDS = np.array([7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33, *[0] * 237], np.uint8)
+
+
+def frames(source):
+    """For each frame, the function that gives its file of a kind."""
+    for image in sorted(source.glob("*/camera/*/*.png")):
+
+        def path(kind, ending, image=image):
+            name = image.name.replace("camera", kind).replace("png", ending)
+            return image.parents[2] / kind / image.parent.name / name
+
+        yield path
+
+
+def place(out, name):
+    (out / name).parent.mkdir(parents=True, exist_ok=True)
+    return out / name
+
+
+@cache
+def lens(source):
+    camera = json.loads((source / "cams_lidars.json").read_text())["cameras"]["front_center"]
+    k, d, m = (np.array(camera[key]) for key in ("CamMatrixOriginal", "Distortion", "CamMatrix"))
+    return k, d, m, cv2.initUndistortRectifyMap(k, d, None, m, camera["Resolution"], cv2.CV_16SC2)
+
+
+@cache
+def color_table(taxonomy):
+    colors = ta.taxonomy("a2d2-55")
+    table = np.full(1 << 24, 255, np.uint8)
+    packed = np.array(colors.colors) @ [1 << 16, 1 << 8, 1]
+    table[packed] = ta.taxonomy(taxonomy).lookup_from(colors)[: len(colors)]
+    return table
+
+
+def class_ids(bgr, taxonomy):
+    packed = cv2.cvtColor(bgr, cv2.COLOR_BGR2BGRA).view(np.uint32)[..., 0] & 0xFFFFFF
+    return color_table(taxonomy).take(packed)
+
+
+def read_masks(path, taxonomy):
+    instances = cv2.imread(path("instance", "png"), cv2.IMREAD_UNCHANGED)
+    return class_ids(cv2.imread(path("label", "png")), taxonomy), instances
+
+
+def write_image_and_scan(source, path, out, number):
+    image = cv2.remap(cv2.imread(path("camera", "png")), *lens(source)[3], cv2.INTER_LINEAR)
+    cv2.imwrite(place(out, f"image_2/{number:06}.png"), image)
+    with np.load(path("lidar", "npz")) as lidar:
+        scan = np.column_stack([lidar["points"], lidar["reflectance"] / 255])
+    scan.astype(np.float32).tofile(place(out, f"velodyne/{number:06}.bin"))
+    return scan[:, :3]
+
+
+def kitti(source, out):
+    projection = np.column_stack([lens(source)[2], np.zeros(3)])
+    matrices = {f"P{i}": projection for i in range(4)} | {"R0_rect": np.eye(3), "Tr": AXES}
+    calibration = "".join(f"{n}: {' '.join(map(str, m.flat))}\n" for n, m in matrices.items())
+    for number, path in enumerate(frames(source)):
+        write_image_and_scan(source, path, out, number)
+        rows = []
+        for box in json.loads(path("label3D", "json").read_text()).values():
+            x, y, z = AXES[:, :3] @ box["center"]
+            turn = -box["rot_angle"] * box["axis"][2] - np.pi / 2
+            where = *box["size"][::-1], x, y + box["size"][2] / 2, z, turn
+            numbers = 0, 0, turn - np.arctan2(x, z), *box["2d_bbox"], *where
+            rows.append(f"{box['class']} {' '.join(map(str, numbers))}\n")
+        place(out, f"label_2/{number:06}.txt").write_text("".join(rows))
+        place(out, f"calib/{number:06}.txt").write_text(calibration)
+
+
+def semantic_kitti(source, out):
+    k, d, _, _ = lens(source)
+    for number, path in enumerate(frames(source)):
+        points = write_image_and_scan(source, path, out, number) @ AXES[:, :3].T
+        uv = cv2.projectPoints(points, np.zeros(3), np.zeros(3), k, d)[0][:, 0]
+        u, v = uv.round().astype(int).clip(0, [1919, 1207]).T
+        classes = class_ids(cv2.imread(path("label", "png"))[None, v, u], "a2d2-38")[0] + 1
+        instances = cv2.imread(path("instance", "png"), cv2.IMREAD_UNCHANGED)[v, u]
+        labels = instances.astype(np.uint32) << 16 | classes
+        labels.tofile(place(out, f"labels/{number:06}.label"))
+
+
+def cityscapes(source, out):
+    for number, path in enumerate(frames(source)):
+        shutil.copyfile(path("camera", "png"), place(out, f"leftImg8bit/{number}.png"))
+        train_ids, instances = read_masks(path, "cityscapes")
+        label_ids = cv2.LUT(train_ids, LABEL_IDS)
+        ids, things = label_ids.astype(np.uint16), (instances > 0) & (label_ids >= 24)
+        ids[things] = ids[things] * 1000 + (instances[things] & 1023)
+        for kind, image in {"label": label_ids, "train": train_ids, "instance": ids}.items():
+            cv2.imwrite(place(out, f"gtFine/{number}_{kind}.png"), image)
+
+
+def coco(source, out):
+    from pycocotools import mask
+
+    annotations = []
+    for number, path in enumerate(frames(source)):
+        shutil.copyfile(path("camera", "png"), place(out, f"images/{number}.png"))
+        for ids, background in zip(read_masks(path, "a2d2-38"), (255, 0), strict=True):
+            columns = cv2.transpose(ids).T
+            for value in set(np.flatnonzero(np.bincount(ids.ravel())).tolist()) - {background}:
+                rle = mask.encode((columns == value).view(np.uint8))
+                facts = {"area": int(mask.area(rle)), "bbox": mask.toBbox(rle).tolist()}
+                facts |= {"segmentation": rle | {"counts": rle["counts"].decode()}}
+                annotations.append({"image_id": number, "category_id": value, **facts})
+    place(out, "annotations.json").write_text(json.dumps({"annotations": annotations}))
+
+
+def mcap(source: Path, out: Path):
+    """A drive. Its messages are built and stored by the same two libraries as ours."""
+    from tasnir_a2d2.export.ros.bag import write_file
+
+    write_file(place(out, "drive.mcap"), drive_messages(source / "camera_lidar"))
+
+
+def drive_messages(root):
+    from tasnir_a2d2.export.ros.messages import header, make
+
+    bus = json.loads(next(root.glob("*/bus/*.json")).read_text())
+    signals = sorted((t, name, v) for name in bus for t, v in bus[name]["values"])[::-1]
+    fields = [make("sensor_msgs/PointField", n, 4 * i, 7, 1) for i, n in enumerate("xyzi")]
+    seen, fresh = np.empty(0, np.int64), []
+    for number, path in enumerate(frames(root)):
+        if not path("camera", "json").exists():
+            continue
+        time = json.loads(path("camera", "json").read_text())["cam_tstamp"]
+        while signals and signals[-1][0] <= time:
+            at, name, value = signals.pop()
+            if at > time - 50_000:
+                yield at, f"/bus/{name}", make("std_msgs/Float64", value)
+        head, image = header(time, "camera"), np.fromfile(path("camera", "png"), np.uint8)
+        yield time, "/image", make("sensor_msgs/CompressedImage", head, "png", image)
+        with np.load(path("lidar", "npz")) as lidar:
+            ids = lidar["pcloud_attr.timestamp"] * 5 + lidar["pcloud_attr.lidar_id"]
+            new = ~np.isin(ids, seen) & (lidar["pcloud_attr.valid"] > 0)
+            points = np.column_stack([lidar["pcloud_points"], lidar["pcloud_attr.reflectance"]])
+        seen, fresh = ids, [*fresh, points[new].astype(np.float32)]
+        if number % 3 == 2:
+            cloud, fresh = np.concatenate(fresh), []
+            layout = 1, len(cloud), fields, False, 16, cloud.nbytes, cloud.view(np.uint8).ravel()
+            yield time, "/points", make("sensor_msgs/PointCloud2", head, *layout, True)

@@ -1,0 +1,59 @@
+"""What the formats with a trajectory share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from devkit.arrays import Ints
+from devkit.dataset import Dataset
+from devkit.drive import Drive
+from devkit.drive.timeline import stored_times
+from devkit.errors import RequestError
+from devkit.sample import Sample
+from tasnir_a2d2.export.shared import file_digest
+from tasnir_a2d2.jobs import Job
+
+ESTIMATED_POSES = "A2D2 has no poses: these are estimated from the bus, or come from --poses."
+
+
+@dataclass(frozen=True)
+class DriveJob(Job):
+    poses: str | Path | None = None
+    """A TUM file to use instead of the trajectory that the bus gives."""
+
+    def __post_init__(self) -> None:
+        if self.poses is not None:  # a cluster's workers have other working folders
+            object.__setattr__(self, "poses", Path(self.poses).expanduser().absolute())
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "poses": file_digest(self.poses)}
+
+    def prepare(self, dataset: Dataset) -> Dataset:
+        usable = super().prepare(dataset)
+        if self.poses:
+            if len(usable.drives) != 1:
+                raise RequestError(
+                    f"{self.poses} is the trajectory of one drive, but the selection has "
+                    f"{len(usable.drives)}. Choose one with --scene."
+                )
+            self.drive_of(usable.select(scene=usable.drives)[0])  # a bad file fails at once
+        return usable
+
+    def drive_of(self, sample: Sample) -> Drive:
+        """With all cameras, whichever were selected, since each has a part of a sweep."""
+
+        def opened() -> Drive:
+            is_posed = self.poses and in_drive(sample)
+            return sample.drive().with_poses(str(self.poses)) if is_posed else sample.drive()
+
+        key = "export drive", sample.scene, self.poses and (self.poses, file_digest(self.poses))
+        return sample.source.remember(key, opened)
+
+
+def in_drive(sample: Sample) -> bool:
+    return sample.source.is_drive(str(sample.scene))
+
+
+def times_of(frames: Dataset) -> Ints:
+    """`NO_TIME` for a frame without a readable one."""
+    return stored_times(frames.source, frames.rows)

@@ -1,0 +1,137 @@
+"""What every format promises."""
+
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import tasnir_a2d2 as ta
+from tasnir_a2d2.export import FORMATS
+from tasnir_a2d2.jobs import run
+from tests.export.outputs import contents, manifest
+
+pytest.importorskip("psutil")
+pytest.importorskip("rosbags")
+
+from tests.export.small_tasks import JOBS  # noqa: E402
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def job(request):
+    return JOBS[request.param]
+
+
+@pytest.fixture(scope="module")
+def finished(job, labelled, tmp_path_factory):
+    return run(job, labelled, tmp_path_factory.mktemp("finished"), workers=1).out
+
+
+@pytest.fixture(scope="module")
+def expected(finished):
+    return contents(finished)
+
+
+def without_manifest(files):
+    return {n: content for n, content in files.items() if n != "manifest.json" and n[0] != "."}
+
+
+def assert_unfinished(out, expected):
+    """Whatever has its final name is whole, and nothing claims that all is there."""
+    files = contents(out)
+    assert without_manifest(files).items() <= expected.items()
+    assert "manifest.json" not in files or not manifest(out)["complete"]
+
+
+def test_the_manifest_names_every_frame_and_nothing_is_left_over(job, labelled, finished, expected):
+    record = manifest(finished)
+    frames = [frame for task in record["tasks"] for frame in task["frames"]]
+    assert (record["format"], record["complete"], len(record["tasks"]) > 2) == (job.format, 1, 1)
+    assert sorted(f["key"] for f in frames) == sorted(labelled.select(has=job.needs).keys())
+    assert {name for task in record["tasks"] for name in task["sizes"]} < expected.keys()
+    assert not list(finished.glob(".*"))
+
+
+def test_workers_give_the_same_bytes(job, labelled, expected, tmp_path):
+    assert contents(run(job, labelled, tmp_path, workers=2).out) == expected
+
+
+def test_shards_in_turn_add_up(job, labelled, expected, tmp_path):
+    assert run(job, labelled, tmp_path, shard="2/2").awaited
+    assert_unfinished(tmp_path, expected)
+    assert not run(job, labelled, tmp_path, shard="1/2").awaited
+    assert contents(tmp_path) == expected
+
+
+def test_shards_at_the_same_time_add_up(job, labelled_folder, expected, tmp_path):
+    def share(index):
+        return run(job, ta.open(labelled_folder), tmp_path / "new", shard=(index, 4))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert not all(report.awaited for report in list(pool.map(share, range(4))))
+    assert contents(tmp_path / "new") == expected
+
+
+def test_a_killed_run_leaves_no_worker_and_resumes(job, labelled_folder, expected, tmp_path):
+    script = [sys.executable, "-m", "tests.export.small_tasks", job.format]
+    command, root = [*script, labelled_folder, tmp_path], Path(__file__).parents[2]
+    # Workers inherit the pipe, so this returns only once they have all ended.
+    killed = subprocess.run(command, cwd=root, capture_output=True, timeout=120, check=False)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert len(killed.stdout.split()) >= 2
+    assert_unfinished(tmp_path, expected)
+    assert run(job, ta.open(labelled_folder), tmp_path).resumed >= 2
+    assert contents(tmp_path) == expected
+
+
+def test_a_full_disk_leaves_nothing_half_written(job, labelled, expected, tmp_path):
+    room = max(map(len, without_manifest(expected).values())) - 1
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(ta.Error, match="cannot be written"):
+            run(job, labelled, tmp_path, workers=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_unfinished(tmp_path, expected)
+    assert contents(run(job, labelled, tmp_path).out) == expected
+
+
+def test_a_bad_frame_costs_only_itself_until_it_is_mended(job, labelled_folder, expected, tmp_path):
+    folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
+    key, ending = "20181016_125231/front_center/730", "json" if job.format == "csv" else "png"
+    path = next(folder.rglob(f"*_camera_frontcenter_000000730.{ending}"))
+    path.write_bytes((whole := path.read_bytes())[: len(whole) // 2])
+    with pytest.raises(ta.FramesFailedError, match=path.name) as caught:
+        run(job, ta.open(folder), out)
+    assert list(caught.value.report.failed) == list(manifest(out)["failed"]) == [key]
+    assert not manifest(out)["complete"]
+    frames = [frame for task in manifest(out)["tasks"] for frame in task["frames"]]
+    assert [frame.get("files") for frame in frames if frame["key"] == key] == [None]
+    assert contents(out).keys() <= expected.keys()
+    path.write_bytes(whole)
+    assert run(job, ta.open(folder), out).resumed > 0
+    assert without_manifest(contents(out)) == without_manifest(expected)
+
+
+def test_other_settings_and_foreign_files_are_refused(job, labelled, finished, expected, tmp_path):
+    with pytest.raises(ta.RequestError, match=r"other settings \(view"):
+        run(job, labelled.resized(width=64, height=40), finished)
+    assert contents(finished) == expected
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(ta.RequestError, match=r"thesis\.tex"):
+        run(job, labelled, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_pack_gives_what_its_source_does(job, labelled, expected, tmp_path):
+    pack = ta.open(ta.convert(labelled, tmp_path / "pack", to="hdf5").out)
+    files = without_manifest(contents(run(job, pack, tmp_path / "out").out))
+    assert files.keys() == without_manifest(expected).keys()
+    holds_images = (".png", ".mcap", ".h5")  # a pack has the pixels, but not the files
+    different = [name for name in files if files[name] != expected[name]]
+    assert all(name.endswith(holds_images) for name in different), different
