@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from devkit.geometry.cloud import PointCloud as PointCloud
     from devkit.geometry.rig import Rig as Rig
     from devkit.geometry.transform import Transform as Transform
+    from devkit.mapping.refinement import UndeterminedError as UndeterminedError
     from devkit.opening import open as open
     from devkit.sample import Sample as Sample
     from devkit.taxonomy import IGNORE as IGNORE
@@ -43,6 +44,13 @@ if TYPE_CHECKING:
     from tasnir_a2d2.learning.evaluate import evaluate as evaluate
     from tasnir_a2d2.learning.predict import predict as predict
     from tasnir_a2d2.learning.train import train as train
+    from tasnir_a2d2.mapping.calibration import CalibrationResult as CalibrationResult
+    from tasnir_a2d2.mapping.extrinsics import calibrate_cameras as calibrate_cameras
+    from tasnir_a2d2.mapping.extrinsics import calibrate_lidars as calibrate_lidars
+    from tasnir_a2d2.mapping.intrinsics import calibrate_intrinsics as calibrate_intrinsics
+    from tasnir_a2d2.mapping.maps import DamagedMapError as DamagedMapError
+    from tasnir_a2d2.mapping.maps import MapResult as MapResult
+    from tasnir_a2d2.mapping.maps import map as map
     from tasnir_a2d2.showcase import demo as demo
     from tasnir_a2d2.statistics.run import stats as stats
     from tasnir_a2d2.summary import info as info
@@ -55,6 +63,7 @@ _NAMES = {
     "devkit.geometry.cloud": ["PointCloud"],
     "devkit.geometry.rig": ["Rig"],
     "devkit.geometry.transform": ["Transform"],
+    "devkit.mapping.refinement": ["UndeterminedError"],
     "devkit.opening": ["open"],
     "devkit.sample": ["Sample"],
     "devkit.taxonomy": ["IGNORE", "Taxonomy", "taxonomy"],
@@ -69,6 +78,10 @@ _NAMES = {
     "tasnir_a2d2.learning.evaluate": ["evaluate"],
     "tasnir_a2d2.learning.predict": ["predict"],
     "tasnir_a2d2.learning.train": ["train"],
+    "tasnir_a2d2.mapping.calibration": ["CalibrationResult"],
+    "tasnir_a2d2.mapping.extrinsics": ["calibrate_cameras", "calibrate_lidars"],
+    "tasnir_a2d2.mapping.intrinsics": ["calibrate_intrinsics"],
+    "tasnir_a2d2.mapping.maps": ["DamagedMapError", "MapResult", "map"],
     "tasnir_a2d2.showcase": ["demo"],
     "tasnir_a2d2.statistics.run": ["stats"],
     "tasnir_a2d2.summary": ["info"],

@@ -105,8 +105,12 @@ def mount(view: View, frame: str) -> Transform:
     return Transform.from_parts(rotation, view.origin, target="vehicle", source=frame)
 
 
+def lens_model(name: str) -> Model | None:
+    return _MODELS.get(name.strip().lower())
+
+
 def _camera(name: str, entry: _Camera) -> Camera:
-    if (model := _MODELS.get(entry.lens.strip().lower())) is None:
+    if (model := lens_model(entry.lens)) is None:
         raise ValueError(f"its Lens is {entry.lens!r}, not Telecam or Fisheye")
     given, count = np.ravel(np.array(entry.distortion)), 5 if model == "telecam" else 4
     if len(given) < 4 or given[count:].any():

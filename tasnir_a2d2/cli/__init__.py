@@ -15,6 +15,8 @@ COMMANDS = {
     "convert": "Write the data in another format.",
     "project": "Put lidar and images together: overlays, depth maps, labelled clouds.",
     "visualize": "Look at the data in a 3D window, or draw it into a file.",
+    "map": "Register a drive's lidar sweeps into a trajectory and a coloured map.",
+    "calibrate": "Refine the calibration of the lidars, the lenses or the camera angles.",
     "train": "Train a segmentation network by a recipe.",
     "evaluate": "Score a network, or another tool's masks: IoU for each class, and mIoU.",
     "predict": "Write a network's masks and overlays, or blur what it finds.",

@@ -1,0 +1,1 @@
+"""Lidar odometry, maps and the refinement of a calibration."""

@@ -1,0 +1,147 @@
+"""A lens from pictures of a checkerboard, through OpenCV."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import cv2
+import numpy as np
+
+from devkit.arrays import Array, Floats
+from devkit.geometry.camera import Camera
+from devkit.geometry.lens import Model
+from devkit.geometry.rig import CAMERA_FROM_OPTICAL
+from devkit.images import Size, as_8_bits, as_rgb
+from devkit.mapping.refinement import UndeterminedError
+
+Board = tuple[int, int]
+"""Inner corners along and across."""
+
+_LEAST_VIEWS, _FOLDS = 6, 4
+_LEAST_TILT, _LEAST_COVER, _WORST_SHARE, _WORST_FOCAL = np.radians(5), 0.5, 1e-3, 0.005
+_CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-9)
+
+
+def find_corners(picture: Array, board: Board) -> Floats | None:
+    """(N, 2) pixels, row by row, if the whole board is in the picture."""
+    grey = cv2.cvtColor(as_rgb(as_8_bits(picture)), cv2.COLOR_RGB2GRAY)
+    flags = cv2.CALIB_CB_ACCURACY | cv2.CALIB_CB_EXHAUSTIVE
+    found, corners = cv2.findChessboardCornersSB(grey, board, flags=flags)
+    return np.array(corners, np.float64).reshape(-1, 2) if found else None
+
+
+def fit_camera(
+    name: str, model: Model, size: Size, board: Board, views: Sequence[Floats]
+) -> Camera:
+    """K and d from each view's corners. M is K. Views that do not determine them are refused."""
+    if len(views) < _LEAST_VIEWS:
+        raise UndeterminedError(
+            f"Too few views: {len(views)} show a whole board of {board[0]}x{board[1]} inner "
+            f"corners (those where four squares meet), and {_LEAST_VIEWS} are needed."
+        )
+    blank = Camera(
+        name, model, *size, np.eye(3), np.zeros(4 if model == "fisheye" else 5), np.eye(3)
+    )
+    (camera, error), (rich, rich_error) = (
+        _fit(blank, board, views, all_) for all_ in (False, True)
+    )
+    # High orders swing wildly outside the views, so they have to earn their place.
+    if all_terms := rich_error < 0.9 * error:
+        camera, error = rich, rich_error
+    _require_variety(camera, board, views)
+    if error > max(1, _WORST_SHARE * max(size)):
+        raise UndeterminedError(
+            f"No {model} lens fits: the corners stay {error:.1f} px off. Check the lens type, and "
+            "that the pictures are sharp and from one camera, and the board flat."
+        )
+    _require_steady(camera, board, views, all_terms)
+    return camera
+
+
+def reprojected(camera: Camera, board: Board, corners: Floats) -> Floats:
+    """(N, 2) where a camera puts the corners of the board that fits them best."""
+    return camera.project(_placed(camera, board, corners)).uv
+
+
+def keeping_field(camera: Camera, old: Camera) -> Camera:
+    """With the M that shows the old field, and so still fits images that were undistorted by it."""
+    matrix = old.undistorted_matrix @ np.linalg.inv(old.matrix) @ camera.matrix
+    (fx, _, cx), (_, fy, cy), _ = matrix
+    return replace(camera, undistorted_matrix=np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]))
+
+
+def _squares(board: Board) -> Floats:
+    """The size of a square changes no intrinsic, so it is the unit."""
+    return np.mgrid[:1, : board[1], : board[0]][::-1].reshape(3, -1).T.astype(np.float64, order="C")
+
+
+def _fit(blank: Camera, board: Board, views: Sequence[Floats], all_: bool) -> tuple[Camera, float]:
+    solve = _fisheye if blank.model == "fisheye" else _telecam
+    try:
+        error, matrix, distortion = solve([_squares(board)] * len(views), views, blank.size, all_)
+    except cv2.error:
+        raise _too_similar("OpenCV finds no solution") from None
+    distortion = np.ravel(distortion)
+    return replace(blank, matrix=matrix, distortion=distortion, undistorted_matrix=matrix), error
+
+
+def _telecam(
+    boards: list[Floats], views: Sequence[Floats], size: Size, all_terms: bool
+) -> tuple[float, Array, Array]:
+    points = ([part.astype(np.float32) for part in parts] for parts in (boards, views))
+    flags = 0 if all_terms else cv2.CALIB_FIX_K3
+    return cv2.calibrateCamera(*points, size, None, None, flags=flags, criteria=_CONVERGED)[:3]  # type: ignore[call-overload, no-any-return]
+
+
+def _fisheye(
+    boards: list[Floats], views: Sequence[Floats], size: Size, all_terms: bool
+) -> tuple[float, Array, Array]:
+    names = ["RECOMPUTE_EXTRINSIC", "FIX_SKEW", "USE_INTRINSIC_GUESS"]
+    names += [] if all_terms else ["FIX_K3", "FIX_K4"]
+    home = cv2.fisheye if hasattr(cv2.fisheye, "CALIB_FIX_SKEW") else cv2  # OpenCV 5 moved them
+    flags = sum(getattr(home, f"CALIB_{name}") for name in names)
+    (width, height), focal = size, max(size) / 2
+    guess = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
+    boards, views = ([part[None] for part in parts] for parts in (boards, views))
+    return cv2.fisheye.calibrate(
+        boards, views, size, guess, np.zeros(4), flags=flags, criteria=_CONVERGED
+    )[:3]
+
+
+def _placed(camera: Camera, board: Board, corners: Floats) -> Floats:
+    """(N, 3) the board's corners in the camera's frame; NaN if the lens passes too few."""
+    rays, squares = (camera.unproject(corners) @ CAMERA_FROM_OPTICAL)[:, :2], _squares(board)
+    if (passed := np.isfinite(rays[:, 0])).mean() < 0.75:
+        return squares * np.nan
+    _, turn, shift = cv2.solvePnP(squares[passed], rays[passed], np.eye(3), np.zeros(4))
+    return np.asarray((squares @ cv2.Rodrigues(turn)[0].T + shift.T) @ CAMERA_FROM_OPTICAL.T)
+
+
+def _require_variety(camera: Camera, board: Board, views: Sequence[Floats]) -> None:
+    if (cover := (np.ptp(np.concatenate(views), axis=0) / camera.size).min()) < _LEAST_COVER:
+        raise _too_similar(f"together they reach across only {cover:.0%} of the picture")
+    placed = np.array([_placed(camera, board, corners) for corners in views])
+    normals = np.cross(placed[:, 1] - placed[:, 0], placed[:, board[0]] - placed[:, 0])
+    normals = normals[np.isfinite(normals[:, 0])]
+    if (
+        len(normals) < 3
+        or np.linalg.eigvalsh(normals.T @ normals / len(normals))[0] < _LEAST_TILT**2
+    ):
+        raise _too_similar("the board is not tilted both ways")
+
+
+def _require_steady(camera: Camera, board: Board, views: Sequence[Floats], all_: bool) -> None:
+    """By the jackknife: fits that each leave some of the views out."""
+    parts = ([v for n, v in enumerate(views) if n % _FOLDS != fold] for fold in range(_FOLDS))
+    focals = np.array([_fit(camera, board, part, all_)[0].matrix.diagonal()[:2] for part in parts])
+    if (
+        not (doubt := (focals.std(axis=0) / focals.mean(axis=0)).max() * (_FOLDS - 1) ** 0.5)
+        < _WORST_FOCAL
+    ):
+        raise _too_similar(f"they leave the focal length uncertain by {doubt:.1%}")
+
+
+def _too_similar(cause: str) -> UndeterminedError:
+    return UndeterminedError(
+        f"The views are too similar: {cause}. Add some with the board near, tilted by about 30 "
+        "degrees in different directions, and in the corners of the picture."
+    )

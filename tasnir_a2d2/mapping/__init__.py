@@ -1,0 +1,1 @@
+"""Maps and calibrations as jobs: their folders, reports and pictures."""

@@ -1,0 +1,64 @@
+"""A job's folder of results, which appears whole or not at all."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from devkit.drive import Drive
+from devkit.errors import RequestError
+from devkit.pack.contents import RigEntry
+from devkit.writing import outside, writing
+from tasnir_a2d2.jobs.plan import digest
+
+REPORT, VERSION = "report.json", 1
+
+
+def new_folder(roots: Iterable[str], out: str | Path) -> Path:
+    """Checked before the work, so that none is wasted."""
+    folder = outside(roots, out).resolve()
+    with writing(folder):
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise RequestError(f"{folder} exists already. Choose a new or empty folder.")
+    return folder
+
+
+def save(folder: Path, files: Mapping[str, bytes | str], report: Mapping[str, Any]) -> None:
+    files = {**files, REPORT: json.dumps({"version": VERSION, **report}, indent=1) + "\n"}
+    # A folder that exists may be a mount or somebody's working folder, so it is not replaced.
+    staging = (folder if (exists := folder.exists()) else folder.parent) / f".{uuid.uuid4().hex}"
+    try:
+        with writing(folder):
+            staging.mkdir(parents=True)
+            for name, content in files.items():
+                (staging / name).write_bytes(
+                    content.encode() if isinstance(content, str) else content
+                )
+            if exists:
+                _move_in(staging, folder, files)
+            else:
+                staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def drive_settings(drive: Drive) -> dict[str, Any]:
+    return {
+        "sources": drive.dataset.source.roots,
+        "scene": drive.scene,
+        "cameras": drive.cameras,
+        "start_us": drive.start_us,
+        "end_us": drive.end_us,
+        "frames": len(drive.dataset),
+        "stored": drive.dataset.source.stored_override,
+        "calibration": digest(RigEntry.of(drive.dataset.rig)),
+    }
+
+
+def _move_in(staging: Path, folder: Path, names: Iterable[str]) -> None:
+    if any(path != staging for path in folder.iterdir()):
+        raise RequestError(f"{folder} was written to meanwhile. Choose a new or empty folder.")
+    for name in names:
+        (staging / name).rename(folder / name)
