@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class Deferred(Dataset):
-    """`select`, `drive` and a look-up by key list their own folders. All else lists the whole."""
+    """`select`, `drive` and a look-up by key list only their scenes. All else lists the whole.
+
+    A scene is never listed in part, since its times, sweeps and poses rest on all its cameras.
+    """
 
     _roots: str
     _list: Callable[[Scope | None], Dataset]
@@ -41,7 +44,7 @@ class Deferred(Dataset):
         return Dataset.__getitem__(part, which)
 
     def select(self, **conditions: Any) -> Any:
-        for name in ("scene", "camera", "key"):
+        for name in ("scene", "key"):
             if not isinstance(conditions.get(name), str | None):
                 conditions[name] = list(conditions[name])  # an iterator would be used up
         return Dataset.select(self._within(_scope(**conditions)), **conditions)
@@ -62,14 +65,11 @@ class Deferred(Dataset):
         return parts[scope]
 
 
-def _scope(scene: Any = None, camera: Any = None, key: Any = None, **others: object) -> Scope:
-    scenes, cameras, keys = map(_names, (scene, camera, key))
-    parts = [key.split("/") for key in keys or ()]
-    if parts and all(len(part) == 3 and SCENE.fullmatch(part[0]) for part in parts):
-        scenes = frozenset(part[0] for part in parts).union(scenes or ())
-        cameras = frozenset(part[1] for part in parts).union(cameras or ())
-    return Scope(scenes, cameras)
+def _scope(scene: Any = None, key: Any = None, **others: object) -> Scope:
+    of_keys = [text.partition("/")[0] for text in _listed(key)]
+    scenes = _listed(scene) + (of_keys if all(map(SCENE.fullmatch, of_keys)) else [])
+    return Scope(frozenset(scenes) or None)
 
 
-def _names(given: str | list[str] | None) -> frozenset[str] | None:
-    return frozenset([given] if isinstance(given, str) else given) if given else None
+def _listed(given: str | list[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else given or []

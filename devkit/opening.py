@@ -31,7 +31,7 @@ def open(
 ) -> Dataset:
     """Index whatever is in one or more folders, tars, packs or s3:// URLs. No frame is read.
 
-    A URL is listed on first use, and only in part if that use selects scenes, cameras or keys.
+    A URL is listed on first use, and only in part if that use selects scenes or keys.
 
     Args:
         sources: Any part of A2D2 under any folder names, packs, or folders of images.

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from devkit.storage.bucket import Bucket
 
 SCENE = re.compile(r"[0-9]{8}_[0-9]{6}")
-_GLIMPSE = 16
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,11 @@ class Scope:
 
     def __call__(self, folder: str) -> int | None:
         """How many of the folder's first names to list."""
-        parent, name = f"//{folder.lower()}".split("/")[-3:-1]
-        if SCENE.fullmatch(name) and self.scenes is not None and name not in self.scenes:
-            return 0
-        if name.startswith("cam_") and self.cameras is not None and name[4:] not in self.cameras:
-            # Times count from the scene's earliest image, whichever camera took it.
-            return _GLIMPSE if parent == "camera" else 0
+        name = folder.lower().removesuffix("/").rpartition("/")[2]
+        if SCENE.fullmatch(name) and self.scenes is not None:
+            return None if name in self.scenes else 0
+        if name.startswith("cam_") and self.cameras is not None:
+            return None if name.removeprefix("cam_") in self.cameras else 0
         return None
 
     def narrow(self, stores: Sequence[Store]) -> list[Store]:

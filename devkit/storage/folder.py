@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,9 +25,9 @@ class Folder(Store):
         return self._walk("", frozenset())
 
     def _walk(self, folder: str, parents: frozenset[object]) -> Iterator[tuple[str, list[str]]]:
-        path = self.root / folder
+        path = f"{self.root}/{folder}"
         with reading(path):
-            status = path.stat()
+            status = os.stat(path)  # noqa: PTH116
             identity = status.st_dev, status.st_ino
             if identity in parents:  # a link back up the tree
                 return
@@ -34,8 +35,8 @@ class Folder(Store):
             children: list[str] = []
             with os.scandir(path) as entries:
                 for entry in entries:
-                    if entry.name[0] != ".":
-                        (children if entry.is_dir() else names).append(entry.name)
+                    if (name := entry.name)[0] != ".":
+                        (children if entry.is_dir() else names).append(name)
         yield folder, names
         for child in sorted(set(children) - SYSTEM_FOLDERS):
             yield from self._walk(f"{folder}{child}/", parents | {identity})
@@ -53,7 +54,9 @@ class Folder(Store):
 
     def above(self, name: str) -> File | None:
         parents = (*self.root.parents[:_LEVELS_ABOVE], *self.root.resolve().parents[:_LEVELS_ABOVE])
-        return next((file_at(p / name) for p in parents if (p / name).is_file()), None)
+        any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in name)
+        paths = (path for p in parents for path in chain([p / name], p.glob(any_case)))
+        return next((file_at(path) for path in paths if path.is_file()), None)
 
 
 def file_at(path: str | os.PathLike[str]) -> File:

@@ -1,16 +1,19 @@
 """File names in columns. A million names are a few hundred runs of numbers."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress
+from itertools import groupby
 
 import numpy as np
 
-from devkit.arrays import Array, Bools
+from devkit.arrays import Array
 
 SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 _DIGITS = 9
+_POWERS = 10 ** np.arange(_DIGITS - 1, -1, -1, dtype=np.int32)
+_NUMBERED = re.compile(rf"(.*)_([0-9]{{{_DIGITS}}})([^_]*)", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +32,10 @@ def joined(head: str, number: int, suffix: str) -> str:
     return f"{head}_{number:0{_DIGITS}d}{suffix}"
 
 
-def split(path: str) -> tuple[str, int, str]:
-    """The inverse of `joined`, for the path of a run's file. Other paths raise ValueError."""
-    head, _, tail = path.rpartition("_")
-    parts = head, int(tail[:_DIGITS]), tail[_DIGITS:]
-    if joined(*parts) != path:
-        raise ValueError(path)
-    return parts
+def split(path: str) -> tuple[str, int, str] | None:
+    """The inverse of `joined`."""
+    match = _NUMBERED.fullmatch(path)
+    return (match[1], int(match[2]), match[3]) if match else None
 
 
 def is_hidden(name: str) -> bool:
@@ -45,24 +45,30 @@ def is_hidden(name: str) -> bool:
 
 def runs_in(folder: str, names: list[str]) -> Iterator[Run | str]:
     """Every name once: in a run if it is numbered, and else as its path."""
+    for _, group in groupby(sorted(names, key=len), key=len):
+        run = _as_one_run(folder, alike := list(group))
+        yield from [run] if run else _one_by_one(folder, alike)
+
+
+def _as_one_run(folder: str, names: list[str]) -> Run | None:
+    """In A2D2's folders, equally long names are one run. That takes no Python step a name."""
+    if not ((parts := split(names[0])) and (text := "".join(names)).isascii()):
+        return None
+    head, _, suffix = parts
+    first = np.frombuffer(joined(head, 0, suffix).encode(), np.uint8)
+    excess = np.frombuffer(text.encode(), np.uint8).reshape(len(names), -1) - first
+    digits = excess[:, len(head) + 1 : len(head) + 1 + _DIGITS].copy()
+    if digits.max() > 9 or np.count_nonzero(excess) > np.count_nonzero(digits):
+        return None
+    return Run(folder + head, suffix, digits @ _POWERS)
+
+
+def _one_by_one(folder: str, names: list[str]) -> Iterator[Run | str]:
     patterns = defaultdict(list)
-    for name in names:  # the only work that is done for each name
-        head, mark, tail = name.rpartition("_")
-        patterns[head, tail[_DIGITS:] if mark else None].append(tail)
-    for (head, suffix), tails in patterns.items():
-        if suffix and suffix[0] == ".":
-            numbers, is_number = _numbers(tails)
-            if len(numbers):
-                yield Run(folder + head, suffix, numbers)
-            tails = [] if is_number.all() else list(compress(tails, ~is_number))
-        start = folder if suffix is None else f"{folder}{head}_"
-        yield from (start + tail for tail in tails)
-
-
-def _numbers(tails: list[str]) -> tuple[Array, Bools]:
-    """The numbers in equally long tails such as `000000250.png`, and which tails have one."""
-    text = np.frombuffer("".join(tails).encode("ascii", "replace"), np.uint8)
-    digits = text.reshape(len(tails), -1)[:, :_DIGITS] - np.uint8(ord("0"))
-    powers = 10 ** np.arange(_DIGITS - 1, -1, -1, dtype=np.int32)
-    is_number = np.asarray((digits < 10).all(axis=1))
-    return (digits @ powers)[is_number], is_number
+    for name in names:
+        if parts := split(name):
+            patterns[parts[0], parts[2]].append(parts[1])
+        else:
+            yield folder + name
+    for (head, suffix), numbers in patterns.items():
+        yield Run(folder + head, suffix, np.array(numbers, np.int32))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -79,10 +80,13 @@ class Tar(Store):
         return span
 
     def _bytes(self, offset: int, count: int) -> bytes:
-        with open(self.path, "rb") as stream:  # noqa: PTH123 (pathlib doubles a small read)
+        with FileIO(self.path) as stream:  # a buffer would only add calls
             self._require_unchanged(os.fstat(stream.fileno()))
             stream.seek(offset)
-            return stream.read(count)
+            content = stream.read(count)
+            while len(content) < count and (more := stream.read(count - len(content))):
+                content += more
+            return content
 
     def _require_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.changed_ns):

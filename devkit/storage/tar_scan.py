@@ -24,7 +24,7 @@ def scan(path: Path, size: int) -> tuple[Spans, list[str]]:
     spans: Spans = {}
     links: dict[str, str | None] = {}
     with reading(path, "a tar"), path.open("rb") as stream, _opened(stream, path) as archive:
-        end = 0
+        end, name = 0, ""
         for member in _members(archive, path.name, size):
             name, end = _normal(member.name), archive.offset
             spans.pop(name, None)
@@ -36,7 +36,10 @@ def scan(path: Path, size: int) -> tuple[Spans, list[str]]:
                     spans[name] = member.offset_data, member.size
             elif not member.isdir():
                 links[name] = _target(name, member)
-        faults = [_bad_end(stream, end, size), _follow(links, spans)]
+        stream.seek(min(end, size))
+        if len(rest := stream.read(_MOST_PADDING)) == _MOST_PADDING:
+            spans.pop(name, None)  # a download that reserved its space may have stopped inside it
+        faults = [_bad_end(rest, min(end, size)), _follow(links, spans)]
     visible = {name: span for name, span in spans.items() if _is_visible(name)}
     return visible, list(filter(None, faults))
 
@@ -60,15 +63,13 @@ def _members(archive: tarfile.TarFile, name: str, size: int) -> Iterator[tarfile
         advance(size // _MEGABYTE - done)
 
 
-def _bad_end(stream: BinaryIO, end: int, size: int) -> str | None:
-    """`end` is where the next header would be. A whole tar has zeros there, and little more."""
-    stream.seek(min(end, size))
-    rest = stream.read(_MOST_PADDING)
+def _bad_end(rest: bytes, end: int) -> str | None:
+    """`rest` follows the last member. A whole tar has some zeros there, and nothing else."""
     if tarfile.BLOCKSIZE <= len(rest) < _MOST_PADDING and not rest.strip(b"\0"):
         return None
     cause = "is cut off" if len(rest) < _MOST_PADDING else "is cut off or damaged"
     return (
-        f"{cause} at byte {min(end, size):,}. The whole files before that are read; "
+        f"{cause} at byte {end:,}. The whole files before that are read; "
         "finish its download, or download it again, to get the rest"
     )
 

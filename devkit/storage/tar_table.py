@@ -57,11 +57,8 @@ class Table:
     def find(self, path: str) -> tuple[int, int] | None:
         if path in self.others:
             return self.others[path]
-        try:
-            head, number, suffix = split(path)
-            first, end = self.numbered[head, suffix]
-        except (ValueError, KeyError):
-            return None
+        head, number, suffix = split(path) or ("", -1, "")
+        first, end = self.numbered.get((head, suffix), (0, 0))
         row = first + int(self.numbers[first:end].searchsorted(number))
         if row == end or self.numbers.item(row) != number:
             return None

@@ -42,7 +42,7 @@ def download(
         source: Another bucket, or a folder in one, that is laid out like Audi's.
         announce: Is told the files and their size, before any is fetched.
     """
-    choice = Choice(subset, *map(_listed, (scene, camera, modality)), split, limit)
+    choice = Choice(subset, _listed(scene), _listed(camera), _listed(modality), split, limit)
     if sample and choice != Choice():
         raise RequestError("The sample is a selection of its own; leave out the others.")
     if workers < 1:

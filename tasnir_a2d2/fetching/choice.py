@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from devkit import splits
 from devkit.a2d2.index import CAMERAS
 from devkit.a2d2.scope import Scope, scenes_in
+from devkit.arrays import Bools
 from devkit.catalog import modality_bits
 from devkit.dataset import Dataset
 from devkit.errors import MissingError, RequestError, unknown
@@ -57,7 +58,7 @@ class Choice:
 
     def among(self, frames: Dataset) -> Dataset:
         """Those that are chosen, and have any of the wanted modalities."""
-        keep = frames.source.catalog.modalities & modality_bits(self.wanted) != 0
+        keep: Bools = frames.source.catalog.modalities & modality_bits(self.wanted) != 0
         if self.split is not None:  # `select` would object to a scene that is not in the split
             scheme, _, name = self.split.replace("\\", "/").rpartition("/")
             if name not in (masks := splits.partition(frames.source, scheme or None)):

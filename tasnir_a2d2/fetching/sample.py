@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from devkit.a2d2.scope import Scope, scenes_in
+from devkit.arrays import Bools
+from devkit.catalog import modality_bits
 from devkit.dataset import Dataset
 from devkit.errors import MissingError
 from devkit.storage.bucket import Bucket
@@ -35,7 +37,7 @@ def _labelled(bucket: Bucket) -> Iterator[tuple[Survey, Dataset]]:
     """From one scene of each split, since each scene brings its bus file. Far apart in time."""
     if survey := Survey.of(bucket, LABELLED_ROOTS, Scope(cameras=[_CAMERA])):
         for split in _of_camera(survey).splits().values():
-            frames = _most_complete(split)
+            frames = _most_complete(survey, split)
             frames = frames.select(scene=frames.scenes[0])
             count = _fitting(survey, frames, SPLIT_BYTES)
             yield survey, frames[np.arange(count) * len(frames) // count]
@@ -48,7 +50,7 @@ def _drive(bucket: Bucket) -> Iterator[tuple[Survey, Dataset]]:
         return _DRIVE_NAMES if folder.endswith(f"cam_{_CAMERA}/") else scope(folder)
 
     if (survey := Survey.of(bucket, DRIVE_ROOTS, start)) and (frames := _of_camera(survey)):
-        frames = _most_complete(frames)
+        frames = _most_complete(survey, frames)
         yield survey, frames[: _fitting(survey, frames, DRIVE_BYTES)]
 
 
@@ -56,9 +58,11 @@ def _of_camera(survey: Survey) -> Dataset:
     return survey.frames.select(camera={_CAMERA}.intersection(survey.frames.cameras))
 
 
-def _most_complete(frames: Dataset) -> Dataset:
-    counts = np.bitwise_count(frames.source.catalog.modalities[frames.rows])
-    return frames[np.asarray(counts == counts.max())]
+def _most_complete(survey: Survey, frames: Dataset) -> Dataset:
+    has_bus = frames.source.catalog.modalities[frames.rows] & modality_bits(["bus"]) != 0
+    counts = (survey.index.locations[frames.rows] >= 0).sum(axis=1) + has_bus
+    is_best: Bools = counts == counts.max()
+    return frames[is_best]
 
 
 def _fitting(survey: Survey, frames: Dataset, budget: int) -> int:
