@@ -13,7 +13,6 @@ import numpy as np
 
 from devkit import cache
 from devkit.a2d2.bus_pairs import lift_pairs
-from devkit.a2d2.index import CAMERAS
 from devkit.arrays import Floats
 from devkit.errors import reading
 from devkit.limits import MAX_BUS_BYTES, require_within
@@ -23,8 +22,7 @@ from devkit.text import parse_json
 
 T = TypeVar("T")
 _CACHE_LAYOUT = 1
-_FRAME_NAME = re.compile(r"([0-9]{8})([0-9]{6})_[a-z0-9]+_([a-z]+)_([0-9]{9})\.[a-z]+$")
-_CAMERA_BY_TAG = {camera.replace("_", ""): camera for camera in CAMERAS}
+_FRAME_NAME = re.compile(r"([0-9]{8})([0-9]{6})_[a-z0-9]+_(front|side|rear)([a-z]+)_([0-9]{9})\.")
 
 
 class _Run(msgspec.Struct):
@@ -122,9 +120,7 @@ def _columns(name: str, parts: Iterable[Floats]) -> tuple[memoryview, memoryview
 
 def _key(frame_name: str) -> str | None:
     match = _FRAME_NAME.search(frame_name.lower())
-    if match and match[3] in _CAMERA_BY_TAG:
-        return f"{match[1]}_{match[2]}/{_CAMERA_BY_TAG[match[3]]}/{int(match[4])}"
-    return None
+    return f"{match[1]}_{match[2]}/{match[3]}_{match[4]}/{int(match[5])}" if match else None
 
 
 def _decode(content: bytes, kind: type[T]) -> T:

@@ -1,6 +1,6 @@
 """Poses on a plane, from speed and yaw rate. Positions are complex: east + i north."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -26,10 +26,15 @@ class Course:
     def __getitem__(self, which: slice) -> Self:
         return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
 
-    def stretches(self) -> list[Self]:
-        """The parts between the gaps in the bus."""
-        edges = (np.flatnonzero(np.diff(self.times) > STEP_US) + 1).tolist()
+    def stretches(self, gap_us: int = STEP_US) -> list[Self]:
+        """The parts between the gaps in the bus that are longer than `gap_us`."""
+        edges = (np.flatnonzero(np.diff(self.times) > gap_us) + 1).tolist()
         return [self[a:b] for a, b in zip([0, *edges], [*edges, None], strict=True)]
+
+    def from_origin(self) -> Self:
+        """Starting at the origin, heading along x."""
+        position = (self.position - self.position[0]) * np.exp(-1j * self.heading[0])
+        return replace(self, position=position, heading=self.heading - self.heading[0])
 
 
 def dead_reckoning(bus: Bus, scene: str) -> Course:

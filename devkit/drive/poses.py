@@ -16,22 +16,23 @@ from devkit.errors import if_present
 
 _WITH_GPS = "speed, yaw rate and GPS; x is east and y is north of the first fix"
 _WITHOUT_GPS = "speed and yaw rate alone; the world is the vehicle frame at the first pose"
+_CROSSABLE_GAP_US = 2_000_000
 
 
 @dataclass(frozen=True)
 class Poses:
     world: Trajectory
     local: Trajectory
-    """Also has the stretches that GPS cannot place, so it is good for relative poses only."""
+    """Also has the stretches that cannot be placed, so it is good for relative poses only."""
 
 
 def estimate_poses(bus: Bus, scene: str) -> Poses:
-    stretches = dead_reckoning(bus, scene).stretches()
-    track = if_present(partial(Track.of, bus, scene))
+    reckoned = dead_reckoning(bus, scene)
+    stretches, track = reckoned.stretches(), if_present(partial(Track.of, bus, scene))
     fitted = _fitted(stretches, track) if track else []
     if not any(fitted):
-        alone = _trajectory(stretches, _WITHOUT_GPS)
-        return Poses(alone, alone)
+        longest = max(reckoned.stretches(_CROSSABLE_GAP_US), key=lambda part: len(part.times))
+        return Poses(*(_trajectory([c], _WITHOUT_GPS) for c in (longest.from_origin(), reckoned)))
     world = _trajectory([course for course in fitted if course], _WITH_GPS)
     if all(fitted):
         return Poses(world, world)

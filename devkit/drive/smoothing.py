@@ -16,6 +16,7 @@ _AT_FIRST = np.diag([10.0, 10.0, 0.3, 0.02, 0.003]) ** 2
 _DRIFT_A_SECOND = np.diag([0.05, 0.05, 0.001, 1e-4, 2e-5]) ** 2
 _GPS_VARIANCE = 2.0**2
 _OUTLIER_SIGMAS = 3
+_SPREAD_SECONDS = 10
 _LEAST_TRAVEL, _TRAVEL_FOR_FIRST_HEADING = 5.0, 60.0
 
 
@@ -34,8 +35,15 @@ def fitted_to_gps(course: Course, fix_times: Ints, fixes: Array) -> Course | Non
     turn -= bias * beyond_fixes
     driven = np.cumsum(np.diff(course.position, prepend=0) * scale * np.exp(1j * turn))
     rest = east + 1j * north - np.interp(fix_times, course.times, driven)
-    position = driven + np.interp(course.moving_time, clock, rest)
+    position = driven + np.interp(course.moving_time, *_block_means(clock, rest))
     return replace(course, position=position, heading=course.heading + turn)
+
+
+def _block_means(clock: Floats, values: Array) -> tuple[Floats, Array]:
+    """What is left between the fixes and the course is spread thinly, so that it bends no step."""
+    count = max(1, min(len(clock), int((clock[-1] - clock[0]) / _SPREAD_SECONDS)))
+    times, means = ([block.mean() for block in np.array_split(v, count)] for v in (clock, values))
+    return np.array(times), np.array(means)
 
 
 def _smoothed(reckoned: Array, fixes: Array, clock: Floats) -> Floats:

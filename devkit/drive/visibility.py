@@ -10,6 +10,7 @@ from devkit.geometry.cloud import PointCloud
 _CELL = np.radians(0.2)
 _REACH_CELLS = 12  # a little more than the 2 degrees between a VLP-16's rings
 _NEARER_SHARE, _NEARER_METRES = 0.93, 0.3
+_IN_LINE_SHARE = 0.75
 
 
 def seen_by(camera: Camera, cloud: PointCloud) -> Projection:
@@ -22,7 +23,7 @@ def seen_by(camera: Camera, cloud: PointCloud) -> Projection:
 
 
 def _hidden(xyz: Floats) -> Bools:
-    """A point is hidden if clearly nearer ones surround it.
+    """A point is hidden if clearly nearer ones surround it, or a much nearer one is in line.
 
     Nearer points on one side only are an edge beside it, or its own surface seen at a slant.
     """
@@ -35,10 +36,19 @@ def _hidden(xyz: Floats) -> Bools:
     rows, columns = rows - rows.min(), columns - columns.min()
     nearest = np.full((rows.max() + 2, columns.max() + 1), np.inf, np.float32)
     np.minimum.at(nearest.ravel(), rows * nearest.shape[1] + columns, distance)
-    square, far = np.ones((_REACH_CELLS, _REACH_CELLS), np.uint8), _REACH_CELLS - 1
+    reach = _reach(np.isfinite(nearest))
+    square, far = np.ones((reach, reach), np.uint8), reach - 1
     quarters = [
         cv2.erode(nearest, square, anchor=(side, far * (not above)))[rows + above, columns]
         for side in (0, far)
         for above in (False, True)
     ]
-    return np.asarray(np.max(quarters, axis=0) < distance * _NEARER_SHARE - _NEARER_METRES)
+    surrounded = np.max(quarters, axis=0) < distance * _NEARER_SHARE - _NEARER_METRES
+    return np.asarray(surrounded | (nearest[rows, columns] < distance * _IN_LINE_SHARE))
+
+
+def _reach(filled: Bools) -> int:
+    """How many cells away to look. In a denser cloud less will do, and narrow gaps stay open."""
+    covered = cv2.dilate(filled.view(np.uint8), np.ones((_REACH_CELLS, _REACH_CELLS), np.uint8))
+    cells_a_point = np.count_nonzero(covered) / np.count_nonzero(filled)
+    return min(round(3 * cells_a_point), _REACH_CELLS)
