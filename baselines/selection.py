@@ -3,6 +3,7 @@
 import numpy as np
 
 from devkit import splits
+from devkit.arrays import Ints
 from devkit.dataset import Dataset
 from devkit.errors import MissingError
 
@@ -42,4 +43,5 @@ def having(dataset: Dataset, needs: tuple[str, ...], split: str) -> Dataset:
 
 def thinned(dataset: Dataset, most: int) -> Dataset:
     """At most so many frames, evenly spread."""
-    return dataset[np.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int)]
+    places: Ints = np.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int)
+    return dataset[places]

@@ -11,7 +11,7 @@ The commands take the same name:
 
 import sys
 
-import segmentation_models_pytorch as smp
+import segmentation_models_pytorch as smp  # type: ignore[import-untyped]
 from torch import nn
 
 import tasnir_a2d2 as ta

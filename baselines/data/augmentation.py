@@ -90,4 +90,4 @@ def _rare_pixel(label: UInt8s, random: np.random.Generator) -> Floats | None:
     odds = (shares > 0) / np.sqrt(shares + _SPECK)
     places = np.flatnonzero(sparse == random.choice(IGNORE, p=odds / odds.sum()))
     row, column = divmod(int(random.choice(places)), sparse.shape[1])
-    return 2.0 * np.array([column, row])
+    return np.array([2 * column, 2 * row], np.float64)

@@ -1,6 +1,7 @@
 """From a run on disk to a predictor."""
 
 import hashlib
+import sys
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -54,7 +55,10 @@ def load_run(
     """
     if isinstance(run, Run):
         return run
-    return Run(checkpoint_file(run), device, precision, trust_model)
+    loaded = Run(checkpoint_file(run), device, precision, trust_model)
+    if (step := loaded.card.step) < (steps := loaded.card.recipe.steps):
+        print(f"{loaded.file} is unfinished, at step {step:,} of {steps:,}.", file=sys.stderr)
+    return loaded
 
 
 def _network(file: Path, card: Card, trust: bool) -> Network:
@@ -72,4 +76,4 @@ def _network(file: Path, card: Card, trust: bool) -> Network:
         raise DataError(file, f"holds weights that do not fit {recipe.model}: {cause}") from None
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
         raise DataError(file, "holds weights that are not finite. Train it again")
-    return network.to(memory_format=torch.channels_last)  # type: ignore[no-any-return, call-overload]
+    return network.to(memory_format=torch.channels_last)

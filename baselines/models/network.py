@@ -1,6 +1,7 @@
 """One calling convention around any segmentation model."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,7 +31,7 @@ class Network(nn.Module):
         heads = self._heads(self.model(images))
         return [resize(head.float(), images.shape[-2:])[..., :height, :width] for head in heads]
 
-    def _heads(self, output: object) -> list[Tensor]:
+    def _heads(self, output: Any) -> list[Tensor]:
         if isinstance(output, Mapping):
             output = [output[name] for name in ("out", "logits", "aux") if name in output]
         heads = list(output) if isinstance(output, list | tuple) else [output]

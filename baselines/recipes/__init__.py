@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from baselines.recipes.fields import Recipe
-from devkit.errors import RequestError, reading, unknown
+from devkit.errors import DataError, RequestError, reading, unknown
 from devkit.text import parse_toml
 
 __all__ = ["Recipe", "RecipeLike", "built_in_recipes", "load_recipe"]
@@ -37,6 +37,8 @@ def _read(which: str | PathLike[str]) -> Recipe:
         raise unknown("recipe", str(which), [*built_in_recipes(), "the path of a TOML file"])
     with reading(path, "a recipe"):
         fields = parse_toml(path.read_bytes(), dict[str, Any])
+        if not fields:
+            raise DataError(path, 'sets no field. Start it with a line such as: base = "quick"')
         base = fields.pop("base", None)
         if base is not None and base not in built_in_recipes():
             raise unknown("base recipe", base, built_in_recipes())

@@ -24,7 +24,7 @@ class Trainer:
         self.recipe, self.team, self.step = recipe, team, 0
         torch.manual_seed(recipe.seed)
         self.network = build_network(recipe, classes).to(team.device)
-        self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.to(memory_format=torch.channels_last)
         self.result = deepcopy(self.network) if recipe.ema_decay else self.network
         self._parallel = team.parallel(self.network, recipe.model not in BUILT_IN_MODELS)
         self._optimizer = make_optimizer(self.network, recipe)

@@ -44,6 +44,7 @@ def test_a_file_from_windows_starts_from_a_base_and_options_override_it(tmp_path
     ("text", "message"),
     [
         ("stepz = 3", "no recipe field 'stepz'"),
+        ("", "sets no field"),
         ("steps = 0", "steps"),
         ("learning_rate = nan", "learning_rate"),
         ('backbone = "vgg"', "resnet18"),
