@@ -75,7 +75,9 @@ def _disagreement(stored: _Repeats, box: Box, camera: Camera | None) -> str | No
         # Only the part inside the image counts, so a clipped rectangle agrees too.
         projected = np.clip([uv.min(axis=0), uv.max(axis=0)], 0, camera.size)
         given = np.clip(np.reshape(stored.rectangle, (2, 2)), 0, camera.size)
-        if (pixels := np.abs(projected - given).max()) > 2 * _PIXELS:
+        # Sizes are rounded to centimetres, which is many pixels for a near box.
+        allowed = _PIXELS + _METRES * camera.matrix[0, 0] / corners[:, 0].min()
+        if (pixels := np.abs(projected - given).max()) > allowed:
             return f"has a 2d_bbox {pixels:,.1f} px from its projected corners"
     return None
 

@@ -12,12 +12,13 @@ import numpy as np
 from devkit.arrays import Array, Floats
 from devkit.geometry.camera import Camera
 from tasnir_a2d2.checks.edges import Edges
-from tasnir_a2d2.checks.outlines import Outline, are_clear
+from tasnir_a2d2.checks.outlines import Outline, character
 from tasnir_a2d2.checks.search import placements
 from tasnir_a2d2.checks.suspects import lens_suspects
 
 _FEWEST_POINTS, _MANY_CELLS = 60, 40
 _TOLERANCE = 1.5  # shrunk pixels; outlines drawn by people are about this far off
+_LEAST_MOVED, _LEAST_OFFSET = 0.2, 2.5  # a share of the points, and stored pixels
 # In standard errors, as `_certainty` counts them:
 _CHANCE, _BETTER, _FITS, _OBVIOUS = 2.0, 4.0, 5.0, 7.0
 
@@ -36,21 +37,23 @@ def judge(edges: Edges, outline: Outline, lens: Camera | None = None) -> Verdict
         return Verdict("undecided")
     cells = _cells(outline.points, edges, across=16)
     here = edges.agreement(outline.points, outline.directions)
-    certainty = _certainty(here, cells)
-    if certainty >= _OBVIOUS and _fits_everywhere(here, _cells(outline.points, edges, across=6)):
+    regions = _cells(outline.points, edges, across=6)
+    if _certainty(here, cells) >= _OBVIOUS and _fits_everywhere(here, regions):
         return Verdict("aligned")
+    return _judge_by_search(edges, outline, lens, here, cells)
+
+
+def _judge_by_search(
+    edges: Edges, outline: Outline, lens: Camera | None, here: Floats, cells: Array
+) -> Verdict:
+    certainty = _certainty(here, cells)
     cause, points, there = _best_placement(edges, outline, lens)
-    # A point that slides along its edge, or out of the picture, says nothing either way.
-    shifts = points - outline.points
-    moved = np.abs((shifts * outline.normals).sum(axis=1)) > _TOLERANCE
-    moved &= ((points >= 0) & (points <= edges.size - 1)).all(axis=1)
-    # Motion blur makes two edges of one, on either side of the true place.
-    mirrored = edges.agreement(outline.points - shifts, outline.directions)
-    better = all(_is_better(there[moved], rival[moved], cells[moved]) for rival in (here, mirrored))
-    if better and _certainty(there, cells) >= _FITS:
-        offset = np.median(np.linalg.norm(shifts[moved], axis=1)) * edges.step
-        return Verdict("misaligned", float(offset), cause)
-    if certainty < _CHANCE and len(np.unique(cells)) >= _MANY_CELLS and are_clear(edges):
+    look, unrelated = character(edges), certainty < _CHANCE
+    # Along streaks, an outline that is in place fits elsewhere too.
+    credible = _certainty(there, cells) >= _FITS and (unrelated or look != "streaked")
+    if credible and (offset := _proven_offset(edges, outline, points)):
+        return Verdict("misaligned", offset, cause)
+    if unrelated and look == "clear" and len(np.unique(cells)) >= _MANY_CELLS:
         return Verdict("misaligned")
     fits = certainty >= _BETTER and here.mean() >= there.mean() / 2
     return Verdict("aligned" if fits else "undecided")
@@ -69,8 +72,22 @@ def _best_placement(
     return max(tried, key=lambda each: float(each[2].mean()) * (1.3 if each[0] else 1))
 
 
-def _is_better(there: Floats, here: Floats, cells: Array) -> bool:
-    return _certainty(there - here, cells) >= _BETTER and here.mean() < there.mean() / 3
+def _proven_offset(edges: Edges, outline: Outline, points: Floats) -> float | None:
+    """How far the points moved in stored pixels, if that is far and they fit much better for it."""
+    shifts = points - outline.points
+    # A point that slides along its edge, or out of the picture, says nothing either way.
+    moved = np.abs((shifts * outline.normals).sum(axis=1)) > _TOLERANCE
+    moved &= ((points >= 0) & (points <= edges.size - 1)).all(axis=1)
+    if moved.mean() < _LEAST_MOVED:
+        return None
+    start, shifts, directions = outline.points[moved], shifts[moved], outline.directions[moved]
+    there, cells = edges.agreement(start + shifts, directions), _cells(start, edges, across=16)
+    # Motion blur makes two edges of one, so the opposite shift is a rival too.
+    for rival in (edges.agreement(place, directions) for place in (start, start - shifts)):
+        if _certainty(there - rival, cells) < _BETTER or rival.mean() > there.mean() / 3:
+            return None
+    offset = float(np.median(np.linalg.norm(shifts, axis=1))) * edges.step
+    return offset if offset >= _LEAST_OFFSET else None
 
 
 def _fits_everywhere(agreement: Floats, regions: Array) -> bool:

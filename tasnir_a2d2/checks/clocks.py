@@ -60,10 +60,9 @@ def _signal_gaps(scene: str, bus: RawBus) -> Iterator[Finding]:
         if len(steps := np.diff(signal.timestamps_us)) == 0:
             continue
         if len(gaps := steps[steps > max(_BUS_GAP * np.median(steps), _SHORTEST_BUS_GAP_US)]):
-            message = (
-                f"{name} has {counted(len(gaps), 'gap')}. The longest lasts "
-                f"{gaps.max() / 1e6:,.1f} s and starts at {signal.timestamps_us[steps.argmax()]} us."
-            )
+            start = signal.timestamps_us[steps.argmax()]
+            message = f"{name} has {counted(len(gaps), 'gap')}. "
+            message += f"The longest lasts {gaps.max() / 1e6:,.1f} s and starts at {start} us."
             yield Finding(f"{scene}/bus", "clock", "warning", message)
 
 

@@ -41,7 +41,7 @@ class Edges:
     def agreement(self, points: Floats, directions: Array) -> Floats:
         """How well edges at (N, ..., 2) points run as their (N,) directions say; 0 by chance."""
         table = points.reshape(len(points), -1, 2).astype(np.float32)
-        pairs = cv2.remap(as_pairs(self.field), table, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
+        pairs = cv2.remap(as_pairs(self.field), table, None, cv2.INTER_LINEAR)
         found = pairs.view(np.complex64)[..., 0] * directions.conj()[:, None]
         return np.asarray(found.real.reshape(points.shape[:-1]))
 
@@ -61,7 +61,7 @@ def _directions(picture: Array, gain: float) -> Array:
     pairs = cv2.merge([(uu - vv) * weight, 2 * uv * weight])
     # Stripes would agree with a border wherever it is put.
     pairs -= cv2.blur(pairs, _SURROUNDINGS)
-    return pairs.view(np.complex64)[..., 0]
+    return np.asarray(pairs.view(np.complex64)[..., 0])
 
 
 def _grey(values: Array) -> Array:

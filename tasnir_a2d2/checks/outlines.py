@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -66,10 +67,12 @@ def strongest_edges(edges: Edges, mask: Bools) -> Outline:
     return Outline(np.column_stack([u, v]).astype(np.float64), edges.field[v, u] / strength[v, u])
 
 
-def are_clear(edges: Edges) -> bool:
-    """Many, unlike blur's; of all directions, unlike streaks; and long, unlike noise's."""
+def character(edges: Edges) -> Literal["clear", "streaked", "vague"]:
+    """Motion leaves edges of one direction, blur leaves few, and noise makes only short ones."""
     own = strongest_edges(edges, np.ones(edges.field.shape, bool))
-    if len(own) < _MOST_POINTS / 2 or abs(own.directions.mean()) > 0.5:
-        return False
+    if abs(own.directions.sum()) > 0.4 * len(own):
+        return "streaked"
+    if len(own) < _MOST_POINTS / 2:
+        return "vague"
     further_along = own.points + own.normals[:, ::-1] * (-4, 4)
-    return bool(edges.agreement(further_along, own.directions).mean() > 0.06)
+    return "clear" if edges.agreement(further_along, own.directions).mean() > 0.06 else "vague"

@@ -46,6 +46,6 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
 def _in_order(findings: list[Finding]) -> tuple[Finding, ...]:
     def place(finding: Finding) -> tuple[str, int, str]:
         group, _, last = finding.key.rpartition("/")
-        return group, len(last), last  # so that frame 10 follows frame 9
+        return group, len(last) * last.isdecimal(), last  # so that frame 10 follows frame 9
 
     return tuple(sorted(findings, key=place))

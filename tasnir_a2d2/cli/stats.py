@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _ORIGINS = {
     "label": "labels",
     "instances": "instance files",
-    "derived_instances": "instances from sub-colours",
+    "derived_instances": "label regions as instances (a split object counts twice)",
     "boxes": "boxes",
 }
 
@@ -40,7 +40,7 @@ def command(
 
 
 def _print_tables(statistics: dict[str, Any]) -> None:
-    classes = [
+    classes: list[tuple[str, ...]] = [
         (name, f"{entry['pixels']:,}", f"{entry['share']:.3%}", f"{entry['frames']:,}")
         for name, entry in statistics["classes"].items()
     ]

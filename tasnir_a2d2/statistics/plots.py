@@ -51,6 +51,10 @@ def _draw(figure: Any, statistics: dict[str, Any]) -> None:
     panels = figure.subplot_mosaic([[row[0], row[-1]] for row in rows]) if rows else {}
     for title in bars.keys() & panels.keys():
         _bars(panels[title], title, bars[title])
+    if statistics["instances"] and statistics["frames_with"]["derived_instances"]:
+        panels["Instances"].set_title(
+            "Instances by class (label regions: a split object counts twice)"
+        )
     if boxes:
         _curves(panels["distances"], boxes, "distances", statistics["distance_edges_m"])
         _curves(panels["azimuths"], boxes, "azimuths", statistics["azimuth_edges_deg"])
