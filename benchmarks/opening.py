@@ -2,7 +2,7 @@
 
     python -m benchmarks.opening [--size 0.01] [--scratch DIR]
 
-The named files are empty; at full size they take 1.7 million inodes, and their tars 0.75 GB.
+The named files are empty; at full size they take 1.4 million inodes, and their tars 0.75 GB.
 The reads are of the real files. Everything is in the page cache.
 """
 
