@@ -167,8 +167,11 @@ class Sample(Viewable):
     def drive(self) -> "Drive":
         """All of this frame's scene, in this view, whatever was selected."""
         from devkit.dataset import Dataset
+        from devkit.drive import Drive
 
-        return Dataset.whole(self.source, self.view).drive(self.scene)
+        if (scene := self.scene) is None:
+            raise MissingError(f"{self.key} is no frame of an A2D2 scene.")
+        return Drive(Dataset(self.source, self.view, self.source.catalog.rows_of(scene)))
 
     def encoded(self, modality: str = "image") -> bytes | None:
         """An image file of `image` or `nir`, if the view leaves the stored pixels as they are."""

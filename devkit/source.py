@@ -133,10 +133,13 @@ class Source(ABC):
 
     def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Keep a costly value, such as a scene's poses, while it is in use in this process."""
-        value: T = self._memory.pop(key) if key in self._memory else compute()
-        self._memory[key] = value
-        if len(self._memory) > _REMEMBERED:
-            self._memory.popitem(last=False)
+        try:  # each step is atomic, so threads at worst compute a value twice
+            value: T = self._memory[key]
+            self._memory.move_to_end(key)
+        except KeyError:
+            value = self._memory[key] = compute()
+            if len(self._memory) > _REMEMBERED:
+                self._memory.popitem(last=False)
         return value
 
     @cached_property

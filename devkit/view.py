@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from devkit.arrays import UInt8s
+from devkit.display import Displayed
 from devkit.errors import MissingError, RequestError
 from devkit.geometry.window import Window
 from devkit.limits import MAX_PIXELS, MAX_SIDE
@@ -61,7 +62,7 @@ class View:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Viewable:
+class Viewable(Displayed):
     """The views that datasets and samples share. However many are chained, pixels move once."""
 
     source: "Source"

@@ -11,9 +11,17 @@ from tasnir_a2d2.shadowing import require_ours
 
 require_ours("devkit")
 import_module("devkit.progress").show_with(progress_bar)
+import_module("devkit.display").show_with(
+    lambda value: import_module("tasnir_a2d2.draw.notebook").bundle(value)
+)
 
 if TYPE_CHECKING:
     from devkit.dataset import Dataset as Dataset
+    from devkit.drive import Bus as Bus
+    from devkit.drive import Drive as Drive
+    from devkit.drive import Signal as Signal
+    from devkit.drive import Track as Track
+    from devkit.drive import Trajectory as Trajectory
     from devkit.errors import DataError as DataError
     from devkit.errors import Error as Error
     from devkit.errors import MissingError as MissingError
@@ -57,6 +65,7 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "devkit.dataset": ["Dataset"],
+    "devkit.drive": ["Bus", "Drive", "Signal", "Track", "Trajectory"],
     "devkit.errors": ["DataError", "Error", "MissingError", "RequestError"],
     "devkit.geometry.box": ["Box"],
     "devkit.geometry.camera": ["Camera", "Projection"],

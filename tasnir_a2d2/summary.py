@@ -38,6 +38,17 @@ def info(dataset: Dataset) -> dict[str, Any]:
     }
 
 
+def count_table(summary: dict[str, Any]) -> list[list[str]]:
+    """The counts of `info` as text: a header, a row for each group, and the totals."""
+    names = ["scene", "camera"] if summary["scenes"] else ["split"]
+    total = summary | {"scene": "all", "camera": "", "split": "all"}
+    rows = [[*names, "frames", *summary["modalities"]]]
+    for group in (*summary["groups"], total):
+        counts = [group["frames"], *map(group["modalities"].get, summary["modalities"])]
+        rows.append([*map(group.get, names), *(f"{n:,}" if n else "-" for n in counts)])
+    return rows
+
+
 def _counts(bits: UInt8s) -> dict[str, Any]:
     counts = {name: int(np.count_nonzero(bits & modality_bits([name]))) for name in MODALITIES}
     return {"frames": len(bits), "modalities": {name: n for name, n in counts.items() if n}}

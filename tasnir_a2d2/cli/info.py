@@ -31,15 +31,14 @@ def _print_table(summary: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    names = ["scene", "camera"] if summary["scenes"] else ["split"]
+    from tasnir_a2d2.summary import count_table
+
+    header, *rows, totals = count_table(summary)
     table = Table(box=box.SIMPLE, show_footer=True, show_edge=False, padding=0)
-    for name, footer in zip(names, ["all", ""], strict=False):
-        table.add_column(name, footer)
-    for name, total in {"frames": summary["frames"], **summary["modalities"]}.items():
-        table.add_column(name, f"{total:,}", justify="right")
-    for group in summary["groups"]:
-        counts = [group["frames"], *map(group["modalities"].get, summary["modalities"])]
-        table.add_row(*(group[name] for name in names), *(f"{n:,}" if n else "-" for n in counts))
+    for place, (name, total) in enumerate(zip(header, totals, strict=True)):
+        table.add_column(name, total, justify="left" if place < header.index("frames") else "right")
+    for row in rows:
+        table.add_row(*row)
     Console(markup=False, emoji=False, width=200).print(table)  # wide, so that nothing is cut
 
 

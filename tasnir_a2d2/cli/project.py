@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 @click.option("--frame", help="Of the points, such as vehicle. [default: the camera's]")
 @click.option("--accumulate", type=float, metavar="SECONDS", help="Gather a drive's lidar.")
 @click.option("--dense", is_flag=True, help="Interpolate depth between the points.")
+@click.option("--poses", type=Path, metavar="TUM_FILE", help="A refined trajectory of the drive.")
 @run_options
 @dataset_options
 def command(dataset: "Dataset", out: Path, limit: int | None, **options: Any) -> None:

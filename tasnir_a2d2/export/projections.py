@@ -15,7 +15,8 @@ from devkit.images import encode_png
 from devkit.sample import Sample
 from tasnir_a2d2.draw.colors import COLORINGS, point_colors
 from tasnir_a2d2.draw.overlays import lidar_overlay
-from tasnir_a2d2.jobs import Job, Output, Report, RunOptions, run
+from tasnir_a2d2.export.driving import DriveJob
+from tasnir_a2d2.jobs import Output, Report, RunOptions, run
 
 Kind = Literal["overlay", "depth", "points"]
 _STEPS_PER_METRE = 256
@@ -31,6 +32,7 @@ def project(
     frame: str | None = None,
     accumulate: float = 0.0,
     dense: bool = False,
+    poses: str | Path | None = None,
     **options: Unpack[RunOptions],
 ) -> Report:
     """Write one file for each frame that has lidar, named after its key.
@@ -43,12 +45,16 @@ def project(
         frame: Of the `points`; by default `camera/<name>`, as stored.
         accumulate: Seconds of a drive's lidar to gather around each image, less hidden points.
         dense: Interpolate `depth` between the points.
+        poses: A TUM file to use instead of the trajectory that the bus gives.
     """
-    return run(Projections(kind, color, frame, float(accumulate), dense), dataset, out, **options)
+    job = Projections(
+        poses, kind=kind, color=color, frame=frame, accumulate=float(accumulate), dense=dense
+    )
+    return run(job, dataset, out, **options)
 
 
-@dataclass(frozen=True)
-class Projections(Job):
+@dataclass(frozen=True, kw_only=True)
+class Projections(DriveJob):
     format = "project"
 
     kind: Kind
@@ -58,6 +64,7 @@ class Projections(Job):
     dense: bool
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.kind not in get_args(Kind):
             raise unknown("kind of projection", self.kind, get_args(Kind))
         if self.color not in (None, *COLORINGS):
@@ -92,12 +99,12 @@ class Projections(Job):
 
     def _cloud(self, sample: Sample) -> PointCloud:
         if self.accumulate:
-            return sample.drive().visible_points(sample, seconds=self.accumulate)
+            return self.drive_of(sample).visible_points(sample, seconds=self.accumulate)
         return sample.lidar()
 
     def _depth(self, sample: Sample) -> Floats32:
         if self.accumulate or self.dense:
-            return sample.drive().depth(sample, seconds=self.accumulate, dense=self.dense)
+            return self.drive_of(sample).depth(sample, seconds=self.accumulate, dense=self.dense)
         return sample.depth()
 
     def _points(self, sample: Sample) -> bytes:
@@ -105,7 +112,10 @@ class Projections(Job):
         labelled = "label" in has and not self.accumulate
         by = self.color or ("image" if "image" in has else "class" if labelled else "depth")
         colors = point_colors(cloud, by, sample)
-        if self.frame:
+        if self.frame == "world":
+            pose = self.drive_of(sample).poses().at(sample._time())
+            cloud = (pose @ sample.transform_into("vehicle")).apply(cloud)
+        elif self.frame:
             cloud = sample.transform_into(self.frame).apply(cloud)
         columns = {"reflectance": cloud.reflectance, "sensor": cloud.sensor_id}
         comments = [f"frame {cloud.frame}", *_numbered("sensor", cloud.sensor_names)]
