@@ -66,3 +66,20 @@ def a2d2():
         return result
 
     return run
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _strict((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _strict((yield))
+
+
+def _strict(report):
+    """Where everything is meant to be installed, a skip would hide a broken set-up."""
+    if report.skipped and os.environ.get("A2D2_TEST_STRICT") and "GPU" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"must not skip: {report.longrepr}"
+    return report

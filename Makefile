@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TEST_EXTRAS := viz,baselines,ros,mapping,cluster,dev
+
+.PHONY: demo test lint docs benchmarks
+
+demo: $(VENV)/.core
+	$(BIN)/a2d2 demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.test
+	$(BIN)/mkdocs build --strict
+
+benchmarks: $(VENV)/.test
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.core: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.core
+	$(BIN)/pip install -e '.[$(TEST_EXTRAS)]'
+	$(BIN)/pip install -e '.[pydensecrf,readers]' || echo "These need a C++ compiler: their tests will skip."
+	touch $@

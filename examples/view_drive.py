@@ -1,0 +1,19 @@
+"""Look at a drive: python view_drive.py SRC OUT"""
+
+import sys
+from pathlib import Path
+
+import tasnir_a2d2 as ta
+
+source, out = sys.argv[1], Path(sys.argv[2])
+dataset = ta.open(source)
+drive = dataset.drive(dataset.drives[0])
+
+middle = (drive.start_us + drive.end_us) // 2
+print("cameras:", *drive.surround(middle))
+print("sweep:", drive.sweep(middle))
+print("speed:", drive.bus["vehicle_speed"].at(middle), "m/s")
+
+first_seconds = drive.dataset.select(end=5)
+for name in "surround.png", "surround.mp4", "recording.rrd":  # the last two need the viz extra
+    print(ta.visualize(first_seconds, out / name))
