@@ -52,7 +52,7 @@ class Cityscapes(SplitJob):
         train_ids = _CLASSES.lookup_from(sample.taxonomy)[runs.values(label)]
         label_ids = _LABEL_IDS[train_ids]
         objects = np.zeros_like(label_ids) if instances is None else runs.values(instances)
-        images = {
+        images: dict[str, Array] = {
             "labelIds": label_ids,
             "labelTrainIds": train_ids,
             "instanceIds": _instance_ids(label_ids, objects),

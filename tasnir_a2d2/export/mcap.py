@@ -10,12 +10,12 @@ import numpy as np
 
 from devkit.dataset import Dataset
 from devkit.drive.drive import SWEEP_US
-from devkit.errors import MissingError, RequestError
+from devkit.errors import DataError, MissingError, RequestError
+from devkit.sample import Sample
 from devkit.source import NO_TIME
 from tasnir_a2d2.export.driving import ESTIMATED_POSES, DriveJob, times_of
 from tasnir_a2d2.export.ros import bag
 from tasnir_a2d2.export.ros.stretch import Stretch
-from tasnir_a2d2.export.shared import in_key_order
 from tasnir_a2d2.jobs import Frame, Output, attempt
 
 
@@ -45,23 +45,27 @@ class Bag(DriveJob):
         )
 
     def prepare(self, dataset: Dataset) -> Dataset:
-        """By scene, and then by time."""
+        """By scene, and then by time. Frames whose time is damaged come last, to be reported."""
         rows = np.union1d(*(dataset.select(has=name).rows for name in ("image", "lidar")))
-        frames = in_key_order(super().prepare(replace(dataset, rows=rows)))
-        if not (frames := frames[times_of(frames) != NO_TIME]):
+        frames = super().prepare(replace(dataset, rows=rows))
+        has_time = times_of(frames) != NO_TIME
+        if not has_time.any():
             raise MissingError("No frame has an image or lidar, and a time (its camera JSON).")
         _ = frames.rig
-        scenes = [frames.select(scene=name) for name in frames.scenes]
+        timed, untimed = (replace(frames, rows=rows[mask]) for mask in (has_time, ~has_time))
+        scenes = [timed.select(scene=name) for name in timed.scenes]
         ordered = [scene.rows[np.argsort(times_of(scene), kind="stable")] for scene in scenes]
-        return replace(frames, rows=np.concatenate(ordered))
+        damaged = np.array([sample.row for sample in untimed if _damage(sample)], np.int64)
+        return replace(frames, rows=np.concatenate([*ordered, damaged]))
 
     def write_span(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+        timed = _without_damaged(dataset)
         frames, number = [], span.start // self.frames_per_file
-        for scene, group in groupby(range(span.start, span.stop), lambda i: dataset[i].scene):
-            places = list(group)
+        for scene, group in groupby(enumerate(timed[span], span.start), lambda p: p[1].scene):
+            places = [place for place, _ in group]
             name = f"{scene}/{scene}_{number:05}.mcap"
-            frames += self._write_file(dataset, places[0], places[-1] + 1, name, output)
-        return frames
+            frames += self._write_file(timed, places[0], places[-1] + 1, name, output)
+        return frames + [Frame(s.key, failed=_damage(s)) for s in dataset[span][len(frames) :]]
 
     def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
         bags: dict[str, dict[str, bag.Contents]] = {}
@@ -92,6 +96,21 @@ class Bag(DriveJob):
         else:
             output.discard(keep=staged)
         return frames
+
+
+def _damage(sample: Sample) -> str | None:
+    try:
+        _ = sample.timestamp_us
+    except DataError as error:
+        return str(error)
+    return None
+
+
+def _without_damaged(dataset: Dataset) -> Dataset:
+    count = len(dataset)
+    while count and _damage(dataset[count - 1]):
+        count -= 1
+    return dataset[:count]
 
 
 def _write(stretch: Stretch, name: str, output: Output) -> bag.Contents:

@@ -46,10 +46,10 @@ class SplitJob(Job):
 
 def file_digest(path: str | Path | None) -> str | None:
     """For settings, so that a run is not resumed with an edited file."""
-    if path is None or not (path := Path(path).expanduser()).is_file():
+    if path is None or not (file := Path(path).expanduser()).is_file():
         return None  # whatever reads the file says what is wrong
     with reading(path):
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def in_key_order(dataset: Dataset) -> Dataset:

@@ -43,7 +43,7 @@ def _connect(address: str) -> Any:
     if not address.strip():  # such as an unset shell variable
         raise RequestError("The scheduler's address is empty. It looks like tcp://HOST:8786.")
     try:
-        return Client(address.strip(), set_as_default=False)
+        return Client(address.strip(), set_as_default=False)  # type: ignore[no-untyped-call]
     except ValueError as error:
         raise RequestError(f"{address!r} is no address like tcp://HOST:8786: {error}") from error
     except OSError as error:

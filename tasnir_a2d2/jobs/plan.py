@@ -1,6 +1,7 @@
 """A job over a dataset, cut into numbered tasks."""
 
 import hashlib
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +48,12 @@ class Plan:
         return sum(span.stop - span.start for span in map(self.span, numbers))
 
     def stamp(self, number: int) -> str:
+        """It changes with the frames' files, and when a drive, whose lidar they share, grows."""
+        samples, source = self.dataset[self.span(number)], self.dataset.source
         with suppress(DataError):  # a file that is gone fails its frame
-            return digest([s.source.stamp(s.row) for s in self.dataset[self.span(number)]])
+            parts = (source.catalog.modalities[source.catalog.rows_of(d)] for d in samples.drives)
+            extents = [zlib.crc32(part.tobytes()) for part in parts]
+            return digest([extents, *map(source.stamp, samples.rows.tolist())])
         return ""
 
     def settings(self) -> dict[str, Any]:

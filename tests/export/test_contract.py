@@ -18,7 +18,7 @@ from tests.export.outputs import contents, manifest
 pytest.importorskip("psutil")
 pytest.importorskip("rosbags")
 
-from tests.export.small_tasks import JOBS  # noqa: E402
+from tests.export.small_tasks import JOBS
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -135,3 +135,20 @@ def test_a_pack_gives_what_its_source_does(job, labelled, expected, tmp_path):
     holds_images = (".png", ".mcap", ".h5")  # a pack has the pixels, but not the files
     different = [name for name in files if files[name] != expected[name]]
     assert all(name.endswith(holds_images) for name in different), different
+
+
+@pytest.mark.parametrize("to", ["semantic-kitti", "mcap"])
+def test_a_drives_sweeps_depend_on_its_files_alone(to, drive_folder, tmp_path):
+    """Not on which run makes them, nor on what was there when an earlier run did."""
+    folder = shutil.copytree(drive_folder, tmp_path / "drive")
+
+    def export(name, **options):
+        dataset = ta.open(folder).select(camera="front_center")
+        return contents(run(JOBS[to], dataset, tmp_path / name, limit=4, **options).out)
+
+    expected = export("whole")
+    (later := next(folder.rglob("lidar/cam_front_left"))).rename(tmp_path / "not yet")
+    assert without_manifest(export("grown")) != without_manifest(expected)
+    (tmp_path / "not yet").rename(later)
+    export("grown", shard="1/2")
+    assert export("grown", shard="0/2") == expected

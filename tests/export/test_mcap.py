@@ -165,3 +165,12 @@ def test_a_damaged_lidar_file_is_named_and_fails_the_run(drive_folder, tmp_path)
     with pytest.raises(ta.FramesFailedError, match=damaged.name) as caught:
         ta.convert(ta.open(folder).select(camera="front_center"), tmp_path / "out", to="mcap")
     assert len(files_of(tmp_path / "out")) == caught.value.report.written > 20
+
+
+def test_a_damaged_time_fails_its_frame_and_no_other(labelled_folder, tmp_path):
+    folder = shutil.copytree(labelled_folder, tmp_path / "data")
+    next(folder.rglob("*_camera_frontleft_*.json")).write_text("{")
+    with pytest.raises(ta.FramesFailedError) as caught:
+        ta.convert(ta.open(folder), tmp_path / "out", to="mcap", frames_per_file=4)
+    report = caught.value.report
+    assert (list(report.failed), report.written) == (["20181107_133258/front_left/400"], 5)

@@ -19,7 +19,8 @@ def test_pykitti_projects_scans_onto_their_labels(source, request, tmp_path):
     dataset = request.getfixturevalue(source).relabeled("a2d2-18")
     ta.convert(dataset, tmp_path, to="semantic-kitti")
     config = yaml.safe_load((tmp_path / "semantic-kitti.yaml").read_text())
-    assert len(scans := files_of(tmp_path, ".label")) == len(dataset.select(has="lidar"))
+    scans = files_of(tmp_path, ".label")
+    assert len(scans) == len(dataset.select(has="lidar"))
     for key, path in scans.items():
         sample, theirs = dataset.undistorted()[key], pykitti.odometry(tmp_path, path.parts[-3])
         pixels = moved(theirs.calib.T_cam2_velo, theirs.get_velo(0)) @ theirs.calib.K_cam2.T

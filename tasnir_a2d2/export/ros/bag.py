@@ -18,7 +18,11 @@ with needs_extra("ros"):
 _METADATA_VERSION = 5  # Humble's, which later releases read too
 _NO_LIMIT = {"sec": 0, "nsec": 0}
 _TRANSIENT_LOCAL = {
-    **{"history": 1, "depth": 1, "reliability": 1, "durability": 1, "liveliness": 1},
+    "history": 1,  # keep the last
+    "depth": 1,
+    "reliability": 1,  # reliable
+    "durability": 1,  # transient-local
+    "liveliness": 1,  # automatic
     **dict.fromkeys(("deadline", "lifespan", "liveliness_lease_duration"), _NO_LIMIT),
     "avoid_ros_namespace_conventions": False,
 }

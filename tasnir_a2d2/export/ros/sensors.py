@@ -42,7 +42,7 @@ def points(cloud: PointCloud, time_us: int, rig: Rig) -> Message:
     lidars = np.array([numbers.get(name, _UNKNOWN_LIDAR) for name in cloud.sensor_names], np.uint8)
     offsets = (cloud.timestamp_us - time_us) / 1e6
     columns = *cloud.xyz.T, cloud.reflectance, offsets, lidars[cloud.sensor_id]
-    table, fields = np.zeros(len(cloud), _POINT), []
+    table, fields = np.zeros(len(cloud), _POINT), list[Any]()
     for name, column in zip((*_FLOATS, "lidar"), columns, strict=True):
         table[name] = column
         datatype = _DATATYPES[_POINT[name].kind]
