@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from baselines.models import build_network as build_network
     from baselines.recipes import Recipe as Recipe
     from baselines.recipes import load_recipe as load_recipe
+    from baselines.stages.fitted import Stages as Stages
+    from baselines.stages.storing import load_stages as load_stages
 
 _NAMES = {
     "baselines.card": ["Card"],
@@ -34,6 +36,8 @@ _NAMES = {
     "baselines.metrics": ["Scores", "confusion"],
     "baselines.models": ["build_network"],
     "baselines.recipes": ["Recipe", "load_recipe"],
+    "baselines.stages.fitted": ["Stages"],
+    "baselines.stages.storing": ["load_stages"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

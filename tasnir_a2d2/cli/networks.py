@@ -1,5 +1,7 @@
 """Options of the commands that run a network."""
 
+from pathlib import Path
+
 import click
 
 from tasnir_a2d2.cli.options import Command
@@ -18,6 +20,15 @@ _trust_option = click.option(
 def loading_options(command: Command) -> Command:
     """Those of `load_run`."""
     return device_option(precision_option(_trust_option(command)))
+
+
+def stages_options(command: Command) -> Command:
+    """What follows the network."""
+    row = click.option("--stages", metavar="ROW", help="Apply a benchmark's row, such as best.")
+    folder = click.option(
+        "--stages-from", type=Path, metavar="DIR", help="A benchmark's folder. [default: the run]"
+    )
+    return row(folder(command))
 
 
 def typed_split() -> str | None:

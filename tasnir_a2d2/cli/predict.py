@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.networks import loading_options
+from tasnir_a2d2.cli.networks import loading_options, stages_options
 from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 @click.option("--blur", multiple=True, metavar="CLASS", help="Blur this class. Repeatable.")
 @click.option("--overlays/--no-overlays", default=True, help="Draw the masks on the images.")
 @run_options
+@stages_options
 @loading_options
 @dataset_options
 def command(

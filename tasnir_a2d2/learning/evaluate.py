@@ -16,6 +16,7 @@ from devkit.sample import Sample
 from devkit.taxonomy import IGNORE, Taxonomy
 from tasnir_a2d2 import baselines
 from tasnir_a2d2.learning.masks import MaskFolder
+from tasnir_a2d2.learning.staging import staged_run
 from tasnir_a2d2.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ def evaluate(
     predictions: str | Path | None = None,
     split: str | None = None,
     score_classes: ScoreClasses = None,
+    stages: str | None = None,
+    stages_from: str | Path | None = None,
     limit: int | None = None,
     allow_other_classes: bool = False,
     allow_training_frames: bool = False,
@@ -68,28 +71,34 @@ def evaluate(
         predictions: Instead, a folder of id masks, one PNG for each frame.
         split: By default `test`, unless `dataset` is one split already. `all` takes every frame.
         score_classes: Those to average: names, or `tas-nir-9`. All others still count as errors.
+        stages: A row that `benchmark` fitted, such as `best`, to apply after the network.
+        stages_from: A benchmark's folder, for its stages instead of those saved with the run.
         allow_other_classes: Score a network with other classes than the data's, by their names.
-        allow_training_frames: Score frames that the network was trained on.
+        allow_training_frames: Score frames that the network or its stages were fitted on.
     """
     split, chosen = choose_split(dataset, split, "test")
     if checkpoint is not None and predictions is None:
         run = baselines.load_run(checkpoint, **loading)
         usable = having(chosen, ("label", *run.card.needs), split)
         frames = run.card.matched(usable[:limit], allow_other_classes=allow_other_classes)
+        staged = staged_run(run, frames, stages, stages_from)
         if not allow_training_frames:
             run.card.require_unseen(frames)
-        labeller, scored = _by_name(run.labels, run.taxonomy, frames.taxonomy), run.file
-    elif predictions is not None and checkpoint is None:
+            if staged:
+                staged.require_unseen(frames)
+        labeller = _by_name((staged or run).labels, run.taxonomy, frames.taxonomy)
+        scored = f"{run.file} with the stages {staged.row}" if staged else str(run.file)
+    elif predictions is not None and not (checkpoint or stages or stages_from):
         usable = having(chosen, ("label",), split)
         masks = MaskFolder(predictions, frames := usable[:limit])
-        labeller, scored = masks.labels, masks.root
+        labeller, scored = masks.labels, str(masks.root)
     else:
-        raise RequestError("Give either --checkpoint or --predictions.")
+        raise RequestError("Give either --checkpoint or --predictions; --stages needs the first.")
     names = scored_classes(frames.taxonomy, score_classes)
     with progress_bar("evaluate", len(frames)) as advance:
         matrix = confusion_over(frames, labeller, advance)
     counts = {"frames": len(frames), "skipped": len(chosen) - len(usable)}
-    return Evaluation(matrix, frames.taxonomy, names, split=split, scored=str(scored), **counts)
+    return Evaluation(matrix, frames.taxonomy, names, split=split, scored=scored, **counts)
 
 
 def _by_name(labeller: Labeller, source: Taxonomy, target: Taxonomy) -> Labeller:

@@ -17,10 +17,12 @@ from tasnir_a2d2 import baselines, jobs
 from tasnir_a2d2.draw.overlays import with_label
 from tasnir_a2d2.jobs import Frame, Job, Output, Report, RunOptions
 from tasnir_a2d2.learning.masks import CLASSES_FILE, MASKS_FOLDER
+from tasnir_a2d2.learning.staging import staged_run
 
 if TYPE_CHECKING:
     from baselines.inference.loading import Run, RunLike
     from baselines.recipes.fields import Precision
+    from baselines.stages.staged_run import StagedRun
 
 _BLUR_MARGIN = 4
 _FINEST_BLUR = 8
@@ -33,6 +35,8 @@ def predict(
     checkpoint: "RunLike",
     blur: str | Sequence[str] = (),
     overlays: bool = True,
+    stages: str | None = None,
+    stages_from: str | Path | None = None,
     device: str | None = None,
     precision: "Precision" = "auto",
     trust_model: bool = False,
@@ -43,6 +47,8 @@ def predict(
     Args:
         checkpoint: A run's folder or model file. See `baselines.load_run` for how it is loaded.
         blur: The classes to make unrecognisable, in the overlays too.
+        stages: A row that `benchmark` fitted, such as `best`, to apply after the network.
+        stages_from: A benchmark's folder, for its stages instead of those saved with the run.
         options: As in `convert`, but with one worker by default, which uses every core.
     """
     run = baselines.load_run(
@@ -51,7 +57,8 @@ def predict(
     blurred = tuple(sorted({*map(run.taxonomy.index, [blur] if isinstance(blur, str) else blur)}))
     if not options.get("scheduler"):
         options.setdefault("workers", 1)
-    return jobs.run(Prediction(run, blurred, overlays), dataset, out, **options)
+    job = Prediction(run, staged_run(run, dataset, stages, stages_from), blurred, overlays)
+    return jobs.run(job, dataset, out, **options)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class Prediction(Job):
     format = "predict"
 
     run: "Run"
+    staged: "StagedRun | None"
     blurred_ids: tuple[int, ...]
     overlays: bool
 
@@ -69,10 +77,11 @@ class Prediction(Job):
     def settings(self) -> dict[str, Any]:
         blur = [self.run.taxonomy.names[index] for index in self.blurred_ids]
         network = {"checkpoint": self.run.digest, "precision": str(self.run.dtype)}
-        return {**network, "blur": blur, "overlays": self.overlays}
+        stages = self.staged and {"row": self.staged.row, "digest": self.staged.digest}
+        return {**network, "stages": stages, "blur": blur, "overlays": self.overlays}
 
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
-        labels = self.run.labels(sample)
+        labels = (self.staged or self.run).labels(sample)
         output.write(f"{MASKS_FOLDER}/{sample.key}.png", encode_png(labels))
         if not (self.blurred_ids or self.overlays):
             return

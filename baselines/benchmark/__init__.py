@@ -1,0 +1,1 @@
+"""Fit the stages on validation frames, choose among them, and score them on test frames."""

@@ -1,0 +1,1 @@
+"""The stages of the TAS-NIR method, which follow any network: temperature, fusion and CRF."""

@@ -1,0 +1,104 @@
+"""What a benchmark returns and prints."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from baselines.benchmark.results import Results, Row
+from baselines.stages.calibration import Reliability
+from baselines.stages.pipeline import BEST, NETWORK
+
+RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
+_MOST_CLASS_COLUMNS = 12
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    out: Path
+    results: tuple[Results, ...]
+    """One for each checkpoint."""
+
+    @property
+    def rows(self) -> dict[str, Row]:
+        """Of the first checkpoint, by name."""
+        return {row.name: row for row in self.results[0].rows}
+
+    @property
+    def comparison(self) -> list[dict[str, Any]]:
+        """A line for each checkpoint, like Table 5 of the A2D2 paper."""
+        return [
+            {
+                "checkpoint": results.checkpoint.file,
+                "model": results.checkpoint.model,
+                "training": results.checkpoint.training,
+                "classes": len(results.settings.score_classes),
+                "miou": results.row(NETWORK).miou,
+                "best_miou": results.row(BEST).miou,
+            }
+            for results in self.results
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        first, *others = msgspec.to_builtins(self.results)
+        return {**first, "comparison": self.comparison, "other_checkpoints": others}
+
+    def __str__(self) -> str:
+        parts = [part for results in self.results for part in _described(results)]
+        if len(lines := self.comparison) > 1:
+            header = "checkpoint", "model", "training", "classes", "mIoU", "best"
+            parts.append(_table([header, *(list(line.values()) for line in lines)], texts=3))
+        return "\n\n".join([*parts, f"Report: {self.out / REPORT_FILE}"])
+
+
+def _described(results: Results) -> list[str]:
+    frames = results.frames
+    title = (
+        f"{results.checkpoint.file}\nIoU in percent on {frames.test:,} frames of {results.split}, "
+        f"fitted on {frames.validation:,} of {results.fit_split}"
+    ) + (f" ({frames.skipped:,} skipped)" if frames.skipped else "")
+    choice = f"best is {results.best}, chosen on {results.fit_split}."
+    return [title, _rows(results), choice + _losses(results.row(BEST)), _calibration(results)]
+
+
+def _rows(results: Results) -> str:
+    names = results.settings.score_classes
+    names = names if len(names) <= _MOST_CLASS_COLUMNS else ()
+    lines = [
+        [row.name, row.validation_miou, row.miou, f"{row.gain:+.2f}", *map(row.iou.get, names)]
+        for row in results.rows
+    ]
+    return _table([["row", "validation", "mIoU", "gain", *names], *lines])
+
+
+def _losses(row: Row) -> str:
+    lost = sorted((gain, name) for name, gain in row.class_gain.items() if gain and gain <= -0.01)
+    listed = ", ".join(f"{name} {gain:+.2f}" for gain, name in lost)
+    return f" Classes that lose by it: {listed or 'none'}."
+
+
+def _calibration(results: Results) -> str:
+    def errors(of: Reliability | None) -> list[object]:
+        return [of.ece, of.mce, f"{of.nll:.3f}"] if of else [None] * 3
+
+    header = ["temperature", "ECE", "MCE", "NLL", "boundary ECE", "MCE", "NLL"]
+    lines = [
+        [c.temperature, *errors(c.everywhere), *errors(c.boundaries)] for c in results.calibration
+    ]
+    return _table([header, *lines])
+
+
+def _table(lines: Sequence[Sequence[object]], texts: int = 1) -> str:
+    """The first `texts` columns align left, the rest right."""
+    columns = [list(map(_cell, column)) for column in zip(*lines, strict=True)]
+    aligned = [
+        [(cell.ljust if place < texts else cell.rjust)(max(map(len, column))) for cell in column]
+        for place, column in enumerate(columns)
+    ]
+    return "\n".join(map("  ".join, zip(*aligned, strict=True)))
+
+
+def _cell(value: object) -> str:
+    return f"{value:.2f}" if isinstance(value, float) else "-" if value is None else str(value)
