@@ -24,9 +24,15 @@ _CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-9)
 def find_corners(picture: Array, board: Board) -> Floats | None:
     """(N, 2) pixels, row by row, if the whole board is in the picture."""
     grey = cv2.cvtColor(as_rgb(as_8_bits(picture)), cv2.COLOR_RGB2GRAY)
-    flags = cv2.CALIB_CB_ACCURACY | cv2.CALIB_CB_EXHAUSTIVE
-    found, corners = cv2.findChessboardCornersSB(grey, board, flags=flags)
-    return np.array(corners, np.float64).reshape(-1, 2) if found else None
+    found, corners = cv2.findChessboardCornersSB(grey, board, flags=cv2.CALIB_CB_EXHAUSTIVE)
+    if not found:
+        return None
+    # The detector's own corners are biased on small squares, by enough for 2% of focal length.
+    grid = corners.reshape(board[1], board[0], 2)
+    side = min(np.linalg.norm(np.diff(grid, axis=axis), axis=2).min() for axis in (0, 1))
+    reach = int(np.clip(0.4 * side, 2, 15))
+    corners = cv2.cornerSubPix(grey, corners, (reach, reach), (-1, -1), _CONVERGED)
+    return np.array(corners, np.float64).reshape(-1, 2)
 
 
 def fit_camera(
@@ -38,15 +44,11 @@ def fit_camera(
             f"Too few views: {len(views)} show a whole board of {board[0]}x{board[1]} inner "
             f"corners (those where four squares meet), and {_LEAST_VIEWS} are needed."
         )
-    blank = Camera(
-        name, model, *size, np.eye(3), np.zeros(4 if model == "fisheye" else 5), np.eye(3)
-    )
-    (camera, error), (rich, rich_error) = (
-        _fit(blank, board, views, all_) for all_ in (False, True)
-    )
+    blank = Camera(name, model, *size, np.eye(3), np.zeros(5), np.eye(3))
+    plain, rich = _fit(blank, board, views, False), _fit(blank, board, views, True)
     # High orders swing wildly outside the views, so they have to earn their place.
-    if all_terms := rich_error < 0.9 * error:
-        camera, error = rich, rich_error
+    all_terms = rich[1] < 0.9 * plain[1]
+    camera, error = rich if all_terms else plain
     _require_variety(camera, board, views)
     if error > max(1, _WORST_SHARE * max(size)):
         raise UndeterminedError(
@@ -74,10 +76,14 @@ def _squares(board: Board) -> Floats:
     return np.mgrid[:1, : board[1], : board[0]][::-1].reshape(3, -1).T.astype(np.float64, order="C")
 
 
-def _fit(blank: Camera, board: Board, views: Sequence[Floats], all_: bool) -> tuple[Camera, float]:
+def _fit(
+    blank: Camera, board: Board, views: Sequence[Floats], all_terms: bool
+) -> tuple[Camera, float]:
     solve = _fisheye if blank.model == "fisheye" else _telecam
     try:
-        error, matrix, distortion = solve([_squares(board)] * len(views), views, blank.size, all_)
+        error, matrix, distortion = solve(
+            [_squares(board)] * len(views), views, blank.size, all_terms
+        )
     except cv2.error:
         raise _too_similar("OpenCV finds no solution") from None
     distortion = np.ravel(distortion)
@@ -122,21 +128,19 @@ def _require_variety(camera: Camera, board: Board, views: Sequence[Floats]) -> N
     placed = np.array([_placed(camera, board, corners) for corners in views])
     normals = np.cross(placed[:, 1] - placed[:, 0], placed[:, board[0]] - placed[:, 0])
     normals = normals[np.isfinite(normals[:, 0])]
-    if (
-        len(normals) < 3
-        or np.linalg.eigvalsh(normals.T @ normals / len(normals))[0] < _LEAST_TILT**2
-    ):
+    scatter = normals.T @ normals / len(views)
+    if np.linalg.eigvalsh(scatter)[0] < _LEAST_TILT**2:
         raise _too_similar("the board is not tilted both ways")
 
 
-def _require_steady(camera: Camera, board: Board, views: Sequence[Floats], all_: bool) -> None:
+def _require_steady(camera: Camera, board: Board, views: Sequence[Floats], all_terms: bool) -> None:
     """By the jackknife: fits that each leave some of the views out."""
     parts = ([v for n, v in enumerate(views) if n % _FOLDS != fold] for fold in range(_FOLDS))
-    focals = np.array([_fit(camera, board, part, all_)[0].matrix.diagonal()[:2] for part in parts])
-    if (
-        not (doubt := (focals.std(axis=0) / focals.mean(axis=0)).max() * (_FOLDS - 1) ** 0.5)
-        < _WORST_FOCAL
-    ):
+    focals = np.array(
+        [_fit(camera, board, part, all_terms)[0].matrix.diagonal()[:2] for part in parts]
+    )
+    doubt = (focals.std(axis=0) / focals.mean(axis=0)).max() * (_FOLDS - 1) ** 0.5
+    if not doubt < _WORST_FOCAL:
         raise _too_similar(f"they leave the focal length uncertain by {doubt:.1%}")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from devkit.arrays import Array, Floats
+from devkit.arrays import Array, Bools, Floats
 from devkit.geometry.camera import Camera
 
 _CELL, _WIDEST_HOLE_CELLS = np.radians(0.15), 7
@@ -36,7 +36,16 @@ def silhouette(camera: Camera, xyz: Floats) -> Silhouette:
     on_rim = cv2.erode(dense, _disc(3))[rows, columns] < _BEHIND * nearness
     kept = np.flatnonzero(front & on_rim & (xyz[:, 0] > _NEAREST) & (xyz[:, 0] < _FARTHEST))
     normals, clarity = _outwards(dense, rows[kept], columns[kept])
-    return Silhouette(xyz[kept[clarity > 0.7]], normals[clarity > 0.7])
+    clear = (clarity > 0.7) & _open_beyond(dense, rows[kept], columns[kept], normals)
+    return Silhouette(xyz[kept[clear]], normals[clear])
+
+
+def _open_beyond(dense: Array, rows: Array, columns: Array, normals: Floats) -> Bools:
+    """A gap between lidar rings is no edge: there the same surface soon goes on."""
+    nearest = cv2.dilate(dense, _disc(_WIDEST_HOLE_CELLS))
+    cells = np.column_stack([columns, rows]) + np.array([6, 12, 18])[:, None, None] * normals
+    right, down = cells.round().clip(0, np.array(dense.shape[::-1]) - 1).astype(np.intp).T
+    return np.asarray(nearest[down, right].max(axis=1) < _BEHIND * dense[rows, columns])
 
 
 def _outwards(dense: Array, rows: Array, columns: Array) -> tuple[Floats, Floats]:

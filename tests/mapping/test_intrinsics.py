@@ -1,0 +1,84 @@
+import json
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+
+import tasnir_a2d2 as ta
+from devkit.mapping.checkerboards import fit_camera
+from tasnir_a2d2.synthetic.rig import nominal_rig
+from tests.mapping.scenes import BOARD, write_boards
+
+
+@pytest.fixture(scope="module", params=["front_center", "side_left"])
+def boards(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("boards")
+    return request.param, folder, write_boards(folder, request.param, seed=1, count=10)
+
+
+def test_a_wrong_lens_is_corrected(boards, tmp_path, a2d2):
+    name, folder, true = boards
+    content = nominal_rig(0.375).as_json()
+    for key in "CamMatrixOriginal", "CamMatrix":
+        content["cameras"][name][key][0][0] *= 1.04
+    content["cameras"][name]["Distortion"][0][0] = 0.05
+    (base := tmp_path / "base.json").write_text(json.dumps(content))
+    options = "--board", "9x6", "--camera", name, "--calibration", base
+    a2d2("calibrate", "intrinsics", folder, "-o", tmp_path / "out", *options)
+
+    written = json.loads((tmp_path / "out/cams_lidars.json").read_text())
+    lens = written["cameras"][name]
+    for key, matrix in (
+        ("CamMatrixOriginal", true.raw_matrix),
+        ("CamMatrix", true.undistorted_matrix),
+    ):
+        assert np.diagonal(lens[key]) == pytest.approx(matrix.diagonal(), rel=0.005)
+    assert lens["Distortion"][0][0] == pytest.approx(true.distortion[0], abs=0.015)
+    assert np.shape(lens["Distortion"]) == (1, len(true.distortion))
+    assert written["original"]["cameras"] == content["cameras"]
+    assert written["cameras"]["rear_center"] == content["cameras"]["rear_center"]
+    figures = json.loads((tmp_path / "out/report.json").read_text())["sensors"][f"camera/{name}"]
+    assert figures["after_px"] < 0.15 < figures["before_px"]
+
+
+def test_copies_of_one_view_are_refused(boards, tmp_path):
+    _, folder, true = boards
+    copies = [shutil.copy(folder / "00.png", tmp_path / f"{n}.png") for n in range(6)]
+    with pytest.raises(ta.UndeterminedError, match="too similar"):
+        ta.calibrate_intrinsics(copies, tmp_path / "o", board=BOARD, lens=true.lens)
+    assert not (tmp_path / "o").exists()
+
+
+def test_parallel_views_are_refused(tmp_path):
+    """They cover the picture, but cannot tell a near board from a long lens."""
+    grid, rng = np.mgrid[:6, :9][::-1].reshape(2, -1).T, np.random.default_rng(0)
+    corners = [(u, v) for u in (20, 200, 380) for v in (20, 120, 240)]
+    views = [grid * 28 + corner + rng.normal(0, 0.05, grid.shape) for corner in corners]
+    with pytest.raises(ta.UndeterminedError, match="too similar"):
+        fit_camera("own", "telecam", (640, 400), BOARD, views)
+
+
+def test_own_camera_and_bad_input(tmp_path):
+    true = write_boards(folder := tmp_path / "boards", "side_right", seed=2, count=8)
+    cv2.imwrite(str(folder / "blank.png"), np.zeros(true.size[::-1], np.uint8))
+
+    def run(pictures=folder, **options):
+        options = {"board": BOARD, "lens": "Fisheye", "camera": "own"} | options
+        return ta.calibrate_intrinsics(pictures, tmp_path / "out", **options)
+
+    with pytest.raises(ta.UndeterminedError, match="Too few views: 1"):
+        run(folder / "00.png")
+    with pytest.raises(ta.RequestError, match="telecam or fisheye"):
+        run(lens=None)
+    with pytest.raises(ta.RequestError, match="inner corners"):
+        run(board=(1, 6))
+    with pytest.raises(ta.DataError, match="nowhere"):
+        run(tmp_path / "nowhere")
+    cv2.imwrite(str(tmp_path / "small.png"), np.zeros((9, 9), np.uint8))
+    with pytest.raises(ta.DataError, match=r"small\.png: has a size of 9x9"):
+        run([folder / "00.png", tmp_path / "small.png"])
+    shutil.copy(folder / "00.png", folder / "._00.png")
+    result = run()
+    assert result.rig.cameras["own"].matrix == pytest.approx(true.raw_matrix, rel=0.005)
+    assert "blank.png" in str(result)
