@@ -73,9 +73,10 @@ class CheckReport:
         with reading(file, "a report of `a2d2 check --json`"):
             require_within(file, file.stat().st_size, MAX_FILE_BYTES, "bytes")
             content = parse_json(file.read_bytes(), dict[str, Any])
-            if (version := content.get("version", _VERSION)) != _VERSION:
+            version = msgspec.convert(content.get("version", _VERSION), int, strict=False)
+            if version != _VERSION:
                 raise DataError(file, f"is a report of version {version}. Upgrade tasnir-a2d2")
-            return msgspec.convert(content, cls)
+            return msgspec.convert(content, cls, strict=False)
 
 
 def warn_of_frames(source: Source, rows: Ints, kind: str, what: str) -> Iterator[Finding]:

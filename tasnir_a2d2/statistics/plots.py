@@ -67,9 +67,11 @@ def _bars(axes: Any, title: str, counts: Mapping[str, int]) -> None:
     names = sorted(filter(counts.__getitem__, counts), key=counts.__getitem__, reverse=True)
     absent = len(counts) - len(names)
     axes.set_title(f"{title} by class" + f" ({absent} more do not occur)" * bool(absent))
-    if names:
-        axes.bar(range(len(names)), [counts[name] for name in names], log=True)
-        axes.set_ylim(bottom=10 ** np.floor(np.log10(counts[names[-1]] / 2)))
+    heights = [counts[name] for name in names]
+    axes.bar(range(len(names)), heights)
+    axes.locator_params(axis="y", integer=True)
+    if heights and heights[0] > 20 * heights[-1]:
+        axes.set(yscale="log", ylim=(10 ** np.floor(np.log10(heights[-1] / 2)), 2 * heights[0]))
     axes.set_xticks(range(len(names)), map(_plain, names), rotation=40, ha="right")
     axes.set_axisbelow(True)
     axes.grid(axis="y", alpha=0.3)

@@ -130,9 +130,10 @@ def test_dropped_frames_are_a_gap_but_unselected_ones_are_not(drive):
     assert summary(drive, "clock", camera="front_center") == [(f"{FRONT}/73", "clock", "warning")]
 
 
-def test_time_that_runs_backwards(drive):
+@pytest.mark.parametrize("jump", [-50_000, -9_000_000, 9_000_000])
+def test_time_out_of_order(drive, jump):
     path = file_of(drive, "camera", ".json", f"{FRONT}/75")
-    edit_json(path, lambda info: info.update(cam_tstamp=info["cam_tstamp"] - 50_000))
+    edit_json(path, lambda info: info.update(cam_tstamp=info["cam_tstamp"] + jump))
     assert ta.check(ta.open(drive).select(camera="front_center")).error_keys == [f"{FRONT}/75"]
 
 
