@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from tasnir_a2d2.fetching import download as download
     from tasnir_a2d2.jobs import FramesFailedError as FramesFailedError
     from tasnir_a2d2.jobs import Report as Report
+    from tasnir_a2d2.learning.benchmark import benchmark as benchmark
     from tasnir_a2d2.learning.evaluate import evaluate as evaluate
     from tasnir_a2d2.learning.predict import predict as predict
     from tasnir_a2d2.learning.train import train as train
@@ -84,6 +85,7 @@ _NAMES = {
     "tasnir_a2d2.export.projections": ["project"],
     "tasnir_a2d2.fetching": ["download"],
     "tasnir_a2d2.jobs": ["FramesFailedError", "Report"],
+    "tasnir_a2d2.learning.benchmark": ["benchmark"],
     "tasnir_a2d2.learning.evaluate": ["evaluate"],
     "tasnir_a2d2.learning.predict": ["predict"],
     "tasnir_a2d2.learning.train": ["train"],

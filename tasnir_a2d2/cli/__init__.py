@@ -20,6 +20,7 @@ COMMANDS = {
     "train": "Train a segmentation network by a recipe.",
     "evaluate": "Score a network, or another tool's masks: IoU for each class, and mIoU.",
     "predict": "Write a network's masks and overlays, or blur what it finds.",
+    "benchmark": "Fit calibration, NIR fusion and the CRF, and score each combination.",
     "download": "Fetch a chosen part of A2D2.",
 }
 
