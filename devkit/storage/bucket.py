@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import islice
+from multiprocessing.pool import ThreadPool
 from typing import BinaryIO, NamedTuple, Self
 
 from devkit import progress
@@ -61,18 +61,15 @@ class Bucket(Store):
     def listings(self) -> Iterator[Listing]:
         """Level by level, so that unwanted folders cost nothing and the others load in parallel."""
         level = [""]
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
+        with ThreadPool(_THREADS) as pool:  # unlike an executor's, its threads hold up no exit
             while level:
                 below: list[str] = []
                 with progress.bar("Listing folders", len(level), shown=len(level) > 32) as advance:
-                    for listing in pool.map(self._listing, level):
+                    for listing in pool.imap(self._listing, level):
                         below += (f"{listing.folder}{child}/" for child in listing.children)
                         advance(1)
                         yield listing
                 level = [folder for folder in below if self._most(folder) != 0]
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def walk(self) -> Iterator[tuple[str, list[str]]]:
         return ((each.folder, [entry.name for entry in each.entries]) for each in self.listings())

@@ -89,7 +89,9 @@ class Client:
             cause = f"{self.endpoint} does not answer ({getattr(error, 'reason', error)})"
             raise UnreachableError(self.url(key), f"{cause}. Check the connection") from error
         if response.status not in (200, 206):
-            raise DataError(self.url(key), _refusal(response))
+            server = "" if self.endpoint.endswith(".amazonaws.com") else self.endpoint
+            origin = server and f" (asked {server}, as AWS_ENDPOINT_URL says)"
+            raise DataError(self.url(key), _refusal(response) + origin)
         return response
 
 

@@ -6,22 +6,23 @@ from pathlib import Path
 
 from devkit.errors import RequestError
 from devkit.storage.bucket import Bucket
+from devkit.storage.locations import is_url
 from devkit.storage.s3 import MIRROR
 from tasnir_a2d2.fetching.choice import Choice, chosen_files
 from tasnir_a2d2.fetching.plan import Download
 from tasnir_a2d2.fetching.sample import sample_files
 from tasnir_a2d2.fetching.transfer import fetch_all
 
-Names = str | Iterable[str]
+Names = str | Iterable[str] | None
 
 
 def download(
     out: str | PathLike[str],
     *,
     subset: str | None = None,
-    scene: Names = (),
-    camera: Names = (),
-    modality: Names = (),
+    scene: Names = None,
+    camera: Names = None,
+    modality: Names = None,
     split: str | None = None,
     limit: int | None = None,
     sample: bool = False,
@@ -48,8 +49,9 @@ def download(
     if workers < 1:
         raise RequestError(f"workers must be at least 1, not {workers}.")
     folder, bucket = Path(out).expanduser().absolute(), Bucket.at(source)
-    if folder.is_file():
-        raise RequestError(f"{folder} is a file; name a folder to download into.")
+    if is_url(out) or folder.is_file():
+        raise RequestError(f"{out} is no folder on this machine; name one to download into.")
+    bucket.require_files()
     planned = Download.of(folder, sample_files(bucket) if sample else chosen_files(bucket, choice))
     announce(planned)
     if not dry_run:
@@ -58,4 +60,4 @@ def download(
 
 
 def _listed(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+    return (names,) if isinstance(names, str) else tuple(() if names is None else names)

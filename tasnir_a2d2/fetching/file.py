@@ -1,6 +1,7 @@
 """Fetching one file. It gets its name only once it is whole and verified."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -29,11 +30,16 @@ def fetch(
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         for count in (advance, lambda size: None):  # once more, in case what was there is damaged
-            _complete(unfinished, bucket, entry, count)
-            if _matches(unfinished, entry):
-                unfinished.replace(target)
+            try:
+                _complete(unfinished, bucket, entry, count)
+                if _matches(unfinished, entry):
+                    unfinished.replace(target)
+                    return
+                unfinished.unlink()
+            except FileNotFoundError:  # another download into this folder was quicker
+                if not _matches(target, entry):
+                    raise
                 return
-            unfinished.unlink()
     raise DataError(remote, "arrived twice with another MD5 than the source lists")
 
 
@@ -49,8 +55,10 @@ def _is_there(target: Path, entry: Entry, overwrite: bool) -> bool:
 
 
 def _complete(path: Path, bucket: Bucket, entry: Entry, advance: Callable[[int], None]) -> None:
-    with path.open("ab") as stream:
-        advance(stream.tell())
+    """Never in append mode: two downloads of one file must write each byte to the same place."""
+    path.touch()
+    with path.open("r+b") as stream:
+        advance(stream.seek(0, os.SEEK_END))
         for start in range(stream.tell(), entry.size, PIECE):
             stop = min(start + PIECE, entry.size)
             stream.write(bucket.client.get(bucket.prefix + entry.name, entry.etag, start, stop))

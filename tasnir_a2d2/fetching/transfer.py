@@ -3,7 +3,8 @@
 import shutil
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError
+from multiprocessing.pool import ThreadPool
 
 from devkit.errors import DataError, Error
 from devkit.storage.bucket import Bucket
@@ -23,10 +24,9 @@ def fetch_all(bucket: Bucket, download: Download, workers: int, overwrite: bool)
     _require_room(download)
     with progress_bar("Downloading, in MB", download.total_bytes // _MEGABYTE) as advance:
         queue = _Queue(bucket, download, overwrite, advance)
-        with ThreadPoolExecutor(workers) as pool:
+        with ThreadPool(workers) as pool:  # an executor would make Ctrl-C wait for stalled requests
             try:
-                for worker in as_completed([pool.submit(queue.work) for _ in range(workers)]):
-                    worker.result()
+                list(pool.imap_unordered(lambda _: queue.work(), range(workers)))
             finally:
                 queue.stopped = True
     if failed := sorted(queue.failed):

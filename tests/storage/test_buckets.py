@@ -91,7 +91,7 @@ def test_a_pack_in_a_bucket(s3, data, tmp_path, contents, files_in):
 def test_wrong_requests_are_explained(mirror, s3):
     private = s3.put("private", {"a/file": b"x"}, acl="private")
     cases = {
-        "s3://nowhere: does not exist": lambda: ta.open("s3://nowhere"),
+        f"s3://nowhere: does not exist .*{s3.endpoint}": lambda: ta.open("s3://nowhere"),
         "camera_lidr does not exist": lambda: ta.open(f"{mirror}/camera_lidr"),
         "not of the form": lambda: ta.open("s3://"),
         "Download it": lambda: ta.open(f"{mirror}/a2d2-preview.tar"),

@@ -5,7 +5,7 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit.storage.bucket import Bucket
-from devkit.storage.s3 import Entry
+from devkit.storage.s3 import MIRROR, Entry
 from tasnir_a2d2.fetching import file, sample
 
 DRIVE = ta.synthetic.DRIVE_SCENE
@@ -36,7 +36,7 @@ def test_the_default_is_all_labelled_frames_once(mirror, data, tmp_path, content
         ({"subset": "boxes"}, {"has": "boxes"}),
         ({"split": "val"}, {"split": "val"}),
         ({"subset": "drives", "camera": "side_left"}, {"scene": DRIVE, "camera": "side_left"}),
-        ({"modality": "label"}, {"has": "label"}),
+        ({"modality": "label", "scene": None}, {"has": "label"}),
     ],
 )
 def test_a_selection_means_what_it_does_in_select(mirror, data, tmp_path, options, selection):
@@ -172,6 +172,8 @@ def test_a_full_disk_is_noticed_first(mirror, s3, tmp_path, monkeypatch):
         (["--camera", "front"], "front_center"),
         (["--split", "dev"], "train"),
         (["--sample", "--limit", "1"], "leave out"),
+        (["--source", f"s3://{MIRROR}/typo"], "typo does not exist"),
+        (["-o", "s3://mine/a2d2", "--dry-run"], "no folder on this machine"),
     ],
 )
 def test_a_wrong_selection_lists_the_choices(mirror, tmp_path, a2d2, arguments, message):
