@@ -118,7 +118,7 @@ def _profiles(
     slopes = np.einsum("kni,ni->nk", np.array(nudged) - uv, normals) * 2 / (1e-5 * focal)
     across = (_ACROSS * step / 2 + margin) * focal
     probes = (uv[:, None] + across[:, None] * normals[:, None]).astype(np.float32)
-    field = cv2.remap(_edge_field(view.image, 0.6 * step * focal), probes, None, cv2.INTER_CUBIC)  # type: ignore[call-overload]
+    field = cv2.remap(_edge_field(view.image, 0.6 * step * focal), probes, None, cv2.INTER_CUBIC)
     nu, nv = normals.T[..., None]
     return field[..., 0] * (nu * nu - nv * nv) + field[..., 1] * 2 * nu * nv, slopes
 
@@ -132,4 +132,5 @@ def _edge_field(image: Array, blur: float) -> Array:
     du, dv = (cv2.Sobel(smooth, cv2.CV_32F, *order, scale=1 / 8) for order in ((1, 0), (0, 1)))
     uu, vv, uv = (np.einsum("ijc,ijc->ij", a, b) / 3 for a, b in ((du, du), (dv, dv), (du, dv)))
     weight = 1 / (4 * cv2.GaussianBlur(uu + vv, (0, 0), 2) + _FAINTEST)
-    return cv2.GaussianBlur(cv2.merge([(uu - vv) * weight, 2 * uv * weight]), (0, 0), blur)
+    pairs = cv2.merge([(uu - vv) * weight, 2 * uv * weight])
+    return np.asarray(cv2.GaussianBlur(pairs, (0, 0), blur))

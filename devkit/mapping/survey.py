@@ -7,12 +7,15 @@ import numpy as np
 from devkit import progress
 from devkit.arrays import Bools, Floats, Floats32, Ints, UInt8s
 from devkit.drive import Drive, Trajectory
-from devkit.errors import DataError, MissingError, RequestError, if_present
+from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.transform import Transform
 from devkit.mapping.icp import as_matrix, moved
 from devkit.mapping.odometry import Step, odometry, sweep_times
 from devkit.mapping.voxels import VoxelMap, one_per_voxel
+
+with needs_extra("mapping"):
+    from threadpoolctl import threadpool_limits
 
 _SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0
 _FINEST, _COARSEST = 0.02, 10.0
@@ -47,7 +50,8 @@ def survey(drive: Drive, voxel: float, color: bool) -> Map:
     if not _FINEST <= voxel <= _COARSEST:
         raise RequestError(f"The voxel size must be {_FINEST} to {_COARSEST} metres, not {voxel}.")
     times, builder, fits = sweep_times(drive), _Builder(drive, voxel, color), []
-    with progress.bar("Mapping", len(times)) as advance:
+    # On such thin matrices, BLAS's threads only spin on the core that reads the sweeps.
+    with threadpool_limits(1, "blas"), progress.bar("Mapping", len(times)) as advance:
         for step in odometry(drive, times):
             builder.add(step)
             fits.append(step.fit)

@@ -57,8 +57,8 @@ def calibrate_intrinsics(
     result = CalibrationResult(folder / CALIBRATION_NAME, _rig(new, base), sensors, notes)
     example = images.read(file_at(next(path for path in found if found[path] is not None)))
     settings = {"pictures": [*map(str, found)], "board": board, "camera": camera, "lens": model}
-    settings["calibration"] = calibration and str(calibration)
-    result.save(base, lens_picture(example, old, new, board, views), settings)
+    source = {"calibration": calibration and str(calibration)}
+    result.save(base, lens_picture(example, old, new, board, views), {**settings, **source})
     return result
 
 
