@@ -9,7 +9,7 @@ from devkit.errors import DataError
 from devkit.taxonomy import Color
 
 
-def ids_from_colors(rgb: UInt8s, ids: Mapping[Color, int], file: object) -> UInt8s:
+def ids_from_colors(rgb: UInt8s, ids: Mapping[Color, int], file: object, top: int = 0) -> UInt8s:
     """(H, W) ids. Labels are long runs of one colour, so only the runs are looked up."""
     flat = rgb.reshape(-1)
     changed = np.flatnonzero(flat[3:] != flat[:-3]) // 3 + 1
@@ -23,7 +23,7 @@ def ids_from_colors(rgb: UInt8s, ids: Mapping[Color, int], file: object) -> UInt
         row, column = divmod(int(starts[strange][0]), rgb.shape[1])
         raise DataError(
             file,
-            f"has the unknown colour #{found[strange][0]:06x} at ({column}, {row}), and "
+            f"has the unknown colour #{found[strange][0]:06x} at ({column}, {top + row}), and "
             f"{lengths[strange].sum():,} pixels of no class in all. Was it resized, "
             "undistorted or saved lossily? Use the original label",
         )

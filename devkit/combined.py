@@ -43,6 +43,8 @@ class Combined(Source):
     lidar, boxes, audit = _forwarded("lidar"), _forwarded("boxes"), _forwarded("audit")
     timestamp_us, point_labels = _forwarded("timestamp_us"), _forwarded("point_labels")
 
+    derived_instances = _forwarded("derived_instances")
+
     @property
     def rig(self) -> Rig:
         return self.remember("rig", self._common_rig)
@@ -53,6 +55,10 @@ class Combined(Source):
             with suppress(MissingError):
                 return part.bus(scene)
         return last.bus(scene)
+
+    def origin_us(self, scene: str) -> int | None:
+        origins = [part.origin_us(scene) for part in self._holding(scene)]
+        return min((origin for origin in origins if origin is not None), default=None)
 
     def is_drive(self, scene: str) -> bool:
         return any(part.is_drive(scene) for part in self._holding(scene))
@@ -76,7 +82,9 @@ class Combined(Source):
             for row, (last, bits) in enumerate(columns):
                 frames[catalog.group(row)].append((last, bits, number, row))
         groups = sorted(frames, key=lambda group: group.prefix)
-        tables = [list(zip(*sorted(frames[group], key=_key_order), strict=True)) for group in groups]
+        tables = [
+            list(zip(*sorted(frames[group], key=_key_order), strict=True)) for group in groups
+        ]
         for group, (ids, *_) in zip(groups, tables, strict=True):
             if len(set(ids)) < len(ids):
                 raise self._mismatch(f"two hold {group.prefix}/{Counter(ids).most_common(1)[0][0]}")

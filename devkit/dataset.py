@@ -1,9 +1,10 @@
 """A sequence of samples."""
 
+import logging
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
 import numpy as np
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from devkit.drive import Drive
 
 Names = str | Iterable[str]
+_log = logging.getLogger("tasnir_a2d2")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,16 +44,19 @@ class Dataset(Viewable):
         return (Sample(self.source, self.view, int(row)) for row in self.rows)
 
     def __contains__(self, key: object) -> bool:
+        key = key.key if isinstance(key, Sample) else key
         return isinstance(key, str) and self.source.catalog.find(key) in self.rows
 
     @overload
-    def __getitem__(self, which: slice | list[int] | Array) -> Self: ...  # type: ignore[overload-overlap]
+    def __getitem__(self, which: slice | list[Any] | Array) -> Self: ...  # type: ignore[overload-overlap]
     @overload
     def __getitem__(self, which: str | SupportsIndex) -> Sample: ...
-    def __getitem__(self, which: str | SupportsIndex | slice | list[int] | Array) -> Sample | Self:
-        """A sample by position or key; a dataset by a slice, a mask or a list of positions."""
+    def __getitem__(self, which: str | SupportsIndex | slice | list[Any] | Array) -> Sample | Self:
+        """A sample by position or key; a dataset by a slice, a mask or a list of either."""
         if isinstance(which, str):
             return Sample(self.source, self.view, int(self._rows_of([which])[0]))
+        if isinstance(which, list) and which and isinstance(which[0], str):
+            return replace(self, rows=self._rows_of(list(map(str, which))))
         if isinstance(which, slice | list) or (isinstance(which, np.ndarray) and which.ndim):
             return replace(self, rows=self.rows[which])
         return Sample(self.source, self.view, int(self.rows[operator.index(which)]))
@@ -159,15 +164,25 @@ class Dataset(Viewable):
         first, last = -np.inf if start is None else start, np.inf if end is None else end
         if not first < last:
             raise RequestError(f"The start ({start} s) must lie before the end ({end} s).")
-        times = self.source.timestamps_us(self.rows)
+        times = self.source.timestamps_us(self.rows, lenient=True)
         if len(self) and (times == NO_TIME).all():
             raise MissingError("start and end need times, but none of these frames has one.")
+        if untimed := np.count_nonzero(times == NO_TIME):
+            _log.warning("Left out: %d frames whose camera JSON is absent or damaged.", untimed)
         seconds = np.full(len(self), np.nan)
         for scene in self.scenes:
-            all_times = self.source.timestamps_us(self.source.catalog.rows_of(scene))
             if (timed := self._among("scene", [scene]) & (times != NO_TIME)).any():
-                seconds[timed] = (times[timed] - all_times[all_times != NO_TIME].min()) / 1e6
+                seconds[timed] = (times[timed] - (self.source.origin_us(scene) or 0)) / 1e6
         return self[(seconds >= first) & (seconds < last)]
+
+
+def as_dataset(data: object) -> Dataset:
+    """What a command's function was given."""
+    if isinstance(data, Sample):
+        return Dataset(data.source, data.view, np.array([data.row]))
+    if not isinstance(data, Dataset):
+        raise RequestError(f"Expected a dataset, not {data!r}. ta.open(path) gives one.")
+    return data
 
 
 def _listed(names: Names) -> list[str]:

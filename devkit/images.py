@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 """Width and height."""
 
-_PLAIN_PNG_MODES = {b"\x08\x00": "mono", b"\x08\x02": "rgb"}  # by bit depth and colour type
+_PLAIN_PNG_MODES = {
+    b"\x08\x00": "mono",
+    b"\x08\x02": "rgb",
+    b"\x10\x00": "mono",
+}  # by bit depth and colour type
 
 
 def decode(content: bytes, file: object) -> Array:
@@ -34,8 +38,9 @@ def decode(content: bytes, file: object) -> Array:
     with reading(file, "an image"):
         width, height = _checked_size(content, file)
         if content.startswith(PNG_SIGNATURE) and (mode := _PLAIN_PNG_MODES.get(content[24:26])):
-            # Three times as fast as OpenCV, and all that A2D2's images and labels need.
-            pixels: Array = kornia_rs.io.decode_image_png_u8(content, (height, width), mode)
+            # Three times as fast as OpenCV, and all that A2D2's files need.
+            read_png = getattr(kornia_rs.io, f"decode_image_png_u{content[24]}")
+            pixels: Array = read_png(content, (height, width), mode)
             return pixels if mode == "rgb" else pixels.reshape(height, width)
         decoded = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if decoded is None:

@@ -115,10 +115,12 @@ class Sample(Viewable):
 
         With `derived`, they come from the label's sub-colours, and need no instance file.
         """
-        if derived:
-            stored = derive_instances(self._stored("label"), self.stored_taxonomy)
-        else:
+        if not derived:
             stored = self._stored("instances")
+        elif (kept := self.source.derived_instances(self.row)) is not None:
+            stored = kept
+        else:
+            stored = derive_instances(self._stored("label"), self.stored_taxonomy)
         return self._warp().pick(stored, 0)
 
     def lidar(self, frame: str | None = None) -> PointCloud:
@@ -176,8 +178,12 @@ class Sample(Viewable):
     def encoded(self, modality: str = "image") -> bytes | None:
         """An image file of `image` or `nir`, if the view leaves the stored pixels as they are."""
         self._require(modality)
-        unchanged = self._warp() == Warp(Window(*self.source.size(self.row)))
-        return self.source.encoded(self.row, modality) if unchanged else None
+        return self.source.encoded(self.row, modality) if self.is_as_stored else None
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether the view leaves the pixels as they are."""
+        return self._warp() == Warp(Window(*self.source.size(self.row)))
 
     def _window(self) -> Window:
         return self.view.window(*self.source.size(self.row))

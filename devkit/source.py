@@ -5,15 +5,17 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 
-from devkit.arrays import Array, Bools, Floats, Ints, UInt8s
+from devkit.arrays import Array, Bools, Floats, Ints, UInt8s, UInt16s
 from devkit.catalog import Catalog
-from devkit.errors import MissingError
+from devkit.errors import DataError, MissingError
 from devkit.geometry.box import Box
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
@@ -110,6 +112,10 @@ class Source(ABC):
         """Stored ids of the points, where the label that they came from is no longer at hand."""
         return None
 
+    def derived_instances(self, row: int) -> UInt16s | None:
+        """Likewise for the instances that its sub-colours gave."""
+        return None
+
     def boxes(self, row: int) -> list[Box]:
         raise self._lacks("boxes")
 
@@ -124,12 +130,24 @@ class Source(ABC):
         """Whether the scene is a continuous recording, not a set of labelled frames."""
         return False
 
-    def timestamps_us(self, rows: Ints) -> Ints:
-        """`NO_TIME` where there is none. Each frame's time is read once."""
+    def timestamps_us(self, rows: Ints, *, lenient: bool = False) -> Ints:
+        """`NO_TIME` where there is none or, if `lenient`, where its file is damaged."""
         for row in rows[self._times[rows] < NO_TIME].tolist():
-            time = self.timestamp_us(row)
-            self._times[row] = NO_TIME if time is None else time
-        return self._times[rows]
+            with suppress(*[DataError] * lenient):
+                time = self.timestamp_us(row)
+                self._times[row] = NO_TIME if time is None else time
+        return self._times[rows].clip(min=NO_TIME)
+
+    def origin_us(self, scene: str) -> int | None:
+        """The time of the scene's earliest image."""
+        catalog, firsts = self.catalog, []
+        for group, start, stop in zip(
+            catalog.groups, catalog.starts, catalog.starts[1:], strict=False
+        ):
+            rows = range(start, stop) if group.scene == scene else ()
+            times = (self.timestamps_us(np.array([row]), lenient=True).item() for row in rows)
+            firsts += islice((time for time in times if time != NO_TIME), 1)
+        return min(firsts, default=None)
 
     def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Keep a costly value, such as a scene's poses, while it is in use in this process."""

@@ -1,13 +1,17 @@
 """Which frames are for training, validation and test."""
 
+import re
 from itertools import combinations
+from os import PathLike
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
+from devkit.a2d2.index import CAMERAS
 from devkit.arrays import Bools
-from devkit.errors import DataError, reading, unknown
+from devkit.errors import DataError, RequestError, reading, unknown
 from devkit.source import Source
 from devkit.text import parse_toml
 
@@ -15,13 +19,20 @@ _BUILT_IN = Path(__file__).parent / "data" / "splits"
 DEFAULT_SCHEME = "authors"
 
 
+# A scheme may name what a partial download lacks, so only the form can show a typing error.
+_SCENE, _CAMERA = r"\d{8}_\d{6}", f"({'|'.join(CAMERAS)})"
+_Scene = Annotated[str, msgspec.Meta(pattern=f"^{_SCENE}$")]
+_Camera = Annotated[str, msgspec.Meta(pattern=f"^{_CAMERA}$")]
+_A2D2_KEY = re.compile(rf"{_SCENE}/{_CAMERA}/\d+")
+
+
 class _Rule(msgspec.Struct, forbid_unknown_fields=True):
-    scenes: list[str] = []
-    from_frame: dict[str, int] = {}
+    scenes: list[_Scene] = []
+    from_frame: dict[_Scene, int] = {}
     keys: list[str] = []
     rest: bool = False
-    cameras: list[str] = []
-    except_scenes: list[str] = []
+    cameras: list[_Camera] = []
+    except_scenes: list[_Scene] = []
 
 
 def built_in_schemes() -> list[str]:
@@ -30,11 +41,14 @@ def built_in_schemes() -> list[str]:
 
 def members(source: Source, split: str) -> Bools:
     """The rows in `name`, `scheme/name` or `file.toml/name`."""
-    scheme, _, name = split.replace("\\", "/").rpartition("/")
+    if not isinstance(split, str | PathLike):
+        raise RequestError(f"split takes one name, such as 'train', not {split!r}.")
+    text = str(split).replace("\\", "/")
+    scheme, _, name = (f"{text}/" if text.lower().endswith(".toml") else text).rpartition("/")
     mask = partition(source, scheme or None).get(name)
     if mask is None or not mask.any():
         own = [scheme] if scheme and scheme not in built_in_schemes() else []
-        raise unknown("frame of the split", split, available(source, *own))
+        raise unknown("frame of the split", text, available(source, *own))
     return mask
 
 
@@ -56,8 +70,7 @@ def partition(source: Source, scheme: str | None = None) -> dict[str, Bools]:
         names = dict.fromkeys(str(group.split) for group in groups)
         return {name: _spread(source, [g.split == name for g in groups]) for name in names}
     path = _scheme_file(scheme or DEFAULT_SCHEME)
-    with reading(path, "a split scheme"):
-        rules = parse_toml(path.read_bytes(), dict[str, _Rule])
+    rules = _read_rules(path, source)
     named = {name: _named(source, rule) for name, rule in rules.items()}
     drives = _spread(source, [bool(g.scene and source.is_drive(g.scene)) for g in groups])
     rest = ~np.any([drives, *named.values()], axis=0)
@@ -76,6 +89,18 @@ def _scheme_file(scheme: str) -> Path:
     if (path := Path(scheme).expanduser()).is_file():
         return path
     raise unknown("split scheme", scheme, [*built_in_schemes(), "the path of a TOML file"])
+
+
+def _read_rules(path: Path, source: Source) -> dict[str, _Rule]:
+    with reading(path, "a split scheme"):
+        rules = parse_toml(path.read_bytes(), dict[str, _Rule])
+    if not rules:
+        raise DataError(path, "defines no split")
+    is_a2d2 = any(group.scene for group in source.catalog.groups)
+    for key in (key for rule in rules.values() for key in rule.keys):
+        if not (_A2D2_KEY.fullmatch(key) if is_a2d2 else source.catalog.find(key) is not None):
+            raise DataError(path, f"names {key!r}, but keys look like {source.catalog.key(0)!r}")
+    return rules
 
 
 def _named(source: Source, rule: _Rule) -> Bools:

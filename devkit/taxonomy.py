@@ -65,32 +65,34 @@ class Taxonomy:
 
     def lookup_from(self, source: "Taxonomy") -> UInt8s:
         """(256,) table that turns ids of `source` into ids of this taxonomy."""
-        if source.name not in self.mapping and source.names != self.names:
+        if source.name not in self.mapping and not {*source.names} <= {*self.names}:
             for step in self._steps_from(source):
                 return self.lookup_from(step)[step.lookup_from(source)]
         renamed = self.mapping.get(source.name, {})
         for name in renamed.keys() - {"*"}:
             source.index(name)
-        usual = {
-            name: name if name in self.names else renamed.get("*", name) for name in source.names
-        }
-        targets = [renamed.get(name, usual[name]) for name in source.names]
-        unmapped = [name for name in targets if name not in (*self.names, "ignore")]
-        if unmapped:
+        targets = [renamed.get(name) or self._by_default(name, renamed) for name in source.names]
+        if unmapped := [name for name in targets if name not in (*self.names, "ignore")]:
             raise RequestError(
                 f"Taxonomy {self.name!r} does not say what becomes of these {source.name} classes: "
-                f"{', '.join(unmapped)}. Map each, or '*', to a class or to 'ignore'."
+                f"{', '.join(unmapped)}. Map each under [from.{source.name}] to a class or to "
+                f"'ignore'. It has tables for: {', '.join(self.mapping) or 'none'}."
             )
         table = np.full(256, IGNORE, np.uint8)
         table[: len(source)] = [self.index(t) if t in self.names else IGNORE for t in targets]
         return table
 
+    def _by_default(self, name: str, renamed: Mapping[str, str]) -> str:
+        """`*` does not take `Car 2` from a taxonomy that has `car`: that is likely an oversight."""
+        is_akin = _stem(name) in map(_stem, self.names)
+        return name if is_akin else renamed.get("*", name)
+
     def _steps_from(self, source: "Taxonomy") -> list["Taxonomy"]:
         """The built-in taxonomies through which labels of `source` can reach this one."""
         known = [taxonomy(name) for name in self.mapping if name in built_in_taxonomies()]
-        if not self.mapping:  # a plain list of names, such as a2d2-38's in another order
-            known = [t for t in map(taxonomy, built_in_taxonomies()) if {*t.names} <= {*self.names}]
-            known = [step for step in known if step.mapping]
+        if not self.mapping and source.name == "a2d2-55":  # a plain list of names
+            merged = [step for step in map(taxonomy, built_in_taxonomies()) if step.mapping]
+            known = [max(merged, key=lambda step: len({*step.names} & {*self.names}))]
         return [step for step in known if source.name in step.mapping or step._steps_from(source)]
 
 
@@ -112,6 +114,8 @@ def taxonomy(which: TaxonomyLike) -> Taxonomy:
         return which
     if isinstance(which, str) and which.lower() in built_in_taxonomies():
         return _built_in(which.lower())
+    if not isinstance(which, str | PathLike):
+        raise RequestError(f"{which!r} is no taxonomy. Make one with ta.Taxonomy(name, names).")
     path = Path(which).expanduser()
     if not path.is_file():
         raise unknown("taxonomy", str(which), [*built_in_taxonomies(), "the path of a TOML file"])
@@ -125,9 +129,14 @@ def _built_in(name: str) -> Taxonomy:
 
 def _read(path: Path) -> Taxonomy:
     with reading(path, "a taxonomy"):
-        file = parse_toml(path.read_bytes(), _TaxonomyFile)
-        colors = file.classes.values() if isinstance(file.classes, dict) else ()
-        return Taxonomy(path.stem, (*file.classes,), (*map(parse_color, colors),), file.mapping)
+        return parse_taxonomy(path.stem, path.read_bytes())
+
+
+def parse_taxonomy(name: str, content: bytes) -> Taxonomy:
+    """From the bytes of a TOML file."""
+    file = parse_toml(content, _TaxonomyFile)
+    colors = file.classes.values() if isinstance(file.classes, dict) else ()
+    return Taxonomy(name, (*file.classes,), (*map(parse_color, colors),), file.mapping)
 
 
 def parse_color(text: str) -> Color:
@@ -135,6 +144,10 @@ def parse_color(text: str) -> Color:
         raise RequestError(f"{text!r} is no colour of the form #rrggbb.")
     red, green, blue = bytes.fromhex(text.strip().lstrip("#"))
     return red, green, blue
+
+
+def _stem(name: str) -> str:
+    return name.casefold().rstrip(" 0123456789")
 
 
 def _distinct_color(index: int) -> Color:

@@ -53,7 +53,11 @@ class View:
         return np.asarray(cv2.LUT(ids, table), np.uint8).reshape(ids.shape)
 
     def relabeled(self, target: Taxonomy, stored: Taxonomy) -> "View":
-        if self.taxonomy and self.taxonomy.name in target.mapping:
+        if (
+            stored.name not in target.mapping
+            and self.taxonomy
+            and self.taxonomy.name in target.mapping
+        ):
             table = target.lookup_from(self.taxonomy)[list(self.lookup)]
         else:
             table = target.lookup_from(stored)

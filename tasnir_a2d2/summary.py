@@ -7,12 +7,13 @@ import numpy as np
 from devkit import splits
 from devkit.arrays import UInt8s
 from devkit.catalog import MODALITIES, modality_bits
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, as_dataset
 from devkit.errors import if_present
 
 
 def info(dataset: Dataset) -> dict[str, Any]:
     """Scenes, cameras, modalities and splits with their counts, as plain JSON values."""
+    dataset = as_dataset(dataset)
     source, catalog = dataset.source, dataset.source.catalog
     numbers, bits = catalog.group_numbers(dataset.rows), catalog.modalities[dataset.rows]
     groups = [

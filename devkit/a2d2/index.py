@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ KINDS = {
 PARTS = tuple(KINDS.values())
 _CAMERA_BY_TAG = {camera.replace("_", ""): camera for camera in CAMERAS}
 _HEAD = re.compile(r"([0-9]{8})([0-9]{6})_([a-z0-9]+)_([a-z]+)")
+_IN_ROOT = re.compile(r"/camera_lidar(_semantic(_bboxes|_instance)?)?/[0-9]{8}_[0-9]{6}/")
 _BUS = re.compile(r"([0-9]{8})([0-9]{6})_bus_signals\.json|bus_signals_([0-9]{8})([0-9]{6})\.json")
 
 
@@ -54,10 +56,19 @@ class Index:
         return self.series[location].file(int(self.catalog.ids[row])) if location >= 0 else None
 
 
+class _Found(NamedTuple):
+    rank: tuple[int, bool, bool]
+    """Of several copies, that of the lowest rank is read."""
+    series: int
+    part: str
+    numbers: Array
+
+
 class IndexBuilder:
     def __init__(self) -> None:
         self._series: list[Series] = []
-        self._found: dict[Group, list[tuple[str, int, Array]]] = defaultdict(list)
+        self._stores: dict[Store, int] = {}
+        self._found: dict[Group, list[_Found]] = defaultdict(list)
         self._buses: dict[str, File] = {}
         self._calibrations: list[File] = []
 
@@ -76,7 +87,7 @@ class IndexBuilder:
         return before != (len(self._series), len(self._buses), len(self._calibrations))
 
     def build(self) -> Index | None:
-        """A frame that several folders hold is one row, read from the first that has each file."""
+        """A frame that several folders hold is one row."""
         if not self._found:
             return None
         groups = sorted(self._found, key=lambda group: group.prefix)
@@ -103,8 +114,13 @@ class IndexBuilder:
         day, time, kind, tag = match.groups()
         part, camera = KINDS.get((kind, run.suffix.lower())), _CAMERA_BY_TAG.get(tag)
         if part and camera:
-            found = self._found[Group(f"{day}_{time}", camera)]
-            found.append((part, len(self._series), run.numbers))
+            # Users keep edited copies and predictions beside the data, under the same names.
+            path, scene = f"{store}/{run.head}".lower(), f"{day}_{time}"
+            in_place = f"/{scene}/{kind}/cam_{camera}/" in path
+            in_root = bool(_IN_ROOT.search(path))
+            rank = self._stores.setdefault(store, len(self._stores)), not in_root, not in_place
+            found = _Found(rank, len(self._series), part, run.numbers)
+            self._found[Group(scene, camera)].append(found)
             self._series.append(Series(store, run.head, run.suffix))
 
     def _add_other(self, file: File) -> None:
@@ -114,10 +130,10 @@ class IndexBuilder:
             self._buses.setdefault("_".join(filter(None, match.groups())), file)
 
 
-def _merged(found: list[tuple[str, int, Array]]) -> tuple[Array, Array]:
-    repeated = np.sort(np.concatenate([numbers for _, _, numbers in found]))
+def _merged(found: list[_Found]) -> tuple[Array, Array]:
+    repeated = np.sort(np.concatenate([files.numbers for files in found]))
     frames = repeated[np.diff(repeated, prepend=-1) > 0]
     locations = np.full((len(frames), len(PARTS)), -1, np.int32)
-    for part, series, numbers in reversed(found):
+    for _, series, part, numbers in sorted(found, reverse=True):
         locations[frames.searchsorted(np.sort(numbers)), PARTS.index(part)] = series
     return frames, locations

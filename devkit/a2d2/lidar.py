@@ -69,7 +69,10 @@ def read_cloud(
             values = fields.column(name, len(xyz))[keep]
             if len(values) and not 0 <= values.min() <= values.max() <= limit:
                 raise ValueError(f"{name!r} has values outside 0..{limit}")
-            return np.array(values, dtype)
+            whole_numbers: Array = values.astype(dtype)
+            if values.dtype.kind == "f" and (whole_numbers != values).any():
+                raise ValueError(f"{name!r} has values that are not whole numbers")
+            return whole_numbers
 
         lidar_clock = whole("timestamp", np.int64, 1 << 62)
         on_two_clocks = fields.has("rectime") or fields.has("valid")

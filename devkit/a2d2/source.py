@@ -83,7 +83,8 @@ class A2D2Source(Source):
         self._require_size(row, file)
         pixels = images.read(file)[band]
         if modality == "label":
-            return ids_from_colors(images.as_rgb(images.as_8_bits(pixels)), _ID_OF_COLOR, file)
+            rgb = images.as_rgb(images.as_8_bits(pixels))
+            return ids_from_colors(rgb, _ID_OF_COLOR, file, band.start or 0)
         if modality == "instances" and (pixels.ndim != 2 or pixels.dtype != np.uint16):
             raise DataError(file, "is no instance image, which has one channel of 16 bits")
         return pixels

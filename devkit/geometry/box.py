@@ -31,7 +31,7 @@ class Box:
     """3x3; its columns are the box's forward, left and up in `frame`."""
     frame: str
     box2d: Floats | None = None
-    """(u_min, v_min, u_max, v_max) in the sample's pixels, not clipped. None if out of sight."""
+    """(u_min, v_min, u_max, v_max) in the sample's pixels, not clipped. None behind the camera."""
     occlusion: float | None = None
     """As stored, on a scale that the publisher does not state. So is `truncation`."""
     truncation: float | None = None

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from devkit.arrays import Bools, Floats, frozen
+from devkit.errors import RequestError
 from devkit.geometry import lens
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.transform import as_points, require_frame
@@ -95,6 +96,8 @@ class Camera:
     def unproject(self, uv: ArrayLike, depth: ArrayLike = 1.0) -> Floats:
         """(N, 3) points in `camera/<name>` from (N, 2) pixels and their depths along the axis."""
         pixels = as_points(uv, 2).reshape(-1, 2)
+        if np.size(depth) not in (1, len(pixels)) and len(pixels) != 1:
+            raise RequestError(f"There are {len(pixels)} pixels, but {np.size(depth)} depths.")
         plane = (pixels - self.matrix[:2, 2]) @ np.linalg.inv(self.matrix[:2, :2]).T
         x, y = lens.undistort(self.model, self.distortion, plane).T
         rays = np.stack([np.where(np.isnan(x), np.nan, 1.0), -x, -y], axis=1)

@@ -17,6 +17,7 @@ class Framed(Protocol):
     def transformed(self, transform: "Transform") -> Self: ...
 
 
+_IDENTITY = np.eye(3)
 F = TypeVar("F", bound=Framed)
 
 
@@ -32,6 +33,8 @@ class Transform:
         object.__setattr__(self, "matrix", frozen(self.matrix))
         if self.matrix.shape != (4, 4):
             raise RequestError(f"A transform needs a 4x4 matrix, not {self.matrix.shape}.")
+        if not abs(self.rotation @ self.rotation.T - _IDENTITY).max() < 1e-3:
+            raise RequestError("A transform must be rigid: its matrix scales, shears or has NaN.")
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -103,4 +103,6 @@ class Contents(Header):
     cameras: list[CameraEntry]
     drives: list[str]
     buses: dict[str, str]
+    origins_us: dict[str, int | None]
+    failed: list[str]
     groups: list[GroupEntry]

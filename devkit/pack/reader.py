@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from devkit import images
-from devkit.arrays import Array, Bools, UInt8s
+from devkit.arrays import Array, Bools, UInt8s, UInt16s
 from devkit.catalog import Catalog, Group
 from devkit.errors import DataError, reading
 from devkit.geometry.box import Box
@@ -45,6 +45,11 @@ class PackSource(Source):
             self._rig = table.rig.rig() if table.rig else None
             self._cameras = [entry.camera() for entry in table.cameras]
             self._drives, self._buses = table.drives, table.buses
+            self._origins = table.origins_us
+            if failed := table.failed:
+                self.notes = (
+                    f"{store} lacks {len(failed):,} that failed to pack: {failed[0]}, ...",
+                )
             if labels := table.labels:
                 self.taxonomy = labels.stored.taxonomy()
                 self.default_view = View(False, (), labels.shown.taxonomy(), bytes(labels.lookup))
@@ -106,6 +111,13 @@ class PackSource(Source):
     def point_labels(self, row: int) -> UInt8s | None:
         stored = self._has(row, "point_labels")
         return self._read(row, "point_labels", records.decode_ids) if stored else None
+
+    def derived_instances(self, row: int) -> UInt16s | None:
+        stored = self._has(row, "derived_instances")
+        return self.pixels(row, "derived_instances") if stored else None
+
+    def origin_us(self, scene: str) -> int | None:
+        return self._origins[scene]
 
     def boxes(self, row: int) -> list[Box]:
         return self._read(row, "boxes", records.decode_boxes)

@@ -1,7 +1,7 @@
 """Samples into shards."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,11 @@ def encode_parts(sample: Sample, jpeg_quality: int | None = None) -> dict[str, b
         # They come from the label as first stored, of which a view may keep only a part.
         if (ids := if_present(finest.point_labels)) is not None:
             parts["point_labels"] = records.encode_ids(ids)
+        if not sample.is_as_stored or sample.source.derived_instances(sample.row) is not None:
+            derived = if_present(lambda: sample.instances(derived=True))
+            parts |= (
+                {} if derived is None else {"derived_instances": pixels.encode(derived, _ID_LEVEL)}
+            )
     if "instances" in has:
         parts["instances"] = pixels.encode(sample.instances(), _ID_LEVEL)
     if "lidar" in has:
@@ -103,7 +108,7 @@ class ContentsBuilder:
             self._cameras.setdefault(camera, len(self._cameras)) if camera else None,
         )
 
-    def build(self) -> bytes:
+    def build(self, failed: Iterable[str]) -> bytes:
         dataset = self._dataset
         groups: dict[Group, list[contents.FrameEntry]] = defaultdict(list)
         for row in sorted(self._frames):
@@ -116,6 +121,8 @@ class ContentsBuilder:
             [contents.CameraEntry.of(camera) for camera in self._cameras],
             list(dataset.drives),
             self._buses,
+            {scene: dataset.source.origin_us(scene) for scene in dataset.scenes},
+            list(failed),
             [contents.GroupEntry(g.scene, g.camera, g.split, rows) for g, rows in groups.items()],
         )
         return msgspec.json.encode(table)

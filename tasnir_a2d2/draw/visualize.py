@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
-import numpy as np
-
 from devkit.arrays import UInt8s
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, as_dataset
 from devkit.errors import DataError, MissingError, RequestError, unknown
 from devkit.images import encode_png
 from devkit.sample import Sample
@@ -53,16 +51,17 @@ def visualize(
         color: Of the points: `depth`, `reflectance`, `sensor`, `class` or `image`.
     """
     _check_request(out, show, color)
-    if isinstance(data, str | Path):
+    if isinstance(data, str | Path) and Path(data).suffix.lower() == ".ply":
         if out is not None:
             raise RequestError("A PLY cloud opens in the window only. Leave the output out.")
-        return window.show_ply(Path(data))
-    if isinstance(data, Sample):
-        data = Dataset(data.source, data.view, np.array([data.row]))
+        window.show_ply(Path(data))
+        return None
+    data = as_dataset(data)
     if not data:
         raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
     if out is None:
-        return window.show_timeline(_announced(Timeline.in_space(data)), color)
+        window.show_timeline(_announced(Timeline.in_space(data)), color)
+        return None
     path, drawing = outside(data.source.roots, out), _Drawing(data, show, color)
     with atomic(path) as temporary:
         getattr(drawing, path.suffix[1:].lower())(temporary)

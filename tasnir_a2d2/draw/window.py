@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from devkit.arrays import Floats, UInt8s
-from devkit.errors import DataError, Error, MissingError, needs_extra
+from devkit.errors import DataError, Error, MissingError, RequestError, needs_extra
 from devkit.geometry.box import EDGES
 from devkit.sample import Sample
 from devkit.taxonomy import Color
@@ -45,6 +45,8 @@ def show_timeline(timeline: Timeline, color: str) -> None:
 
 
 def show_ply(path: Path) -> None:
+    if not path.is_file():
+        raise RequestError(f"{path} does not exist.")
     cloud = _open3d().io.read_point_cloud(str(path))
     if not cloud.has_points():
         raise DataError(path, "holds no points, or is no PLY file")

@@ -53,7 +53,9 @@ class Pack(Job):
             if frame.written:
                 facts = msgspec.convert(frame.record, writer.FrameFacts)
                 table.add(dataset[index], self._shard_name(index), facts)
-        output.write(contents.NAME, table.build())
+        output.write(
+            contents.NAME, table.build(f.key for f in (*frames, *buses.values()) if f.failed)
+        )
         return list(buses.values())
 
     def _add(self, sample: Sample, shard: writer.Shard) -> writer.FrameFacts:

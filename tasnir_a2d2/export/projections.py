@@ -84,8 +84,9 @@ class Projections(DriveJob):
 
     def prepare(self, dataset: Dataset) -> Dataset:
         usable = super().prepare(dataset)
-        if self.frame not in (None, "world", *usable.rig.frames):
-            raise unknown("frame", self.frame, ("world", *usable.rig.frames))
+        frames = "world", *usable.rig.frames  # without the calibration, this fails at once
+        if self.frame not in (None, *frames):
+            raise unknown("frame", self.frame, frames)
         return usable
 
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:

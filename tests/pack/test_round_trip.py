@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import cv2
 import h5py
@@ -7,7 +8,7 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit.pack import pixels
-from tests.support import IMAGE_KEY, LIDAR_KEY
+from tests.support import IMAGE_KEY, LIDAR_KEY, file_of
 
 VIEWS = {
     "stored": lambda ds: ds,
@@ -23,6 +24,8 @@ def everything(sample):
         found |= {"cloud": vars(sample.lidar("vehicle")), "depth": sample.depth()}
     if {"lidar", "label"} <= has:
         found["point_labels"] = sample.point_labels()
+    if "label" in has:
+        found["derived"] = sample.instances(derived=True)
     if "boxes" in has:
         found["boxes"] = [vars(box) for box in sample.boxes()]
     return found | {"has": has, "time": sample.timestamp_us, "camera": sample.camera}
@@ -63,6 +66,44 @@ def test_several_packs_open_as_one(labelled, tmp_path):
     assert_equal_datasets(ta.open(tmp_path / "odd", tmp_path / "even"), labelled)
     with pytest.raises(ta.RequestError, match="two hold"):
         ta.open(tmp_path / "odd", *labelled.source.roots)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_selection_in_any_view_comes_back(labelled, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    source = labelled[np.sort(rng.choice(len(labelled), 2, replace=False))]
+    source = source.undistorted() if seed % 2 else source
+    left, top, width, height = rng.integers(1, 150, 4)
+    source = source.resized(width=rng.integers(300, 500), height=rng.integers(300, 500))
+    source = source.cropped(left=left, top=top, width=width, height=height)
+    assert_equal_datasets(packed(source, tmp_path), source)
+
+
+def test_seconds_count_from_the_same_image_in_a_pack_of_a_part(drive_folder, tmp_path):
+    source = ta.open(drive_folder).select(camera="side_left", start=0.6)
+    expected = source.select(end=0.8).keys()
+    assert len(expected) == 6
+    assert packed(source, tmp_path).select(end=0.8).keys() == expected
+
+
+def test_a_pack_of_format_version_1_opens_whole():
+    """The stored pack must never be written again: it stands for those that users have."""
+    folder = Path(__file__).parent / "version-1"
+    expected = np.load(folder / "expected.npz")
+    (sample,) = ta.open(folder / "pack")
+    for name in "image", "label", "instances", "point_labels", "depth":
+        np.testing.assert_array_equal(getattr(sample, name)(), expected[name])
+    np.testing.assert_array_equal(sample.instances(derived=True), expected["derived"])
+    np.testing.assert_allclose(sample.lidar("vehicle").xyz, expected["xyz"])
+    np.testing.assert_allclose([box.corners for box in sample.boxes()], expected["corners"])
+    assert sample.bus()["vehicle_speed"] == pytest.approx(expected["speed"])
+
+
+def test_a_pack_says_which_frames_failed(real_copy, tmp_path):
+    file_of(real_copy, IMAGE_KEY, "camera", ".png").write_bytes(b"")
+    with pytest.raises(ta.FramesFailedError):
+        ta.convert(ta.open(real_copy), tmp_path / "pack", to="hdf5")
+    assert IMAGE_KEY in ta.info(ta.open(tmp_path / "pack"))["notes"][0]
 
 
 def test_a_pack_is_at_most_a_quarter_larger(real, real_data, tmp_path):

@@ -3,6 +3,7 @@ import operator
 import pickle
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 
@@ -39,6 +40,7 @@ def test_a_frame_spread_over_renamed_roots_is_one_sample(tmp_path):
 def test_indexing(real):
     assert real[3].key == real[np.int64(-2)].key == real[IMAGE_KEY].key == IMAGE_KEY
     assert real[1:4:2].keys() == real[[1, 3]].keys() == [LIDAR_KEY, IMAGE_KEY]
+    assert real[[IMAGE_KEY, LIDAR_KEY]].keys() == [IMAGE_KEY, LIDAR_KEY]
     assert IMAGE_KEY in real and IMAGE_KEY not in real[:2] and "nonsense" not in real
     assert (real[3].scene, real[3].frame_number, real[3].timestamp_us) == (
         IMAGE_KEY[:15],
@@ -86,6 +88,34 @@ def test_a_users_own_split(scenes, tmp_path):
     scheme.write_text('[a]\nscenes = ["20181008_095521"]\n[b]\nfrom_frame.20181008_095521 = 55000')
     with pytest.raises(ta.DataError, match="55000 in a and in b"):
         scenes.select(split=f"{scheme}/a")
+
+
+@pytest.mark.parametrize(
+    "rule", ['scenes = ["20181016125231"]', 'cameras = ["frontcenter"]', 'keys = ["1016/250"]']
+)
+def test_a_misspelt_split_cannot_leak_frames_into_the_rest(scenes, tmp_path, rule):
+    (tmp_path / "mine.toml").write_text(f"[test]\n{rule}\n[train]\nrest = true")
+    with pytest.raises(ta.DataError, match=r"mine\.toml"):
+        scenes.select(split=f"{tmp_path}/mine.toml/train")
+
+
+def test_a_copy_beside_the_data_does_not_replace_the_original(real, real_copy):
+    original = file_of(real_copy, IMAGE_KEY, "label", ".png")
+    for folder in "augmented", "backup/20181107_133258/label/cam_front_center":
+        (real_copy / folder).mkdir(parents=True)
+        cv2.imwrite(real_copy / folder / original.name, cv2.imread(original)[:, ::-1])
+    np.testing.assert_array_equal(ta.open(real_copy)[IMAGE_KEY].label(), real[IMAGE_KEY].label())
+    chosen = ta.open(real_copy / "augmented", real_copy)[IMAGE_KEY]
+    np.testing.assert_array_equal(chosen.label()[:, ::-1], real[IMAGE_KEY].label())
+
+
+def test_one_damaged_json_does_not_stop_a_selection_by_time(drive_folder, tmp_path, caplog):
+    source = shutil.copytree(drive_folder, tmp_path / "d", ignore=shutil.ignore_patterns("*.npz"))
+    whole = ta.open(drive_folder).select(camera="front_right")
+    file_of(source, whole[-1].key, "camera", ".json").write_text("{")
+    part = ta.open(source).select(camera="front_right", end=0.5)
+    assert part.keys() == whole.select(end=0.5).keys()
+    assert "1 frames whose camera JSON" in caplog.text
 
 
 def test_images_and_labels_need_no_calibration(real, real_copy, tmp_path):

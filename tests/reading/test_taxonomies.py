@@ -47,3 +47,9 @@ def test_relabelling_starts_from_the_stored_classes(real):
 def test_no_class_is_dropped_or_misspelt_silently(real, mapping, cause):
     with pytest.raises(ta.RequestError, match=cause):
         real.relabeled(ta.Taxonomy("own", ("a",), mapping={"a2d2-38": mapping}))
+
+
+@pytest.mark.parametrize("source", ["a2d2-38", "a2d2-55"])
+def test_the_wildcard_does_not_swallow_a_class_of_nearly_the_same_name(real, source):
+    with pytest.raises(ta.RequestError, match="classes: Car"):
+        real.relabeled(ta.Taxonomy("own", ("other", "car"), mapping={source: {"*": "other"}}))
