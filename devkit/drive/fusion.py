@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,12 +16,12 @@ from devkit.arrays import Floats
 from devkit.drive.lidar_files import read_clouds
 from devkit.drive.motion import Motion
 from devkit.drive.returns import each_once
+from devkit.drive.span import Span
 from devkit.drive.timeline import PERIOD_US, Timeline
 from devkit.errors import MissingError
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.transform import Transform
 
-_BEFORE_IMAGE_US, _AFTER_IMAGE_US = 124_000 + 30_000, 77_000 + 30_000  # spans vary
 _SLICE_US = 200_000
 _QUICK_STRIDE = 4
 
@@ -32,23 +33,22 @@ class Fusion:
 
     def cloud(self, start_us: int, end_us: int, at_us: int, quick: bool) -> PointCloud:
         """Each return from the start up to the end once, in the vehicle frame at `at_us`."""
-        files = _near(self._few_files if quick else self._all_files, start_us, end_us)
-        if not files:
+        files = self._few_files if quick else self._all_files
+        span = Span.measured(self.motion.source, files, start_us, end_us)
+        if not (files := span.files_with(files, start_us, end_us)):
             raise self._no_files(start_us, end_us)
         steps = self._steps(files, at_us)
-        start_us = max(start_us, int(files.times[0]) - 2 * _BEFORE_IMAGE_US)
-        end_us = min(end_us, int(files.times[-1]) + 2 * _AFTER_IMAGE_US)
-        parts = [
-            part
-            for first in range(start_us, end_us, _SLICE_US)
-            for part in self._slice(files, steps, first, min(first + _SLICE_US, end_us))
-        ]
+        start_us = max(start_us, int(files.times[0]) - 2 * span.before_us)
+        end_us = min(end_us, int(files.times[-1]) + 2 * span.after_us)
+        parts: list[PointCloud] = []
+        for first, last in pairwise([*range(start_us, end_us, _SLICE_US), end_us]):
+            parts += self._slice(span.files_with(files, first, last), steps, first, last)
         return PointCloud.concatenate(parts)
 
     def _slice(
-        self, files: Timeline, steps: Mapping[int, Floats], start_us: int, end_us: int
+        self, near: Timeline, steps: Mapping[int, Floats], start_us: int, end_us: int
     ) -> Iterator[PointCloud]:
-        source, near = self.motion.source, _near(files, start_us, end_us)
+        source = self.motion.source
         # The closer a file's image is in time, the less its returns depend on the poses.
         order = np.argsort(np.abs(near.times - (start_us + end_us) // 2), kind="stable")
         rows = [row for row in near.rows[order].tolist() if row in steps]
@@ -88,10 +88,6 @@ class Fusion:
             f"{self.scene} has no lidar from {start_us} to {end_us} us. Its files have times from "
             f"{times[0]} to {times[-1]} us."
         )
-
-
-def _near(files: Timeline, start_us: int, end_us: int) -> Timeline:
-    return files.between(start_us - _AFTER_IMAGE_US, end_us + _BEFORE_IMAGE_US)
 
 
 def _thinned(files: Timeline) -> Timeline:

@@ -18,6 +18,8 @@ def as_times(t_us: ArrayLike) -> Ints:
         raise RequestError(
             f"Times are numbers of microseconds, such as sample.timestamp_us, not {t_us!r:.60}."
         )
+    if times.dtype.kind == "f" and times.itemsize < 8:
+        raise RequestError(f"Times in {times.dtype} are off by up to a minute. Keep them as int64.")
     known = (np.abs(times) < float(-NEVER)) & ~np.ma.getmask(t_us)
     return np.where(known, np.where(known, times, 0).round().astype(np.int64), NEVER)
 

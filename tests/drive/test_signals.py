@@ -66,6 +66,8 @@ def test_nothing_is_known_outside_or_in_a_gap(with_bus):
     assert_array_equal(speed.at([float(ms(10)), NAN]), [5, NAN])
     with pytest.raises(ta.RequestError, match="microseconds"):
         speed.at(None)
+    with pytest.raises(ta.RequestError, match="float32"):
+        speed.at(ms([10]).astype(np.float32))
 
 
 def test_unsorted_and_repeated_times(with_bus):
