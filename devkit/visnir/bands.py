@@ -16,6 +16,7 @@ from devkit.visnir.pairing import Pairing
 
 _CHANNELS = ("red", "green", "blue")
 _CHROMA_NOISE = 4  # of 255; what a lossy codec may add to a grey picture
+_SATURATED_14_BITS = 16_000  # many sensors clip a little below 16,383
 
 
 def full_scale(pixels: Array, bits: int | None, file: File) -> Array:
@@ -71,6 +72,6 @@ def _fewer_bits(store: Store, paths: Sequence[str]) -> int | None:
     for pixels in probe(store, paths, images.read):
         if pixels.dtype == np.uint8 or (peak := max(peak, int(pixels.max()))) >= 1 << 14:
             return None
-    if peak == (1 << 14) - 1:
+    if peak >= _SATURATED_14_BITS:
         return 14
     return next((bits for bits in (8, 10, 12) if 0 < peak < 1 << bits), None)

@@ -62,6 +62,10 @@ def _decode(content: bytes, file: File, legend: Legend) -> tuple[Array, Bools | 
             palette = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
             indices = np.array(image)
             return palette[indices] if _means_colors(palette, legend) else indices, None
+        if image.mode == "I":  # as NumPy's default integers are saved
+            if (ids := np.array(image)).min() < 0 or ids.max() >= 1 << 16:
+                raise DataError(file, "has values outside 0 to 65535. Save ignored pixels as 255")
+            return ids.astype(np.uint16), None
         if image.mode == "1":
             return np.array(image, np.uint8) * np.uint8(1 if 1 in legend.numbers else 255), None
     return images.decode(content, file), clear

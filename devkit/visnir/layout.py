@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import posixpath
 import re
 import tomllib
 from typing import Annotated, Any, Literal
@@ -10,6 +11,7 @@ import msgspec
 
 from devkit.errors import DataError, RequestError, reading
 from devkit.storage import File
+from devkit.taxonomy import Taxonomy, parse_taxonomy
 from devkit.visnir.patterns import Pattern
 from devkit.visnir.registration import Registration
 
@@ -44,6 +46,15 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         typed = getattr(self, role)
         return [Pattern.parse(text) for text in ([typed] if isinstance(typed, str) else typed)]
 
+    def completed(self, found: "Layout") -> "Layout":
+        """Its settings, on the patterns that were found. Classes named here replace those there."""
+        given = {key: getattr(self, key) for key in msgspec.to_builtins(self)}
+        given |= {"splits": found.splits | self.splits}
+        given |= {"exclude": [p.text for one in (self, found) for p in one.patterns("exclude")]}
+        if self.classes is not None:
+            given["taxonomy"] = None
+        return msgspec.structs.replace(found, **given)
+
     def under(self, folder: str) -> "Layout":
         """As seen from above the folder that it describes."""
         moved = {key: [folder + p.text for p in self.patterns(key)] for key in _PATTERN_KEYS}
@@ -77,6 +88,13 @@ def read_layout(file: File) -> Layout:
     if layout.classes is not None and layout.taxonomy is not None:
         raise DataError(file, "has both classes and taxonomy; keep one")
     return layout
+
+
+def read_taxonomy(description: File, typed: str) -> Taxonomy:
+    """The file that a description names, which may lie in the same archive or bucket."""
+    path = posixpath.normpath(posixpath.join(posixpath.dirname(description.path), typed))
+    with reading(file := File(description.store, path), "a taxonomy"):
+        return parse_taxonomy(file.name.rpartition(".")[0], file.read(_MAX_BYTES))
 
 
 def _with_known_keys(table: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:

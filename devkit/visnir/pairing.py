@@ -8,7 +8,7 @@ import numpy as np
 
 from devkit.catalog import Catalog, Group, modality_bits
 from devkit.visnir.layout import ROLES, Layout
-from devkit.visnir.patterns import NO_SPLIT, composed, natural_order
+from devkit.visnir.patterns import NO_SPLIT, Pattern, composed, natural_order
 
 Key = tuple[str, str]
 """Split and id."""
@@ -67,9 +67,19 @@ def listing(paths: Sequence[str], shown: int = 3) -> str:
     return f"{len(paths):,} ({', '.join(paths[:shown])}{', ...' * (len(paths) > shown)})"
 
 
+def _by_precedence(layout: Layout) -> list[tuple[str, Pattern]]:
+    """The strictest first. An exclusion beats them all, unless one is a special case of it."""
+    wanted = [(role, pattern) for role in ROLES for pattern in layout.patterns(role)]
+    first: list[tuple[str, Pattern]] = []
+    broad: list[tuple[str, Pattern]] = []
+    for excluded in layout.patterns("exclude"):
+        is_broad = any(excluded.match(p.text.replace(".*", ".png")) for _, p in wanted)
+        (broad if is_broad else first).append(("exclude", excluded))
+    return first + sorted(broad + wanted, key=lambda entry: -entry[1].strictness)
+
+
 def _claims(layout: Layout, paths: Sequence[str]) -> Iterator[tuple[str, Key | None]]:
-    patterns = [(role, p) for role in ("exclude", *ROLES) for p in layout.patterns(role)]
-    patterns.sort(key=lambda entry: -entry[1].strictness)
+    patterns = _by_precedence(layout)
     names = {composed(spelling).lower(): name for spelling, name in layout.splits.items()}
     for path in map(composed, paths):
         for role, pattern in patterns:

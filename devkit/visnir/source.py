@@ -11,12 +11,13 @@ from devkit.visnir import bands
 from devkit.visnir.classes import Classes, Legend
 from devkit.visnir.discovery import discover
 from devkit.visnir.evidence import has_tas500_colors, unnamed_classes
-from devkit.visnir.layout import NAME, ROLES, Layout, read_layout
+from devkit.visnir.layout import NAME, ROLES, Layout, read_layout, read_taxonomy
 from devkit.visnir.pairing import Pairing, listing, pair
 from devkit.visnir.patterns import is_image
 from devkit.visnir.reader import ImageFolder
 
 _SPELLINGS = (NAME, f"{NAME}.txt")  # Notepad adds its own ending, and Windows hides it
+_UNREAD_ENDINGS = (".bmp", ".gif", ".webp", ".pgm", ".ppm", ".exr", ".npy")
 
 
 def open_image_folder(store: Store, classes: Classes | None = None) -> Source:
@@ -31,18 +32,20 @@ def open_image_folder(store: Store, classes: Classes | None = None) -> Source:
             "`a2d2 convert --to hdf5`, or PNG, JPEG or TIFF images: TAS-NIR, TAS500, GOOSE or "
             f"your own, with a {NAME} if need be. Unpack zip files first."
         )
-    if file := _description(store, files):
-        layout = read_layout(file)
-    else:
-        layout = _with_best_labels(store, discover(store, paths), paths, classes)
+    file = _description(store, files)
+    layout = read_layout(file) if file else Layout()
+    if not (typed := any(map(layout.patterns, ROLES))):
+        layout = _discovered(store, layout, paths, classes)
     pairing = pair(layout, paths)
-    _require_frames(file or store, layout, pairing, paths, typed=file is not None)
+    _require_frames(file or store, layout, pairing, paths, typed=typed)
     legend = _legend(file or store, layout, classes)
     if legend is None and (labels := pairing.paths("label")):
         raise unnamed_classes(store, labels, layout)
     source = ImageFolder(store, layout, pairing, legend)
-    found = [] if file else [f"found by the paths (a {NAME} overrides this):"]
+    found = [] if typed else [f"found by the paths (a {NAME} overrides this):"]
     found += [f"  {line}" if found else line for line in layout.lines(*ROLES, "exclude")]
+    if unread := [path for path in files if path.lower().endswith(_UNREAD_ENDINGS)]:
+        found.append(f"left out, since they are no PNG, JPEG or TIFF: {listing(unread)}")
     source.notes = (*found, *pairing.notes(), *bands.depth_notes(store, layout, pairing))
     return source
 
@@ -56,11 +59,13 @@ def _description(store: Store, files: Sequence[str]) -> File | None:
     return File(store, found[0]) if found else None
 
 
-def _with_best_labels(
-    store: Store, layouts: list[Layout], paths: Sequence[str], classes: Classes | None
+def _discovered(
+    store: Store, settings: Layout, paths: Sequence[str], classes: Classes | None
 ) -> Layout:
     """Ids need their classes named. TAS500's colours name themselves, and each is checked."""
-    if classes is None and layouts[0].taxonomy is None:
+    paths = pair(settings, paths).unmatched or paths  # those that are not excluded
+    layouts = [settings.completed(found) for found in discover(store, paths)]
+    if classes is None and not (layouts[0].taxonomy or layouts[0].classes):
         for layout in layouts:
             if has_tas500_colors(store, pair(layout, paths).paths("label")):
                 return replace(layout, taxonomy="tas500")
@@ -95,6 +100,6 @@ def _legend(where: object, layout: Layout, classes: Classes | None) -> Legend | 
         return Legend.of(classes, layout.ignore)
     named: Classes | dict[str, int | str] | None = layout.taxonomy or layout.classes
     if isinstance(where, File) and layout.taxonomy and layout.taxonomy.lower().endswith(".toml"):
-        named = f"{str(where).removesuffix(where.name)}{layout.taxonomy}"
+        named = read_taxonomy(where, layout.taxonomy)
     with reading(where):
         return Legend.of(named, layout.ignore) if named else None

@@ -6,12 +6,14 @@ from itertools import groupby
 
 _WORDS = {
     "image": "vis visible rgb",
-    "nir": "nir infrared",
+    "nir": "nir ir infrared nearinfrared",
     "ids": "ids id labelids labelid",
-    "label": "label labels gt groundtruth mask masks annotation annotations annot seg semantic",
+    "label": "label labels gt gtfine groundtruth mask masks annotation annotations annot seg "
+    "semantic segmentation",
     "color": "color colors colour colours",
     "other": "depth disparity instance instances instanceids ndvi evi overlay overlays",
     "plain": "image images img imgs",
+    "aside": "near aligned registered",
     "train": "train training",
     "val": "val valid validation",
     "test": "test testing",
@@ -19,6 +21,7 @@ _WORDS = {
 MEANINGS = {word: meaning for meaning, words in _WORDS.items() for word in words.split()}
 SPLITS = ("train", "val", "test")
 _TOKEN = re.compile(r"(?i:tas[-_ ]?nir)|[^\W\d_]+|\d+|[\W_]")
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _EDGES = re.compile(r"([\W_]*)(.*?)([\W_]*)", re.DOTALL)
 
 
@@ -34,13 +37,22 @@ class Reading:
 def read_path(path: str, top: str, *, split_anywhere: bool) -> Reading:
     """`top` is the folder that holds every file; its words tell no two of them apart."""
     stem, _, ending = path.rpartition(".")
-    above, below = _TOKEN.findall(top), _TOKEN.findall(stem.removeprefix(top))
+    above, below = _tokens(top), _tokens(stem.removeprefix(top))
     words = (*below, *above[::-1]) if split_anywhere else _folder_words(stem)
     split = next((word for word in words if MEANINGS.get(word.lower()) in SPLITS), None)
     marked = [_marked(token, split) for token in below]
     start = "".join("{split}" if token == split else token for token in above)
     meanings = [MEANINGS[t.lower()] for t, mark in zip(below, marked, strict=True) if mark]
     return Reading(_kind(meanings), f"{start}{_pattern(below, marked)}.{ending.lower()}", split)
+
+
+def _tokens(text: str) -> list[str]:
+    """`nirImages` is two words. It takes known words alone, so that random names stay whole."""
+    tokens: list[str] = []
+    for token in _TOKEN.findall(text):
+        parts = [token] if token.lower() in MEANINGS else _HUMP.split(token)
+        tokens += parts if all(part.lower() in MEANINGS for part in parts) else [token]
+    return tokens
 
 
 def _folder_words(path: str) -> list[str]:

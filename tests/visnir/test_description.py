@@ -1,5 +1,9 @@
+import shutil
+
 import numpy as np
 import pytest
+
+import tasnir_a2d2 as ta
 
 CLEAN = """classes = ["a", "b", "c"]
 image = "{split}/rgb/{id}.png"
@@ -90,3 +94,33 @@ def test_a_change_to_it_changes_the_stamp(filled):
         filled.write("dataset.toml", CLEAN + extra)
         stamps.add(filled.open().source.stamp(0))
     assert len(stamps) == 2
+
+
+def test_its_taxonomy_is_read_from_the_same_tar(filled, tmp_path):
+    filled.write(
+        "dataset.toml", CLEAN.replace('classes = ["a", "b", "c"]', 'taxonomy = "./x.toml"')
+    )
+    assert "x.toml" in filled.error()
+    filled.write("x.toml", 'classes = ["x", "y", "z"]')
+    dataset = ta.open(shutil.make_archive(tmp_path / "set", "tar", tmp_path, filled.root.name))
+    assert (dataset.taxonomy.name, dataset.taxonomy.names) == ("x", ("x", "y", "z"))
+    assert np.array_equal(dataset[0].label(), filled.ids)
+
+
+def test_without_patterns_the_files_are_still_found(folder):
+    folder.frames("{split}/{id}_rgb.png", "{split}/{id}_nir.png", "{split}/{id}_gt.png", ["Valid"])
+    folder.frames("old/{id}_rgb.png")
+    shift = "[registration]\nhomography = [[1, 0, 4], [0, 1, 0], [0, 0, 1]]"
+    settings = 'classes = ["a", "b", "c"]\nignore = 2\nexclude = "old/{id}.*"'
+    folder.write("dataset.toml", f"{settings}\n{shift}")
+    dataset = folder.open()
+    assert dataset.keys() == ["val/1", "val/2"]
+    assert np.array_equal(dataset[0].label(), np.where(folder.ids == 2, 255, folder.ids))
+    assert np.array_equal(dataset[0].nir()[:, 4:], folder.nir[:, :-4])
+
+
+@pytest.mark.parametrize("pattern", ["old/{id}.*", "{id}.png"])
+def test_an_exclusion_wins_unless_it_covers_the_images(folder, pattern):
+    folder.frames("{split}/{id}_camera.png", splits=["old", "val"], ids=["1"])
+    folder.write("dataset.toml", f'image = "{{split}}/{{id}}_camera.png"\nexclude = "{pattern}"')
+    assert folder.open().keys() == (["val/1"] if "old" in pattern else ["old/1", "val/1"])

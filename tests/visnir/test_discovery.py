@@ -23,6 +23,9 @@ STAMP = "1564661234567890123"
         "{split}_{id}_vis.png {split}_{id}_nir.png {split}_{id}_labelIds.png",
         "{split}/{id}/color.png {split}/{id}/nir.png {split}/{id}/label.png",
         "{split}/{id}vis.png {split}/{id}nir.png {split}/{id}label.png",
+        "{split}/visImages/{id}.png {split}/NIRImages/{id}.png gtFine/{split}/{id}_labelIds.png",
+        "{split}/RGB/{id}.png {split}/IR/{id}.png {split}/semantic_segmentation/{id}.png",
+        "{split}/vis/{id}.png {split}/near_infrared/{id}_aligned.png {split}/gt/{id}.png",
     ],
 )
 def test_pairs_are_found_by_the_words_in_their_paths(folder, patterns):
@@ -186,3 +189,8 @@ def test_found_frames_survive_a_pack(folder, a2d2, tmp_path, patterns, options):
     for one, other in zip(dataset, pack, strict=True):
         for modality in one.modalities:
             assert np.array_equal(getattr(one, modality)(), getattr(other, modality)())
+
+
+def test_other_picture_formats_are_reported(folder):
+    folder.frames("rgb/{id}.png", "nir/{id}.png", "labels/{id}.bmp")
+    assert "no PNG, JPEG or TIFF: 2 (labels/1.bmp" in "".join(folder.open().source.notes)

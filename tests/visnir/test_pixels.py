@@ -138,3 +138,16 @@ def test_a_damaged_file_fails_only_its_frame(folder):
     folder.write("nir/1.png", b"")
     assert np.array_equal(folder.open()[1].nir(), folder.nir)
     assert "nir/1.png: is empty" in folder.error(lambda ds: ds[0].nir())
+
+
+def test_14_bits_that_clip_below_their_top_must_be_stated(folder):
+    describe(folder, "", nir=np.full((24, 32), 16_320, np.uint16))
+    assert "nir_bits = 14" in folder.error()
+
+
+def test_labels_of_32_bits(folder):
+    folder.frames("{id}_rgb.png", ids=["1", "2"])
+    folder.write("1_gt.tif", folder.ids.astype(np.int32))
+    folder.write("2_gt.tif", folder.ids.astype(np.int32) - 1)
+    assert np.array_equal(folder.open(classes="tas500")[0].label(), folder.ids)
+    assert "outside 0 to 65535" in folder.error(lambda ds: ds[1].label(), classes="tas500")
