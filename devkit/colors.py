@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from devkit.arrays import UInt8s
-from devkit.errors import DataError
+from devkit.errors import UnknownClassError
 from devkit.taxonomy import Color
 
 
@@ -21,7 +21,7 @@ def ids_from_colors(rgb: UInt8s, ids: Mapping[Color, int], file: object, top: in
     lengths = np.diff(starts, append=flat.size // 3)
     if (strange := known[places] != found).any():
         row, column = divmod(int(starts[strange][0]), rgb.shape[1])
-        raise DataError(
+        raise UnknownClassError(
             file,
             f"has the unknown colour #{found[strange][0]:06x} at ({column}, {top + row}), and "
             f"{lengths[strange].sum():,} pixels of no class in all. Was it resized, "

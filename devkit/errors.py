@@ -37,6 +37,10 @@ class DataError(Error):
         return f"{self.file}: {self.cause}"
 
 
+class UnknownClassError(DataError):
+    """A label holds a colour or an id that no class has."""
+
+
 def unknown(what: str, name: object, choices: Iterable[object]) -> RequestError:
     """The error for a name that is not among `choices`, which it lists."""
     listed = [str(choice) for choice in choices]

@@ -14,6 +14,7 @@ from tasnir_a2d2 import synthetic
 _NOTE = "The data in this folder is synthetic: `a2d2 demo` wrote it, and will replace it.\n"
 _COMMANDS = [
     "info data/labelled",
+    "check data/labelled",
     "visualize data/labelled -o out/sheet.png",
     "project data/labelled --as overlay -o out/overlay",
     "project data/labelled --as depth -o out/depth",

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from devkit.a2d2.lidar import _Fields
+from devkit.a2d2.lidar import NpzFields
 from devkit.arrays import Floats
 from devkit.errors import reading
 from devkit.geometry.box import Box
@@ -36,7 +36,7 @@ def audit_cloud(file: File, cloud: PointCloud, camera: Camera | None) -> Iterato
     if camera is None or not len(cloud):
         return
     with reading(file, "a lidar NPZ"):
-        fields = _Fields(file)
+        fields = NpzFields(file)
         if not fields.has("row", "col"):
             return
         valid = fields.read("valid").ravel() != 0 if fields.has("valid") else slice(None)

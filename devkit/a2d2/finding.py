@@ -19,14 +19,15 @@ class Finder:
         self._named_tars = {store.path for store in named if isinstance(store, Tar)}
 
     def add(self, store: Store) -> bool:
-        """Whether it has anything of A2D2's. A folder with no frames stands for its tars."""
+        """Whether it has anything of A2D2's. A folder stands for its tars too."""
         series, stores = self._builder.series_count, len(self.stores)
         if self._builder.add(store):
             self.stores.append(store)
         is_unpacked, tars = self._builder.series_count > series, tars_in(store)
         for path in (path for path in tars if path not in self._named_tars):
-            if is_unpacked:
-                self.notes.append(f"{path} is not read, since its folder has frames. Name it too.")
+            # Indexing a tar that lies beside its own contents would take long, and add nothing.
+            if is_unpacked and (root := path.with_name(path.stem.partition("-")[0])).is_dir():
+                self.notes.append(f"{path} is not read, since {root} is there. Name it too.")
                 continue
             try:
                 self.warn(*(tar := store_at(path)).notes)

@@ -18,7 +18,7 @@ from devkit.storage import File
 _LIDARS = 5
 
 
-class _Fields:
+class NpzFields:
     """The arrays of an NPZ by their plain names, inflated only when asked for."""
 
     def __init__(self, file: File) -> None:
@@ -60,7 +60,7 @@ def read_cloud(
 ) -> PointCloud:
     """The valid returns. `names` are the frame's `lidar_ids`."""
     with reading(file, "a lidar NPZ"):
-        fields = _Fields(file)
+        fields = NpzFields(file)
         xyz = _points(fields, camera)
         valid = fields.column("valid", len(xyz)) != 0 if fields.has("valid") else None
         keep = slice(None) if valid is None or valid.all() else np.flatnonzero(valid)
@@ -89,7 +89,7 @@ def read_cloud(
     return PointCloud(points, reflectance, times, lidar_clock, sensor_id, sensors, frame)
 
 
-def _points(fields: _Fields, camera: Callable[[], Camera]) -> Floats:
+def _points(fields: NpzFields, camera: Callable[[], Camera]) -> Floats:
     if not fields.has("points") and fields.has("row", "col", "depth"):
         uv = np.column_stack([fields.read("col"), fields.read("row")])
         return camera().undistorted().unproject(uv, fields.read("depth"))

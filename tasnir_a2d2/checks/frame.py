@@ -1,6 +1,5 @@
 """Everything that can be checked within one frame. Each picture is decoded once."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -8,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from devkit.arrays import Array
-from devkit.errors import DataError, MissingError
+from devkit.errors import DataError, MissingError, UnknownClassError
 from devkit.geometry.cloud import PointCloud
 from devkit.sample import Sample
 from devkit.source import NO_TIME
@@ -19,7 +18,6 @@ from tasnir_a2d2.checks.outlines import label_borders, strongest_edges
 from tasnir_a2d2.checks.suspects import raw_camera
 
 T = TypeVar("T")
-_NO_CLASS = re.compile("has (the unknown colour|values that belong to none)")
 _LIDAR_LAG_S = 1.0  # a file spans 0.2 s around its image
 _SUBJECTS = {"label": "The label", "nir": "NIR"}
 
@@ -43,7 +41,7 @@ class Inspection:
         try:
             return read()
         except DataError as error:
-            kind = "unknown-class" if _NO_CLASS.match(error.cause) else "broken"
+            kind = "unknown-class" if isinstance(error, UnknownClassError) else "broken"
             self.report(kind, "error", str(error))
         except MissingError as error:
             self.report("missing", "warning", str(error))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, as_dataset
 from devkit.errors import DataError, if_present
 from devkit.view import View
 from tasnir_a2d2.checks.clocks import bus_clocks, camera_clocks
@@ -23,6 +23,7 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
     Views are left aside, since it is the stored data that is checked. `workers` is the number of
     processes, by default one for each core; the report is the same for any number.
     """
+    dataset = as_dataset(dataset)
     stored = replace(dataset, view=View(), rows=np.unique(dataset.rows))
     try:
         if_present(lambda: stored.rig)

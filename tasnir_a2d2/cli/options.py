@@ -132,12 +132,13 @@ def _opened(options: dict[str, Any]) -> "Dataset":
 
 
 def _selected(dataset: "Dataset", options: dict[str, Any]) -> "Dataset":
+    names = "scene", "camera", "split", "key", "start", "end"
+    dataset = dataset.select(**given({name: options.pop(name) for name in names}))
     for path in options.pop("exclude"):
         from tasnir_a2d2.checks.findings import CheckReport
 
         dataset = dataset.select(exclude=CheckReport.load(path).error_keys)
-    names = "scene", "camera", "split", "key", "start", "end"
-    return dataset.select(**given({name: options.pop(name) for name in names}))
+    return dataset
 
 
 def _viewed(dataset: "Dataset", options: dict[str, Any]) -> "Dataset":

@@ -81,6 +81,8 @@ def test_a_folder_of_downloads_stands_for_its_tars(data, published, tmp_path, co
     assert "b.tar" in dataset.source.notes[0]
     assert ta.open(tar).rig == dataset.rig
     (tmp_path / IMAGE.format(1)).touch()
+    assert len(ta.open(tmp_path)) == len(dataset) + 1
+    (tmp_path / "a").mkdir()
     assert len(dataset := ta.open(tmp_path)) == 1
     assert "a.tar is not read" in dataset.source.notes[0]
 
