@@ -43,7 +43,13 @@ class Cityscapes(SplitJob):
                 f"This format has Cityscapes' classes, which {usable.taxonomy.name} is not made "
                 "of. Leave out --taxonomy, or use --to coco, which takes any classes."
             )
-        return usable.relabeled(_CLASSES)
+        try:
+            return usable.relabeled(_CLASSES)
+        except RequestError as error:
+            raise RequestError(
+                f"{error} Do so in a --taxonomy file whose classes have Cityscapes' names, or use "
+                "--to coco, which takes any classes."
+            ) from error
 
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
         name = f"{self.split_of(sample)}/{_name(sample, index)}"

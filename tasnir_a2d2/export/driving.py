@@ -4,16 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from devkit.arrays import Ints
 from devkit.dataset import Dataset
 from devkit.drive import Drive
 from devkit.drive.timeline import stored_times
 from devkit.errors import RequestError
 from devkit.sample import Sample
+from devkit.source import NO_TIME
 from tasnir_a2d2.export.shared import file_digest
 from tasnir_a2d2.jobs import Job
 
 ESTIMATED_POSES = "A2D2 has no poses: these are estimated from the bus, or come from --poses."
+SWEEP_REACH_US = 250_000  # half a sweep, and the 0.125 s that a file reaches from its image
+_UNTIMED_NEIGHBOURS = np.arange(-5, 6)  # sweeps use so many files in a row without a time
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,13 @@ class DriveJob(Job):
     poses: str | Path | None = None
     """A TUM file to use instead of the trajectory that the bus gives."""
 
+    @property
+    def reach_us(self) -> int:
+        """How far from its frames' times the job reads a drive's lidar, of any camera."""
+        return 0
+
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.poses is not None:  # a cluster's workers have other working folders
             object.__setattr__(self, "poses", Path(self.poses).expanduser().absolute())
 
@@ -31,13 +42,19 @@ class DriveJob(Job):
     def prepare(self, dataset: Dataset) -> Dataset:
         usable = super().prepare(dataset)
         if self.poses:
-            if len(usable.drives) != 1:
+            if not usable.drives:
+                raise RequestError(f"{self.poses} is a trajectory, but the selection has no drive.")
+            if len(usable.drives) > 1:
                 raise RequestError(
                     f"{self.poses} is the trajectory of one drive, but the selection has "
                     f"{len(usable.drives)}. Choose one with --scene."
                 )
             self.drive_of(usable.select(scene=usable.drives)[0])  # a bad file fails at once
         return usable
+
+    def rows_read(self, samples: Dataset) -> Ints:
+        drives = [samples.select(scene=name) for name in samples.drives if self.reach_us]
+        return np.concatenate([samples.rows, *(_around(part, self.reach_us) for part in drives)])
 
     def drive_of(self, sample: Sample) -> Drive:
         """With all cameras, whichever were selected, since each has a part of a sweep."""
@@ -57,3 +74,14 @@ def in_drive(sample: Sample) -> bool:
 def times_of(frames: Dataset) -> Ints:
     """`NO_TIME` for a frame without a readable one."""
     return stored_times(frames.source, frames.rows)
+
+
+def _around(frames: Dataset, reach_us: int) -> Ints:
+    """The rows with lidar, of all cameras, around the time of some frames of one drive."""
+    times = times_of(frames)
+    if not (times := times[times != NO_TIME]).size:
+        return frames.rows
+    drive = frames[0].drive().dataset.select(has="lidar")
+    others = times_of(drive)
+    near = drive.rows[(others >= times.min() - reach_us) & (others <= times.max() + reach_us)]
+    return np.intersect1d(near[:, None] + _UNTIMED_NEIGHBOURS, drive.rows)

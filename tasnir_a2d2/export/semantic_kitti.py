@@ -12,7 +12,7 @@ from devkit.dataset import Dataset
 from devkit.errors import if_present
 from devkit.source import NO_TIME
 from tasnir_a2d2.export import kitti_files, semantic_labels, sequences
-from tasnir_a2d2.export.driving import ESTIMATED_POSES, DriveJob, in_drive, times_of
+from tasnir_a2d2.export.driving import ESTIMATED_POSES, SWEEP_REACH_US, DriveJob, in_drive, times_of
 from tasnir_a2d2.export.masks import DERIVED_INSTANCES
 from tasnir_a2d2.export.shared import SplitJob, png_file
 from tasnir_a2d2.jobs import Frame, Output, attempt
@@ -28,6 +28,10 @@ class SemanticKitti(DriveJob, SplitJob):
     @property
     def needs(self) -> tuple[str, ...]:
         return ("lidar",)
+
+    @property
+    def reach_us(self) -> int:
+        return SWEEP_REACH_US
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -55,8 +59,9 @@ class SemanticKitti(DriveJob, SplitJob):
     def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
         splits: dict[str, list[int]] = {"train": [], "valid": [], "test": []}
         for number, (start, stop) in enumerate(pairwise(self._edges(dataset))):
-            if any(frame.written for frame in frames[start:stop]):
-                self._describe(dataset[start:stop], number, output)
+            # Loaders pair lines and scans by position, so a scan that failed gets no line.
+            if scans := dataset[[i for i in range(start, stop) if frames[i].written]]:
+                self._describe(scans, number, output)
                 if "label" in (first := dataset[start]).modalities:
                     split = self.split_of(first)
                     splits.setdefault("valid" if split == "val" else split, []).append(number)

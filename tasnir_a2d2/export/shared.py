@@ -28,12 +28,18 @@ class SplitJob(Job):
     scheme: str | None = None
     """`authors` (the default on A2D2), `xmuda` or a TOML file."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scheme not in splits.built_in_schemes() and file_digest(self.scheme):
+            # A cluster's workers have other working folders.
+            object.__setattr__(self, "scheme", str(Path(str(self.scheme)).expanduser().absolute()))
+
     def prepare(self, dataset: Dataset) -> Dataset:
         self.split_masks(dataset.source)  # a wrong scheme fails at once
         return in_key_order(super().prepare(dataset))
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "scheme_digest": file_digest(self.scheme)}
+        return {**super().settings(), "scheme": file_digest(self.scheme) or self.scheme}
 
     def split_of(self, sample: Sample) -> str:
         masks = self.split_masks(sample.source)

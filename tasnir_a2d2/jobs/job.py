@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from devkit.arrays import Ints
 from devkit.dataset import Dataset
 from devkit.errors import Error, MissingError
 from devkit.sample import Sample
@@ -36,6 +37,9 @@ class Job:
     format: ClassVar[str]
     frames_per_task: ClassVar[int] = 1
 
+    def __post_init__(self) -> None:
+        """Check and normalise the settings."""
+
     @property
     def needs(self) -> tuple[str, ...]:
         """The modalities without which a frame is skipped."""
@@ -58,6 +62,10 @@ class Job:
                 f"No frame has {' and '.join(self.needs)}: of {len(dataset):,}, there are {counts}."
             )
         return usable
+
+    def rows_read(self, samples: Dataset) -> Ints:
+        """The frames whose files a task draws on. It is done again when one of them changes."""
+        return samples.rows
 
     def write_frame(self, sample: Sample, index: int, output: Output) -> object:
         """Write one frame's files. `index` is its place in the prepared dataset."""

@@ -6,7 +6,7 @@ its own, which survives a kill, and moves all journals into the manifest when it
 
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -23,6 +23,7 @@ class Ledger:
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self.root, self._manifest = root, manifest
         self.tasks: dict[int, Task] = {}
+        self._summaries: list[str] = []
         self._work = root / WORK_FOLDER
         self._journal = self._work / f"{uuid.uuid4().hex}.journal"
         # Held while this run lives; the system frees it even after a kill.
@@ -64,16 +65,21 @@ class Ledger:
     def record(self, task: Task) -> None:
         with writing(self._journal):
             if earlier := self.tasks.get(task.number):
-                for name in earlier.sizes.keys() - task.sizes.keys():
-                    if (self.root / name).resolve().is_relative_to(self.root.resolve()):
-                        (self.root / name).unlink(missing_ok=True)
+                self._remove(earlier.sizes.keys() - task.sizes.keys())
             with self._journal.open("ab") as journal:
                 journal.write(msgspec.json.encode(task) + b"\n")
         self.tasks[task.number] = task
 
+    def record_summaries(self, names: list[str]) -> None:
+        """Those of an earlier run would describe frames that are gone."""
+        with writing(self.root):
+            self._remove(set(self._summaries).difference(names))
+        self._summaries = names
+
     def save(self, **state: object) -> None:
         tasks = [self.tasks[number] for number in sorted(self.tasks)]
-        msgspec.structs.replace(self._manifest, tasks=tasks, **state).save(self.root)
+        state |= {"tasks": tasks, "summaries": self._summaries}
+        msgspec.structs.replace(self._manifest, **state).save(self.root)
 
     def leave(self) -> None:
         """After `save`, and within `up_to_date`. The last run to go tidies up."""
@@ -84,10 +90,16 @@ class Ledger:
                 with suppress(PermissionError):  # Windows removes it on release instead
                     (self.root / LOCK).unlink(missing_ok=True)
 
+    def _remove(self, names: Iterable[str]) -> None:
+        for path in (self.root / name for name in names):
+            if path.resolve().is_relative_to(self.root.resolve()):
+                path.unlink(missing_ok=True)
+
     def _read(self) -> None:
         if (earlier := self._manifest.earlier_in(self.root)) is None:
             shutil.rmtree(self._work, ignore_errors=True)
         self._work.mkdir(exist_ok=True)
+        self._summaries = earlier.summaries if earlier else []
         self.tasks = {task.number: task for task in (earlier.tasks if earlier else [])}
         for journal in sorted(self._work.glob("*.journal"), key=lambda p: p.stat().st_mtime_ns):
             for line in journal.read_bytes().splitlines():

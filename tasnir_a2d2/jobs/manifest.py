@@ -30,6 +30,8 @@ class Manifest(msgspec.Struct):
     version: int = VERSION
     complete: bool = False
     failed: dict[str, str] = {}
+    summaries: list[str] = []
+    """The files that describe the whole, and belong to no task."""
     tasks: list[Task] = []
 
     def save(self, root: Path) -> None:

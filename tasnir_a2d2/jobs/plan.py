@@ -53,7 +53,7 @@ class Plan:
         with suppress(DataError):  # a file that is gone fails its frame
             parts = (source.catalog.modalities[source.catalog.rows_of(d)] for d in samples.drives)
             extents = [zlib.crc32(part.tobytes()) for part in parts]
-            return digest([extents, *map(source.stamp, samples.rows.tolist())])
+            return digest([extents, *map(source.stamp, self.job.rows_read(samples).tolist())])
         return ""
 
     def settings(self) -> dict[str, Any]:

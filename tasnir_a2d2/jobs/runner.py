@@ -86,7 +86,7 @@ def _conclude(plan: Plan, ledger: Ledger) -> tuple[dict[str, str], int]:
         tasks, everything = ledger.tasks, range(len(plan))
         awaited = [n for n in everything if n not in tasks or not ledger.is_whole(tasks[n])]
         frames = _frames(ledger, sorted(tasks))
-        failed = {} if awaited else _failures(_finish(plan, frames))
+        failed = {} if awaited else _failures(_finish(plan, frames, ledger))
         all_failed = _failures(frames) | failed
         whole = not awaited and not all_failed and any(frame.written for frame in frames)
         ledger.save(complete=whole, failed=all_failed)
@@ -94,13 +94,11 @@ def _conclude(plan: Plan, ledger: Ledger) -> tuple[dict[str, str], int]:
     return failed, plan.frame_count(awaited)
 
 
-def _finish(plan: Plan, frames: list[Frame]) -> list[Frame]:
-    if not any(frame.written for frame in frames):
-        return []
-    output = Output(plan.root)
+def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> list[Frame]:
+    output, any_written = Output(plan.root), any(frame.written for frame in frames)
     try:
-        others = plan.job.finish(plan.dataset, frames, output)
-        output.commit()
+        others = plan.job.finish(plan.dataset, frames, output) if any_written else []
+        ledger.record_summaries(list(output.commit()))
     finally:
         output.discard()
     return others

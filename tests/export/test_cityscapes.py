@@ -65,3 +65,8 @@ def test_images_are_the_stored_files_under_names_that_tell_cameras_apart(export,
 def test_other_classes_are_refused_not_ignored(labelled, tmp_path):
     with pytest.raises(ta.RequestError, match="a2d2-18 is not made of"):
         ta.convert(labelled.relabeled("a2d2-18"), tmp_path, to="cityscapes")
+
+
+def test_foreign_classes_are_told_how_to_map(real_data, tmp_path):
+    with pytest.raises(ta.RequestError, match=r"soil, crop, weed.*--taxonomy"):
+        ta.convert(ta.open(real_data / "cwfid"), tmp_path, to="cityscapes")

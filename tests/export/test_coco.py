@@ -1,9 +1,13 @@
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import tasnir_a2d2 as ta
+from tasnir_a2d2.export.coco import Coco
 from tasnir_a2d2.export.rle import masks
+from tasnir_a2d2.jobs import run
 
 coco = pytest.importorskip("pycocotools.coco")
 rle = pytest.importorskip("pycocotools.mask")
@@ -73,3 +77,24 @@ def test_an_image_folder_gives_its_own_classes_and_splits(real_data, tmp_path):
         for category, mask in classes:
             class_id = dataset.taxonomy.index(category["name"])
             assert np.array_equal(mask, dataset[key].label() == class_id)
+
+
+def test_no_annotations_outlive_their_images(labelled_folder, tmp_path):
+    folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
+    ta.convert(ta.open(folder), out, to="coco")
+    assert (out / "annotations/stuff_val.json").exists()
+    for path in folder.rglob("20181108141609_camera_*.png"):
+        path.write_bytes(b"damaged")
+    with pytest.raises(ta.FramesFailedError):
+        ta.convert(ta.open(folder), out, to="coco")
+    assert [path.exists() for path, _ in painted(out, "stuff").values()] == [True] * 5
+
+
+def test_a_scheme_file_is_found_from_a_workers_folder(labelled, tmp_path, monkeypatch):
+    (tmp_path / "mine.toml").write_text("[everything]\nrest = true\n")
+    monkeypatch.chdir(tmp_path)
+    job = Coco(scheme="mine.toml")
+    monkeypatch.chdir(tmp_path.parent)
+    assert (
+        run(job, labelled[:1], tmp_path / "a").out / "annotations/stuff_everything.json"
+    ).exists()

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
@@ -152,3 +153,21 @@ def test_a_drives_sweeps_depend_on_its_files_alone(to, drive_folder, tmp_path):
     (tmp_path / "not yet").rename(later)
     export("grown", shard="1/2")
     assert export("grown", shard="0/2") == expected
+
+
+@pytest.mark.parametrize("to", ["semantic-kitti", "mcap"])
+def test_a_replaced_lidar_file_redoes_the_sweeps_that_drew_on_it(to, drive_folder, tmp_path):
+    folder = shutil.copytree(drive_folder, tmp_path / "drive")
+
+    def export(name):
+        dataset = ta.open(folder).select(camera="front_center")
+        return run(JOBS[to], dataset, tmp_path / name, workers=1)
+
+    before = without_manifest(contents(export("out").out))
+    path = sorted(folder.rglob("lidar/cam_front_left/*.npz"))[6]
+    arrays = dict(np.load(path))
+    np.savez(path, **{name: a // 2 if "reflectance" in name else a for name, a in arrays.items()})
+    report = export("out")
+    assert 0 < report.resumed < report.written
+    assert before != without_manifest(contents(report.out))
+    assert contents(report.out) == contents(export("fresh").out)

@@ -69,7 +69,7 @@ def test_an_edited_trajectory_is_not_resumed(drive_folder, true_poses, tmp_path)
 
 
 def test_poses_need_a_drive(labelled, true_poses, tmp_path):
-    with pytest.raises(ta.RequestError, match="trajectory of one drive"):
+    with pytest.raises(ta.RequestError, match="selection has no drive"):
         ta.convert(labelled, tmp_path, to="semantic-kitti", poses=true_poses)
 
 
@@ -77,3 +77,16 @@ def test_real_scans_without_a_time_or_label(real, tmp_path):
     ta.convert(real, tmp_path, to="semantic-kitti")
     (scan,) = pykitti.odometry(tmp_path, "00").velo
     assert np.allclose(scan[:, :3], real.select(has="lidar")[0].lidar().xyz)
+
+
+def test_a_failed_scan_does_not_shift_times_and_poses(drive_truth, true_poses, tmp_path):
+    folder, out = shutil.copytree(drive_truth.folder, tmp_path / "drive"), tmp_path / "out"
+    sorted(folder.rglob("*_camera_frontcenter_*.png"))[3].write_bytes(b"damaged")
+    with pytest.raises(ta.FramesFailedError):
+        ta.convert(ta.open(folder), out, to="semantic-kitti", poses=true_poses, limit=3)
+    theirs = pykitti.odometry(out, "00")
+    assert len(theirs.velo_files) == len(theirs.timestamps) == len(theirs.poses) == 2
+    assert theirs.timestamps[1].total_seconds() == pytest.approx(0.2, abs=0.01)
+    first, last = map(drive_truth.world_from_camera, files_of(out))
+    lidar = theirs.calib.T_cam0_velo
+    assert first @ np.linalg.inv(lidar) @ theirs.poses[1] @ lidar == pytest.approx(last, abs=1e-3)
