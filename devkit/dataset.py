@@ -29,6 +29,8 @@ class Dataset(Viewable):
     """Samples in key order. Selections and views are lazy, and return a new dataset."""
 
     rows: Ints
+    scheme: str | None = None
+    """That of the split which was selected, if it named one."""
 
     @classmethod
     def whole(cls, source: Source, view: View | None = None) -> Self:
@@ -59,7 +61,9 @@ class Dataset(Viewable):
             return replace(self, rows=self._rows_of(list(map(str, which))))
         if isinstance(which, slice | list) or (isinstance(which, np.ndarray) and which.ndim):
             return replace(self, rows=self.rows[which])
-        return Sample(self.source, self.view, int(self.rows[operator.index(which)]))
+        if not -len(self) <= (position := operator.index(which)) < len(self):
+            raise IndexError(f"There is no frame {position}: this selection holds {len(self):,}.")
+        return Sample(self.source, self.view, int(self.rows[position]))
 
     def keys(self) -> list[str]:
         return self.source.catalog.keys(self.rows)
@@ -117,12 +121,13 @@ class Dataset(Viewable):
             keep &= np.isin(self.rows, self._rows_of(_listed(key)))
         if unwanted := _listed(exclude):
             keep &= ~np.isin(self.rows, self._rows_among(unwanted))
-        kept = replace(self, rows=self.rows[keep])
+        scheme = self.scheme if split is None else splits.scheme_and_name(split)[0]
+        kept = replace(self, rows=self.rows[keep], scheme=scheme)
         return kept if start is None and end is None else kept._between(start, end)
 
     def splits(self, scheme: str | None = None) -> dict[str, Self]:
-        """The splits that have frames here, by name; of the default scheme unless one is given."""
-        masks = splits.partition(self.source, scheme)
+        """The splits that have frames here, by name; by default of the selection's scheme."""
+        masks = splits.partition(self.source, scheme or self.scheme)
         return {name: part for name, mask in masks.items() if (part := self[mask[self.rows]])}
 
     def drive(self, scene: str | None = None) -> "Drive":

@@ -39,16 +39,21 @@ def built_in_schemes() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
-def members(source: Source, split: str) -> Bools:
-    """The rows in `name`, `scheme/name` or `file.toml/name`."""
+def scheme_and_name(split: str) -> tuple[str | None, str]:
+    """The parts of `name`, `scheme/name` or `file.toml/name`."""
     if not isinstance(split, str | PathLike):
         raise RequestError(f"split takes one name, such as 'train', not {split!r}.")
     text = str(split).replace("\\", "/")
     scheme, _, name = (f"{text}/" if text.lower().endswith(".toml") else text).rpartition("/")
-    mask = partition(source, scheme or None).get(name)
+    return scheme or None, name
+
+
+def members(source: Source, split: str) -> Bools:
+    scheme, name = scheme_and_name(split)
+    mask = partition(source, scheme).get(name)
     if mask is None or not mask.any():
         own = [scheme] if scheme and scheme not in built_in_schemes() else []
-        raise unknown("frame of the split", text, available(source, *own))
+        raise unknown("frame of the split", str(split), available(source, *own))
     return mask
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from devkit import images
 from devkit.arrays import Array, Bools, UInt8s
 from devkit.colors import ids_from_colors
-from devkit.errors import DataError, reading
+from devkit.errors import DataError, UnknownClassError, reading
 from devkit.storage import File
 from devkit.taxonomy import IGNORE
 from devkit.visnir.classes import BLACK, Legend
@@ -14,8 +14,7 @@ from devkit.visnir.classes import BLACK, Legend
 _PLAIN_PNG = (b"\x08\x00", b"\x08\x02", b"\x10\x00")  # by bit depth and colour type
 
 
-class UnknownValueError(DataError):
-    """A label holds a number or a colour that belongs to no class."""
+UnknownValueError = UnknownClassError
 
 
 def read_label(file: File, legend: Legend) -> UInt8s:
@@ -84,16 +83,13 @@ def _means_colors(palette: UInt8s, legend: Legend) -> bool:
 
 def _ids(values: Array, legend: Legend, file: File) -> UInt8s:
     if values.ndim == 3:
-        try:
-            return ids_from_colors(images.as_8_bits(values), legend.colors, file)
-        except DataError as error:
-            raise UnknownValueError(file, error.cause) from None
+        return ids_from_colors(images.as_8_bits(values), legend.colors, file)
     table = np.full(max(np.iinfo(values.dtype).max, *legend.numbers) + 1, -1, np.int16)
     table[list(legend.numbers)] = list(legend.numbers.values())
     ids = cv2.LUT(values, table[:256]) if values.dtype == np.uint8 else table[values]
     if ids.min() < 0:
         strange = ", ".join(map(str, present(values[ids < 0])[:20]))
-        raise UnknownValueError(
+        raise UnknownClassError(
             file, f"has values that belong to none of the {len(legend.taxonomy)} classes: {strange}"
         )
     return ids.astype(np.uint8)

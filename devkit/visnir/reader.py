@@ -4,12 +4,12 @@ import numpy as np
 
 from devkit import images
 from devkit.arrays import Array, Bools
-from devkit.errors import DataError
+from devkit.errors import DataError, UnknownClassError
 from devkit.source import ALL_ROWS, Source
 from devkit.storage import File, Store
 from devkit.visnir import bands
 from devkit.visnir.classes import Legend
-from devkit.visnir.labels import UnknownValueError, read_label
+from devkit.visnir.labels import read_label
 from devkit.visnir.layout import NAME, Layout
 from devkit.visnir.pairing import Pairing
 from devkit.visnir.registration import overlap, warp_nir
@@ -84,10 +84,10 @@ class ImageFolder(Source):
         file = self._file(row, "label")
         try:
             label = read_label(file, self._legend)
-        except UnknownValueError as error:
+        except UnknownClassError as error:
             advice = self._layout.as_advice()
             cause = f"{error.cause}. Or add what is missing to classes or ignore. {advice}"
-            raise DataError(file, cause) from None
+            raise UnknownClassError(file, cause) from None
         if label.shape[::-1] != (size := self.size(row)):
             shapes = "is {}x{}, but its image is {}x{}".format(*label.shape[::-1], *size)
             raise DataError(file, f"{shapes}. Export both at one size")

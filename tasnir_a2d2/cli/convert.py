@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
-from tasnir_a2d2.export import FORMATS, convert, options_of
+from tasnir_a2d2.export import FORMATS, convert
 
 if TYPE_CHECKING:
     from devkit.dataset import Dataset
@@ -37,7 +37,4 @@ def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options
 
     The same command resumes a run that was stopped.
     """
-    split = click.get_current_context().params["split"] or ""
-    if "scheme" in options_of(to) and not options["scheme"]:
-        options["scheme"] = split.replace("\\", "/").rpartition("/")[0] or None
     print_report(lambda: convert(dataset, out, to=to, limit=limit, **given(options)))

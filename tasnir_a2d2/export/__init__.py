@@ -29,11 +29,14 @@ def convert(dataset: "Dataset", out: str | Path, *, to: str, **options: Any) -> 
     `shard`. The same call resumes a run that was stopped. If frames fail, the others are finished
     and `FramesFailedError` is raised.
     """
+    from devkit.dataset import as_dataset
     from tasnir_a2d2.jobs import RunOptions, run
 
     how = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
     for option in options.keys() - options_of(to):
         raise unknown(f"{to} option", option, options_of(to))
+    if "scheme" in options_of(to) and not options.get("scheme"):
+        options["scheme"] = as_dataset(dataset).scheme
     return run(_job(to)(**options), dataset, out, **how)
 
 

@@ -15,7 +15,7 @@ from devkit.images import encode_png
 from devkit.sample import Sample
 from tasnir_a2d2.draw.colors import COLORINGS, point_colors
 from tasnir_a2d2.draw.overlays import lidar_overlay
-from tasnir_a2d2.export.driving import DriveJob
+from tasnir_a2d2.export.driving import SWEEP_REACH_US, DriveJob
 from tasnir_a2d2.jobs import Output, Report, RunOptions, run
 
 Kind = Literal["overlay", "depth", "points"]
@@ -81,6 +81,10 @@ class Projections(DriveJob):
     @property
     def needs(self) -> tuple[str, ...]:
         return "lidar", *{"class": ["label"], "image": ["image"]}.get(self.color or "", [])
+
+    @property
+    def reach_us(self) -> int:
+        return int(self.accumulate * 5e5) + SWEEP_REACH_US if self.accumulate else 0
 
     def prepare(self, dataset: Dataset) -> Dataset:
         usable = super().prepare(dataset)

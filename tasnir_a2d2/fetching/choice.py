@@ -60,8 +60,8 @@ class Choice:
         """Those that are chosen, and have any of the wanted modalities."""
         keep: Bools = frames.source.catalog.modalities & modality_bits(self.wanted) != 0
         if self.split is not None:  # `select` would object to a scene that is not in the split
-            scheme, _, name = self.split.replace("\\", "/").rpartition("/")
-            if name not in (masks := splits.partition(frames.source, scheme or None)):
+            scheme, name = splits.scheme_and_name(self.split)
+            if name not in (masks := splits.partition(frames.source, scheme)):
                 raise unknown("split", self.split, masks)
             keep &= masks[name]
         cameras = set(self.cameras or CAMERAS).intersection(frames.cameras)

@@ -15,12 +15,14 @@ VERSION = 1
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", WORK_FOLDER, LOCK}
 
 
-class Task(msgspec.Struct):
+class Task(msgspec.Struct, omit_defaults=True):
     number: int
     stamp: str
     """A digest of the state of its source files."""
     sizes: dict[str, int]
     frames: list[Frame]
+    withdrawn: bool = False
+    """It left the files of an earlier run as they were, rather than lose a frame."""
 
 
 class Manifest(msgspec.Struct):

@@ -3,7 +3,7 @@
 import re
 from typing import TypedDict
 
-from devkit.errors import RequestError
+from devkit.errors import RequestError, unknown
 
 
 class RunOptions(TypedDict, total=False):
@@ -20,6 +20,8 @@ class RunOptions(TypedDict, total=False):
 
 
 def check(options: RunOptions) -> None:
+    for name in options.keys() - RunOptions.__annotations__.keys():
+        raise unknown("option", name, RunOptions.__annotations__)
     if any(n is not None and n < 1 for n in (options.get("limit"), options.get("workers"))):
         raise RequestError("limit and workers must be 1 or more.")
     if options.get("scheduler") is not None and options.get("workers"):

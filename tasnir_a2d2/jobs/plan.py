@@ -23,6 +23,8 @@ class Plan:
     job: Job
     dataset: Dataset
     root: Path
+    at_stake: frozenset[str] = frozenset()
+    """Keys with good output from an earlier run, which may be the last intact copy."""
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.job.frames_per_task)
@@ -36,6 +38,8 @@ class Plan:
         stamp, output = self.stamp(number), Output(self.root)
         try:
             frames = self.job.write_span(self.dataset, self.span(number), output)
+            if any(frame.failed and frame.key in self.at_stake for frame in frames):
+                return Task(number, stamp, {}, frames, withdrawn=True)
             return Task(number, stamp, output.commit(), frames)
         finally:
             output.discard()

@@ -1,11 +1,12 @@
 """Runs a job over a dataset: in parallel, atomically, and from where it was stopped."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, as_dataset
 from devkit.errors import DataError, MissingError
 from devkit.writing import WriteError, outside
 from tasnir_a2d2.jobs.cluster import run_on_cluster
@@ -28,7 +29,7 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
     Raises `FramesFailedError` at the end if any frame failed.
     """
     check(options)
-    usable = _prepared(job, dataset)
+    usable = _prepared(job, dataset := as_dataset(dataset))
     plan = Plan(job, usable[: options.get("limit")], outside(dataset.source.roots, out))
     mine = list(range(len(plan))[share(options)])
     with Ledger(plan.root, Manifest(job.format, plan.settings(), job.losses)) as ledger:
@@ -36,11 +37,15 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
         pending = [number for number in mine if number not in done]
         resumed = plan.frame_count(list(done))
         with progress_bar(job.format, plan.frame_count(mine), resumed) as advance:
-            for task in _results(plan, pending, options):
-                ledger.record(task)
-                advance(len(task.frames))
+            kept = _work(
+                replace(plan, at_stake=_at_stake(ledger, pending)),
+                pending,
+                ledger,
+                options,
+                advance,
+            )
         frames = _frames(ledger, mine)
-        failed_late, awaited = _conclude(plan, ledger)
+        failed_late, awaited = _conclude(plan, ledger, kept)
     skipped = len(dataset) - len(usable) + sum(bool(frame.skipped) for frame in frames)
     written, failed = sum(frame.written for frame in frames), _failures(frames) | failed_late
     report = Report(plan.root, written, resumed, skipped, failed, awaited)
@@ -71,6 +76,33 @@ def _still_good(number: int, plan: Plan, ledger: Ledger) -> bool:
     return all_written and ledger.is_whole(task) and task.stamp == plan.stamp(number)
 
 
+def _at_stake(ledger: Ledger, pending: list[int]) -> frozenset[str]:
+    tasks = [task for number in pending if (task := ledger.tasks.get(number))]
+    frames = (frame for task in tasks if ledger.is_whole(task) for frame in task.frames)
+    return frozenset(frame.key for frame in frames if frame.written)
+
+
+def _work(
+    plan: Plan,
+    numbers: list[int],
+    ledger: Ledger,
+    options: RunOptions,
+    advance: Callable[[int], None],
+) -> dict[str, str]:
+    """Run tasks and record them. Gives the failures of those that kept their earlier output."""
+    kept = {}
+    for task in _results(plan, numbers, options):
+        if task.withdrawn:
+            kept |= {
+                k: f"{cause} (earlier output is kept)"
+                for k, cause in _failures(task.frames).items()
+            }
+        else:
+            ledger.record(task)
+        advance(len(task.frames))
+    return kept
+
+
 def _results(plan: Plan, numbers: list[int], options: RunOptions) -> Iterator[Task]:
     if (scheduler := options.get("scheduler")) is not None:
         return run_on_cluster(plan, numbers, scheduler)
@@ -80,13 +112,13 @@ def _results(plan: Plan, numbers: list[int], options: RunOptions) -> Iterator[Ta
     return run_tasks(plan, numbers, max(1, min(workers, len(numbers))))
 
 
-def _conclude(plan: Plan, ledger: Ledger) -> tuple[dict[str, str], int]:
+def _conclude(plan: Plan, ledger: Ledger, kept: dict[str, str]) -> tuple[dict[str, str], int]:
     """Finish the job unless other shards are awaited. Gives what failed here, and their frames."""
     with ledger.up_to_date():
         tasks, everything = ledger.tasks, range(len(plan))
         awaited = [n for n in everything if n not in tasks or not ledger.is_whole(tasks[n])]
         frames = _frames(ledger, sorted(tasks))
-        failed = {} if awaited else _failures(_finish(plan, frames, ledger))
+        failed = kept if awaited else kept | _failures(_finish(plan, frames, ledger))
         all_failed = _failures(frames) | failed
         whole = not awaited and not all_failed and any(frame.written for frame in frames)
         ledger.save(complete=whole, failed=all_failed)

@@ -40,8 +40,7 @@ def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) ->
         yield from few_at_a_time(lambda number: pool.submit(_call, number), numbers, 4 * workers)
     except BrokenExecutor as error:
         raise Error(
-            "A worker died, perhaps for lack of memory. "
-            "Run the same command again to resume, with fewer --workers."
+            "A worker died, perhaps for lack of memory. Run the command again with fewer --workers."
         ) from error
     finally:
         pool.shutdown(kill_workers=True)

@@ -85,6 +85,9 @@ def test_no_annotations_outlive_their_images(labelled_folder, tmp_path):
     assert (out / "annotations/stuff_val.json").exists()
     for path in folder.rglob("20181108141609_camera_*.png"):
         path.write_bytes(b"damaged")
+    for path in out.glob("images/**/*"):
+        if "141609" in str(path) and path.is_file():
+            path.unlink()
     with pytest.raises(ta.FramesFailedError):
         ta.convert(ta.open(folder), out, to="coco")
     assert [path.exists() for path, _ in painted(out, "stuff").values()] == [True] * 5

@@ -119,6 +119,16 @@ def test_a_bad_frame_costs_only_itself_until_it_is_mended(job, labelled_folder, 
     assert without_manifest(contents(out)) == without_manifest(expected)
 
 
+def test_output_outlives_a_source_file_that_goes_bad(job, labelled_folder, tmp_path):
+    folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
+    before = without_manifest(contents(run(job, ta.open(folder), out).out))
+    ending = "json" if job.format == "csv" else "png"
+    next(folder.rglob(f"*_camera_frontcenter_000000730.{ending}")).write_bytes(b"")
+    with pytest.raises(ta.FramesFailedError, match="earlier output is kept"):
+        run(job, ta.open(folder), out)
+    assert without_manifest(contents(out)) == before
+
+
 def test_other_settings_and_foreign_files_are_refused(job, labelled, finished, expected, tmp_path):
     with pytest.raises(ta.RequestError, match=r"other settings \(view"):
         run(job, labelled.resized(width=64, height=40), finished)

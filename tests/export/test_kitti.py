@@ -135,3 +135,9 @@ def test_labelled_test_frames_follow_the_scheme_of_the_split(a2d2, labelled_fold
     lists = {path.stem: path.read_text() for path in (tmp_path / "ImageSets").iterdir()}
     assert lists == {"train": "", "val": "", "test": "", "test_labelled": "000000\n"}
     assert (tmp_path / "training/label_2/000000.txt").exists()
+
+
+def test_frames_are_listed_by_the_scheme_that_selected_them(labelled, tmp_path):
+    ta.convert(labelled.select(split="xmuda/test"), tmp_path, to="kitti")
+    assert not (tmp_path / "ImageSets/train.txt").read_text()
+    assert (tmp_path / "ImageSets/test_labelled.txt").read_text()
