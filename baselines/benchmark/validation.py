@@ -10,9 +10,10 @@ from baselines.benchmark.results import Settings
 from baselines.benchmark.spill import Spill
 from baselines.benchmark.tuning import most_trials, tuned_rows
 from baselines.metrics import Scores, confusion
+from baselines.stages.bands import Bands
 from baselines.stages.fitted import Refiner, Stages
-from baselines.stages.frame import Frame, read_indices
-from baselines.stages.fusion import LEVELS, count_levels, levels_of
+from baselines.stages.frame import Frame
+from baselines.stages.fusion import LEVELS, SHADES, count_cells
 from baselines.stages.pipeline import (
     ABLATION_ROWS,
     BEST,
@@ -86,11 +87,11 @@ def frames_of(network: Network, dataset: Dataset, title: str) -> Iterable[Frame]
 
 def _index_counts(frames: Dataset) -> dict[Index, Ints]:
     classes = len(frames.taxonomy)
-    counts = {index: np.zeros((classes, LEVELS), np.int64) for index in INDICES}
+    counts = {index: np.zeros((classes, SHADES, LEVELS), np.int64) for index in INDICES}
     for sample in frames.select(has="nir"):
         label = sample.label()
-        for index, values in read_indices(sample).items():
-            counts[index] += count_levels(levels_of(values, index), label, classes)
+        for index, cells in Bands.of(sample).cells.items():
+            counts[index] += count_cells(cells, label, classes)
     return counts
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from baselines.crf import DenseCrf
 from baselines.stages.frame import Frame
-from baselines.stages.fusion import count_levels, fused
+from baselines.stages.fusion import count_cells, fused
 from baselines.stages.pipeline import BEST, Crf, Index, Pipeline, Temperature
 from baselines.stages.temperature import TemperatureNetwork
 from devkit.arrays import Floats32, Ints, UInt8s
@@ -23,7 +23,7 @@ class Stages:
 
     temperature: TemperatureNetwork
     counts: Mapping[Index, Ints]
-    """(K, LEVELS) for each index; none without NIR."""
+    """(K, SHADES, LEVELS) for each index; none without NIR."""
     frames: tuple[str, ...]
     """The keys of the validation frames."""
     rows: Mapping[str, Pipeline] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Stages:
     def without(self, frame: Frame) -> Self:
         """As if this validation frame had not been counted, unless no other was."""
         rest = {
-            index: counts - count_levels(frame.levels[index], frame.label, len(counts))
+            index: counts - count_cells(frame.bands.cells[index], frame.label, len(counts))
             for index, counts in self.counts.items()
         }
         return replace(self, counts=rest) if any(map(np.any, rest.values())) else self
@@ -78,8 +78,8 @@ class Refiner:
     def probabilities(self, pipeline: Pipeline) -> Floats32:
         probs = self._softmax(pipeline.temperature)
         if fusion := pipeline.fusion:
-            levels, counts = self._frame.levels[fusion.index], self._stages.counts[fusion.index]
-            probs = fused(probs, levels, counts, fusion)
+            cells, counts = self._frame.bands.cells[fusion.index], self._stages.counts[fusion.index]
+            probs = fused(probs, cells, counts, fusion)
         if crf := pipeline.crf:
             weights = crf.appearance_weight, crf.smoothness_weight
             probs = self._model(crf).refine(probs, *weights, crf.iterations)

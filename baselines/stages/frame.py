@@ -5,19 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from baselines.stages.fusion import RANGES, levels_of
-from baselines.stages.pipeline import INDICES, Band, Crf, Index
+from baselines.stages.bands import Bands
+from baselines.stages.pipeline import Band, Crf
 from devkit.arrays import Array, Floats32, UInt8s
 from devkit.errors import RequestError
 from devkit.images import as_8_bits
 from devkit.sample import Sample
-
-
-def read_indices(sample: Sample) -> dict[Index, Floats32]:
-    """Each (H, W). A frame without NIR is one in which NIR has no pixel."""
-    if "nir" in sample.modalities:
-        return {"ndvi": sample.ndvi(), "evi": sample.evi()}
-    return dict.fromkeys(INDICES, np.full(sample.size[::-1], np.nan, np.float32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,22 +39,14 @@ class Frame:
         return self.sample.label()
 
     @cached_property
-    def levels(self) -> dict[Index, Array]:
-        return {index: levels_of(values, index) for index, values in self._indices.items()}
+    def bands(self) -> Bands:
+        return Bands.of(self.sample)
 
     def guide(self, crf: Crf) -> Array:
         """(H, W, C) with each band's whole range on 0..255, and NaN where NIR has no pixel."""
         return np.dstack([self._band(band, crf.index_gain) for band in crf.guide])
 
-    @cached_property
-    def _indices(self) -> dict[Index, Floats32]:
-        return read_indices(self.sample)
-
     def _band(self, band: Band, index_gain: float) -> Array:
         if band == "vis":
             return self.image
-        if band == "nir":
-            nir = as_8_bits(self.sample.nir()) if "nir" in self.sample.modalities else 0
-            return np.where(np.isnan(self._indices["ndvi"]), np.float32(np.nan), nir)
-        low, high = RANGES[band]
-        return (self._indices[band] - low) * (255 * index_gain / (high - low))
+        return self.bands.nir_guide() if band == "nir" else self.bands.index_guide(band, index_gain)

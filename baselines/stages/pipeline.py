@@ -20,6 +20,10 @@ class Fusion(Struct, frozen=True):
     index: Index
     weight: float
     """The histogram's beta, or the likelihood's exponent."""
+    brightness: bool = False
+    """Whether the likelihood is that of the index and NIR's brightness together."""
+    prior: float = 0
+    """The exponent of the classes' sizes, which offsets a network that favours rare ones."""
 
 
 class Crf(Struct, frozen=True):
@@ -46,13 +50,17 @@ class Pipeline(Struct, frozen=True):
         return bool(self.fusion or (self.crf and self.crf.guide != ("vis",)))
 
     def setting(self, name: str) -> float:
-        """The fusion's `weight`, or a number of the CRF."""
-        return float(getattr(self.fusion if name == "weight" else self.crf, name))
+        """A number of the fusion or of the CRF."""
+        return float(getattr(getattr(self, _stage_with(name)), name))
 
     def with_setting(self, name: str, value: float) -> Self:
-        stage = "fusion" if name == "weight" else "crf"
+        stage = _stage_with(name)
         changed = structs.replace(getattr(self, stage), **{name: value})
         return structs.replace(self, **{stage: changed})
+
+
+def _stage_with(setting: str) -> str:
+    return "fusion" if setting in Fusion.__struct_fields__ else "crf"
 
 
 _NDVI, _EVI = (Fusion("histogram", index, PAPER_BETA) for index in INDICES)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save
 
 from baselines.inference.loading import Run
 from baselines.stages.fitted import Stages
-from baselines.stages.fusion import LEVELS
+from baselines.stages.fusion import LEVELS, SHADES
 from baselines.stages.pipeline import INDICES, Pipeline
 from baselines.stages.temperature import TemperatureNetwork
 from devkit.errors import DataError, MissingError, reading
@@ -58,7 +58,9 @@ def load_stages(run: Run, folder: str | PathLike[str] | None = None) -> Stages:
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise DataError(file, "holds numbers that are not finite. Run `a2d2 benchmark` again")
         indices = INDICES if any(row.fusion for row in header.rows.values()) else ()
-        counts = {index: tensors.pop(index).numpy().reshape(classes, LEVELS) for index in indices}
+        counts = {
+            index: tensors.pop(index).numpy().reshape(classes, SHADES, LEVELS) for index in indices
+        }
         temperature = TemperatureNetwork(classes)
         temperature.load_state_dict(tensors)
     return Stages(temperature, counts, header.frames, header.rows)

@@ -66,7 +66,7 @@ def _trained(network: TemperatureNetwork, learnt: Tiles, aside: Tiles) -> Temper
 
 @torch.no_grad()
 def _checked_loss(network: TemperatureNetwork, tiles: Tiles) -> float:
-    batches = torch.arange(len(tiles.labels)).split(_BATCH_TILES)
+    batches = torch.split(torch.arange(len(tiles.labels)), _BATCH_TILES)
     return sum(_loss(network, tiles.pick(batch)).item() for batch in batches)
 
 

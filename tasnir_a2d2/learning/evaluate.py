@@ -10,7 +10,7 @@ import numpy as np
 from baselines.metrics import ScoreClasses, Scores, confusion_over, scored_classes
 from baselines.selection import choose_split, having
 from devkit.arrays import UInt8s
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, as_dataset
 from devkit.errors import RequestError
 from devkit.sample import Sample
 from devkit.taxonomy import IGNORE, Taxonomy
@@ -21,6 +21,7 @@ from tasnir_a2d2.progress import progress_bar
 
 if TYPE_CHECKING:
     from baselines.inference.loading import RunLike
+    from baselines.recipes.fields import Precision
 
 Labeller = Callable[[Sample], UInt8s]
 
@@ -62,12 +63,14 @@ def evaluate(
     limit: int | None = None,
     allow_other_classes: bool = False,
     allow_training_frames: bool = False,
-    **loading: Any,
+    device: str | None = None,
+    precision: "Precision" = "auto",
+    trust_model: bool = False,
 ) -> Evaluation:
     """Per-class IoU and mIoU from one confusion matrix over all frames, at label resolution.
 
     Args:
-        checkpoint: A run's folder or model file. `loading` goes to `baselines.load_run`.
+        checkpoint: A run's folder or model file. See `baselines.load_run` for how it is loaded.
         predictions: Instead, a folder of id masks, one PNG for each frame.
         split: By default `test`, unless `dataset` is one split already. `all` takes every frame.
         score_classes: Those to average: names, or `tas-nir-9`. All others still count as errors.
@@ -76,9 +79,11 @@ def evaluate(
         allow_other_classes: Score a network with other classes than the data's, by their names.
         allow_training_frames: Score frames that the network or its stages were fitted on.
     """
-    split, chosen = choose_split(dataset, split, "test")
+    split, chosen = choose_split(as_dataset(dataset), split, "test")
     if checkpoint is not None and predictions is None:
-        run = baselines.load_run(checkpoint, **loading)
+        run = baselines.load_run(
+            checkpoint, device=device, precision=precision, trust_model=trust_model
+        )
         usable = having(chosen, ("label", *run.card.needs), split)
         frames = run.card.matched(usable[:limit], allow_other_classes=allow_other_classes)
         staged = staged_run(run, frames, stages, stages_from)

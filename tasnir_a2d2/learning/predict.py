@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from devkit.arrays import Array, Bools
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, as_dataset
 from devkit.images import as_8_bits, encode_jpeg, encode_png
 from devkit.sample import Sample
 from tasnir_a2d2 import baselines, jobs
@@ -51,9 +51,11 @@ def predict(
         stages_from: A benchmark's folder, for its stages instead of those saved with the run.
         options: As in `convert`, but with one worker by default, which uses every core.
     """
+    dataset = as_dataset(dataset)
     run = baselines.load_run(
         checkpoint, device=device, precision=precision, trust_model=trust_model
     )
+    run.card.geometry.require_lens(dataset)
     blurred = tuple(sorted({*map(run.taxonomy.index, [blur] if isinstance(blur, str) else blur)}))
     if not options.get("scheduler"):
         options.setdefault("workers", 1)

@@ -1,6 +1,6 @@
 import json
 import shutil
-import tracemalloc
+import weakref
 from collections import Counter
 
 import cv2
@@ -97,15 +97,20 @@ def test_gaps_in_the_data(write_field, run_copy, tmp_path):
     assert "NaN" not in (found.out / "results.json").read_text()
 
 
-def test_memory_does_not_grow_with_the_frames(write_field, run_copy, tmp_path):
-    data = ta.open(write_field(tmp_path / "data", (0, 30, 30), nir=False))
-    data, peaks = data.resized(width=96, height=64), []
-    for limit in (1, 8, 30):  # the first warms up
-        tracemalloc.start()
-        ta.benchmark(data, tmp_path / str(limit), checkpoint=run_copy, limit=limit, fit_frames=1)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 22 * (3 * 96 * 64 * 4) / 4  # a quarter of one split's new logits
+def test_frames_do_not_pile_up_in_memory(write_field, run_copy, tmp_path, monkeypatch):
+    from baselines.stages.frame import Frame
+
+    seen, alive = [], []
+
+    def count(frame):
+        seen.append(weakref.ref(frame.logits))
+        alive.append(sum(logits() is not None for logits in seen))
+
+    monkeypatch.setattr(Frame, "__post_init__", count)
+    data = ta.open(write_field(tmp_path / "data", (0, 8, 8), nir=False))
+    ta.benchmark(data, tmp_path / "out", checkpoint=run_copy)
+    assert len(alive) > 16
+    assert max(alive) <= 3
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from baselines.stages.fusion import count_levels, fused, levels_of, likelihood_ratios
+from baselines.stages.fusion import cells_of, count_cells, fused
 from baselines.stages.pipeline import Fusion
 
 MEANS, SPREAD = np.array([0.1, 0.16]), 0.03  # both would share one of the paper's bins
@@ -17,10 +17,11 @@ def scene():
     return label, values, random.dirichlet([1, 1, 1], label.shape).transpose(2, 0, 1).astype("f4")
 
 
-def fuse(scene, method, index="ndvi", weight=1.0):
+def fuse(scene, method, index="ndvi", weight=1.0, nir=None, **settings):
     label, values, probs = scene
-    levels = levels_of(values, index)
-    return fused(probs, levels, count_levels(levels, label, 3), Fusion(method, index, weight))
+    cells = cells_of(values, 0 * label if nir is None else nir, index)
+    fusion = Fusion(method, index, weight, **settings)
+    return fused(probs, cells, count_cells(cells, label, 3), fusion)
 
 
 @pytest.mark.parametrize(
@@ -49,13 +50,27 @@ def test_pixels_without_nir_keep_their_probabilities(scene, method):
 
 
 def test_no_class_is_ruled_out_and_an_absent_one_has_no_evidence(scene):
-    counts = count_levels(levels_of(scene[1], "ndvi"), scene[0], 3)
-    assert counts.sum() == 398 * 500
-    assert likelihood_ratios(counts).min() >= 0.01
-    np.testing.assert_allclose(likelihood_ratios(counts)[2], 1)
-    np.testing.assert_allclose(likelihood_ratios(0 * counts), 1)
+    label, values, probs = scene
+    found = fuse((label, np.where(label == 1, 0.9, values), np.ones_like(probs)), "evidence")[:, 2:]
+    factors = found / found[2]  # two classes that never meet: twice their mixture, or nothing
+    np.testing.assert_allclose(factors[:2].max(0), 2, atol=0.03)
+    np.testing.assert_allclose(factors[:2].min(0), 0.015, atol=0.006)
+
+
+def test_brightness_parts_classes_of_one_index_value(scene):
+    label, values, probs = scene
+    flat = label, np.zeros_like(values), np.ones_like(probs)
+    found = fuse(flat, "evidence", nir=label * np.uint8(100), brightness=True)
+    assert (found.argmax(0) == label)[1:].all()
+    np.testing.assert_allclose(fuse(flat, "evidence", nir=label * np.uint8(100)), 1 / 3, atol=1e-6)
+
+
+def test_the_prior_follows_the_class_sizes(scene):
+    found = fuse((*scene[:2], np.ones_like(scene[2])), "evidence", weight=0, prior=1)
+    assert found[:, 5, 5] == pytest.approx(np.array([9, 1, 3]) / 13, abs=0.01)
 
 
 def test_the_ends_of_a_range_are_inside_it():
-    counts = count_levels(levels_of(np.float32([-1 / 3, 2]), "evi"), np.uint8([0, 0]), 1)
-    assert (counts[0, 0], counts[0, -1]) == (1, 1)
+    cells = cells_of(np.float32([-1 / 3, 2, np.nan]), np.uint8([0, 255, 0]), "evi")
+    [counts] = count_cells(cells, np.uint8([0, 0, 0]), 1)
+    assert (counts[0, 0], counts[-1, -1], counts.sum()) == (1, 1, 2)

@@ -19,7 +19,7 @@ def test_a_file_of_format_1_opens(field, run_copy):
     from safetensors.numpy import save_file
 
     network = ta.baselines.load_run(run_copy)
-    counts = np.zeros((3, 1280), np.int64)
+    counts = np.zeros((3, 16, 640), np.int64)
     counts[2] = 1  # an even histogram for the last class, and none for the others
     shapes = {"on_logits.weight": (8, 3, 5, 5), "on_logits.bias": (8,), "on_image.bias": (1,)}
     tensors = {
