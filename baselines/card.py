@@ -1,46 +1,18 @@
 """What a checkpoint says about itself. Needs no torch."""
 
-import math
-from typing import Self
-
 import msgspec
 
+from baselines.fingerprint import Probe, is_other_data
+from baselines.geometry import Geometry
 from baselines.recipes import Recipe
+from baselines.selection import has_chosen_classes, held_out
 from devkit.dataset import Dataset
 from devkit.errors import MissingError, RequestError
-from devkit.images import Size
-from devkit.sample import Sample
 from devkit.taxonomy import Taxonomy
-from devkit.view import Resize
+
+__all__ = ["FORMAT_VERSION", "Card", "Geometry"]
 
 FORMAT_VERSION = 1
-
-
-class Geometry(msgspec.Struct, frozen=True):
-    """The pixels that a network was trained on, going by the first frame."""
-
-    stored_size: Size
-    size: Size
-    scale: tuple[float, float]
-    """Training pixels for each stored pixel, across and down."""
-    undistorted: bool
-
-    @classmethod
-    def of(cls, sample: Sample) -> Self:
-        stored = sample.source.size(sample.row)
-        window = sample.view.window(*stored)
-        scale = float(1 / window.step_u), float(1 / window.step_v)
-        return cls(stored, sample.size, scale, sample.view.undistort)
-
-    def input_size(self, sample: Sample) -> Size:
-        """The size at which things look as large as in training, unless the view chose one."""
-        width, height = sample.size
-        if any(isinstance(step, Resize) for step in sample.view.steps):
-            return width, height
-        if sample.source.size(sample.row) == self.stored_size:
-            return max(1, round(width * self.scale[0])), max(1, round(height * self.scale[1]))
-        same_shape = math.isclose(width / height, self.size[0] / self.size[1], rel_tol=0.01)
-        return self.size if same_shape and not sample.view.steps else (width, height)
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,6 +28,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     validation_miou: float | None = None
     frames: tuple[str, ...]
     """The keys of the training frames."""
+    fingerprint: tuple[Probe, ...] = ()
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -63,10 +36,11 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         return ("image", "nir") if self.recipe.nir else ("image",)
 
     def matched(self, dataset: Dataset, *, allow_other_classes: bool = False) -> Dataset:
-        """`dataset` with the network's classes, merged as in training if none were chosen."""
+        """`dataset` with the lens and, if none were chosen, the classes of training."""
+        dataset = self.geometry.with_lens(dataset)
         if dataset.taxonomy.names == self.taxonomy.names:
             return dataset
-        if self.taxonomy.mapping and dataset.view.taxonomy == dataset.source.default_view.taxonomy:
+        if self.taxonomy.mapping and not has_chosen_classes(dataset):
             try:
                 return dataset.relabeled(self.taxonomy)
             except RequestError:
@@ -81,12 +55,27 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
             raise MissingError(f"The data has none of the classes {_described(self.taxonomy)}.")
         return dataset
 
+    def seen(self, dataset: Dataset) -> list[str]:
+        """The keys of training frames in `dataset`, and of other frames of their A2D2 scenes."""
+        trained, keys = set(self.frames), dataset.keys()
+        if not dataset.scenes:
+            seen = [key for key in keys if key in trained]
+            return [] if seen and is_other_data(self.fingerprint, dataset) else seen
+        scenes = {key.partition("/")[0] for key in trained}.intersection(dataset.scenes)
+        # A scheme may cut a scene in two on purpose, as that of A2D2's authors does.
+        return [
+            key
+            for key, apart in zip(keys, held_out(dataset, self.split), strict=True)
+            if key in trained or (key.partition("/")[0] in scenes and not apart)
+        ]
+
     def require_unseen(self, dataset: Dataset) -> None:
-        if seen := sorted(set(self.frames).intersection(dataset.keys())):
+        if seen := self.seen(dataset):
+            what = "" if set(seen) <= set(self.frames) else "the scenes of "
             raise RequestError(
-                f"The checkpoint was trained on {len(seen):,} of these {len(dataset):,} frames, "
-                f"such as {seen[0]}, so the score would flatter it. Choose another --split, or "
-                "pass --allow-training-frames."
+                f"The checkpoint was trained on {what}{len(seen):,} of these {len(dataset):,} "
+                f"frames, such as {seen[0]}, so the score would flatter it. Choose another "
+                "--split, or pass --allow-training-frames."
             )
 
 

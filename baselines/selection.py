@@ -1,13 +1,17 @@
 """Which frames to train on and to score."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from devkit import splits
-from devkit.arrays import Ints
+from devkit.arrays import Bools, Ints
 from devkit.dataset import Dataset
-from devkit.errors import MissingError
+from devkit.errors import Error, MissingError, RequestError
+from devkit.taxonomy import taxonomy
 
 EVERY_FRAME = "all"
+_FOR_SCORING = "val", "valid", "validation", "test", "testing"
 
 
 def choose_split(dataset: Dataset, split: str | None, default: str) -> tuple[str, Dataset]:
@@ -18,6 +22,38 @@ def choose_split(dataset: Dataset, split: str | None, default: str) -> tuple[str
         return own, dataset
     name = split or default
     return name, dataset if name == EVERY_FRAME else dataset.select(split=name)
+
+
+def training_split(dataset: Dataset, split: str | None) -> tuple[str, Dataset]:
+    """As `choose_split`, but frames that are meant for scoring must be asked for by name."""
+    name, frames = choose_split(dataset, split, "train")
+    if split is None and name.rpartition("/")[2].lower() in _FOR_SCORING:
+        raise RequestError(
+            f"All selected frames lie in {name}, which is meant for scoring. Select others, or "
+            f"train on them with --split {name} (split={name!r})."
+        )
+    return name, frames
+
+
+def held_out(dataset: Dataset, split: str) -> Bools:
+    """(N,) the frames that the scheme of `split` puts in its other splits, if it is at hand."""
+    scheme, _, name = split.rpartition("/")
+    with suppress(Error):
+        masks = splits.partition(dataset.source, scheme or None)
+        if name in masks:
+            return np.asarray(np.any([*masks.values()], axis=0) & ~masks[name])[dataset.rows]
+    return np.zeros(len(dataset), bool)
+
+
+def has_chosen_classes(dataset: Dataset) -> bool:
+    """Whether `relabeled` was called, even if with the classes that the data had anyway."""
+    view, default = dataset.view, dataset.source.default_view
+    if view.taxonomy is None or view.taxonomy != default.taxonomy:
+        return view.taxonomy is not None
+    # `relabeled` makes a new table for the one built-in object; unpickling copies both.
+    with suppress(Error):
+        return view.lookup is not default.lookup and view.taxonomy is taxonomy(view.taxonomy.name)
+    return False
 
 
 def _own_split(dataset: Dataset) -> str | None:

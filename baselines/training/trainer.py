@@ -24,6 +24,7 @@ class Trainer:
         self.recipe, self.team, self.step = recipe, team, 0
         torch.manual_seed(recipe.seed)
         self.network = build_network(recipe, classes).to(team.device)
+        team.share_norms(self.network, recipe.batch_size)
         self.network.to(memory_format=torch.channels_last)
         self.result = deepcopy(self.network) if recipe.ema_decay else self.network
         self._parallel = team.parallel(self.network, recipe.model not in BUILT_IN_MODELS)

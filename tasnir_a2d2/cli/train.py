@@ -49,7 +49,16 @@ def command(
 
     typed = {name: value for name, value in options.items() if value is not None}
     recipe = _recipe(typed.pop("recipe"), fields)
-    click.echo(train(dataset, out, recipe=recipe, split=typed_split(), limit=limit, **typed))
+    selection: dict[str, Any] = {"split": typed_split(), "exclude": _excluded(), "limit": limit}
+    click.echo(train(dataset, out, recipe=recipe, **selection, **typed))
+
+
+def _excluded() -> list[str]:
+    """The dataset comes without these, but validation may look beyond it."""
+    from tasnir_a2d2.checks.findings import CheckReport
+
+    reports = click.get_current_context().params["exclude"]
+    return [key for report in reports for key in CheckReport.load(report).error_keys]
 
 
 def _recipe(name: str, fields: tuple[str, ...]) -> Any:

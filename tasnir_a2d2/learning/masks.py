@@ -3,16 +3,14 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import numpy as np
-
-from devkit import images
-from devkit.arrays import Array, UInt8s
-from devkit.colors import ids_from_colors
+from devkit.arrays import UInt8s
 from devkit.dataset import Dataset
-from devkit.errors import DataError, MissingError, RequestError, reading
+from devkit.errors import DataError, MissingError, RequestError, UnknownClassError, reading
 from devkit.sample import Sample
-from devkit.taxonomy import IGNORE
+from devkit.storage import File, Folder
 from devkit.text import parse_json
+from devkit.visnir.classes import Legend
+from devkit.visnir.labels import read_label
 
 MASKS_FOLDER, CLASSES_FILE = "masks", "classes.json"
 
@@ -26,36 +24,21 @@ class MaskFolder:
             raise RequestError(f"{self.root} is no folder.")
         masks = self.root / MASKS_FOLDER if (self.root / MASKS_FOLDER).is_dir() else self.root
         self._require_classes(masks / CLASSES_FILE)
+        self._legend = Legend.of(self._taxonomy, ignore=[])
         self._files = _matched(masks, dataset)
 
     def labels(self, sample: Sample) -> UInt8s:
         file = self._files[sample.key]
-        with reading(file, "a mask"):
-            ids = self._ids(file.read_bytes(), file)
+        try:
+            ids = read_label(File(Folder(file.parent), file.name), self._legend)
+        except UnknownClassError as error:
+            raise DataError(file, f"{error.cause}. Is --taxonomy the tool's?") from None
         if ids.shape[::-1] != sample.size:
             sizes = ["x".join(map(str, size)) for size in (ids.shape[::-1], sample.size)]
             raise DataError(
                 file, f"is {sizes[0]}, but the label is {sizes[1]}. Resize one (--size)"
             )
-        if (strange := (ids >= len(self._taxonomy)) & (ids != IGNORE)).any():
-            raise DataError(
-                file,
-                f"holds the id {ids[strange][0]}, but {self._taxonomy.name} has the ids 0 to "
-                f"{len(self._taxonomy) - 1}, and 255 for none. Is --taxonomy the tool's?",
-            )
-        return ids.astype(np.uint8)
-
-    def _ids(self, content: bytes, file: Path) -> Array:
-        pixels = images.decode(content, file)
-        with images.opened(content, file) as image:
-            if image.mode in ("P", "1"):
-                return np.asarray(image, np.uint8)
-        if pixels.ndim == 2:
-            return pixels
-        ids = {color: index for index, color in enumerate(self._taxonomy.colors)}
-        if (pixels == pixels[..., :1]).all() and tuple(pixels[0, 0]) not in ids:
-            return pixels[..., 0]  # ids, in three equal channels
-        return ids_from_colors(images.as_8_bits(pixels), {(0, 0, 0): IGNORE, **ids}, file)
+        return ids
 
     def _require_classes(self, file: Path) -> None:
         if not file.is_file():

@@ -40,8 +40,8 @@ class RunFolder:
         earlier = read_card(files[0])
         if changed := _differences(earlier, card):
             raise RequestError(
-                f"{self.root} holds a run with other settings ({', '.join(changed)}; see its "
-                f"{_CARD_FILE}). Choose a new folder, or delete this one."
+                f"{self.root} holds a run with other settings or data ({', '.join(changed)}; "
+                f"see its {_CARD_FILE}). Choose a new folder, or delete this one."
             )
         if earlier.step == card.recipe.steps:
             return earlier

@@ -1,5 +1,6 @@
 """Train a network by a recipe."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from baselines.card import Card, Geometry
+from baselines.card import Card
+from baselines.fingerprint import PROBED_FRAMES, Probe
+from baselines.geometry import Geometry
 from baselines.recipes import Recipe, RecipeLike, load_recipe
-from baselines.selection import choose_split, having, thinned
-from devkit.dataset import Dataset
+from baselines.selection import has_chosen_classes, having, thinned, training_split
+from devkit.dataset import Dataset, as_dataset
 from devkit.errors import RequestError, needs_extra
 from devkit.writing import outside
 
@@ -39,6 +42,7 @@ def train(
     *,
     recipe: RecipeLike = "quick",
     split: str | None = None,
+    exclude: str | Sequence[str] = (),
     limit: int | None = None,
     device: str | None = None,
     workers: int | None = None,
@@ -48,44 +52,56 @@ def train(
 
     Args:
         recipe: A built-in name, a TOML file or a `Recipe`. `overrides` replace its fields.
-        split: What to train on; by default `train`, unless `dataset` is one split already.
+        split: What to train on; by default `train`, or the training split that `dataset` lies in.
             `all` takes every frame. The `val` split beside it is scored now and then.
+        exclude: Keys to leave out of both training and validation.
         device: `cpu`, `cuda` or `cuda:N`; by default a GPU if there is one.
         workers: Processes that load batches; by default none on a CPU.
     """
     settings = load_recipe(recipe, **overrides)
     needs = ("image", "label", *["nir"] * settings.nir)
-    split, frames = choose_split(dataset, split, "train")
-    frames = _viewed(having(frames, needs, split)[:limit], settings)
-    geometry, keys = Geometry.of(frames[0]), tuple(frames.keys())
-    card = Card(
-        recipe=settings, taxonomy=frames.taxonomy, geometry=geometry, split=split, frames=keys
-    )
+    dataset = as_dataset(dataset)
     folder = outside(dataset.source.roots, out)
+    split, chosen = training_split(dataset, split)
+    frames = _viewed(having(chosen.select(exclude=exclude), needs, split)[:limit], settings)
     with needs_extra("baselines"):
         from tasnir_a2d2.learning.fitting import fit
 
-    validation = _validation(frames, split, settings).select(has=needs)
-    validation = thinned(validation, settings.validation_frames)
+    card = _card(frames, split, settings, needs)
+    # A selection within the training split says nothing about which frames may validate.
+    offered = dataset if len(dataset) > len(chosen) else Dataset.whole(dataset.source)
+    validation = _validation(offered, frames, split, settings).select(has=needs, exclude=exclude)
+    validation = card.geometry.with_lens(thinned(validation, settings.validation_frames))
     return Trained(folder, fit(card, frames, validation, folder, device, workers))
+
+
+def _card(frames: Dataset, split: str, recipe: Recipe, needs: Sequence[str]) -> Card:
+    probed = thinned(frames, PROBED_FRAMES)
+    return Card(
+        recipe=recipe,
+        taxonomy=frames.taxonomy,
+        geometry=Geometry.of(*probed),
+        split=split,
+        frames=tuple(frames.keys()),
+        fingerprint=tuple(Probe.of(sample, needs) for sample in probed),
+    )
 
 
 def _viewed(frames: Dataset, recipe: Recipe) -> Dataset:
     """The recipe's classes and region, unless the dataset has a view of its own for them."""
-    own = frames.source.default_view
-    if recipe.taxonomy and frames.view.taxonomy == own.taxonomy:
+    if recipe.taxonomy and not has_chosen_classes(frames):
         frames = frames.relabeled(recipe.taxonomy)
-    if recipe.region and frames.view.steps == own.steps:
+    if recipe.region and frames.view.steps == frames.source.default_view.steps:
         width, height = np.minimum(recipe.region, frames[0].size).tolist()
         left, top = (np.subtract(frames[0].size, (width, height)) // 2).tolist()
         frames = frames.cropped(left=left, top=top, width=width, height=height)
     return frames
 
 
-def _validation(frames: Dataset, split: str, recipe: Recipe) -> Dataset:
+def _validation(offered: Dataset, frames: Dataset, split: str, recipe: Recipe) -> Dataset:
     """The same cameras' unseen frames in the same scheme's `val`, which may not exist."""
     scheme, slash, _ = split.rpartition("/")
-    others = Dataset.whole(frames.source, frames.view)
+    others = Dataset(frames.source, frames.view, offered.rows)
     others = others[~np.isin(others.rows, frames.rows)].select(camera=frames.cameras or None)
     with suppress(RequestError):
         if recipe.validate_every:
