@@ -7,6 +7,7 @@ The commands take the same name:
 
     a2d2 train DATA -o RUN --model examples/plug_in_model.py:unet
     a2d2 evaluate DATA --checkpoint RUN --trust-model
+    a2d2 benchmark DATA --checkpoint RUN --trust-model -o RUN/benchmark
 """
 
 import sys
@@ -33,3 +34,4 @@ if __name__ == "__main__":
     dataset = ta.open(data)
     run = ta.train(dataset, out, recipe="quick", model=f"{__file__}:unet")
     print(ta.evaluate(dataset, run, trust_model=True))
+    print(ta.benchmark(dataset, run.out / "benchmark", checkpoint=run, trust_model=True))

@@ -2,6 +2,7 @@ import json
 import pickle
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tasnir_a2d2 as ta
@@ -113,10 +115,13 @@ def test_logits_are_the_plain_networks_and_survive_pickling(run, shapes):
     ).all()
 
 
-def test_the_plug_in_example_trains(shapes, tiny, tmp_path):
+def test_the_plug_in_example_ends_in_a_benchmark(shapes_folder, tiny, tmp_path, monkeypatch):
     pytest.importorskip("segmentation_models_pytorch")
-    run = ta.train(shapes, tmp_path, model=f"{EXAMPLES}/plug_in_model.py:unet", nir=True, **tiny)
-    assert ta.evaluate(shapes, run, trust_model=True).matrix.sum() == 3 * 47 * 64
+    monkeypatch.setattr(ta, "train", partial(ta.train, nir=True, **tiny))
+    monkeypatch.setattr(ta, "benchmark", partial(ta.benchmark, limit=1))
+    monkeypatch.setattr(sys, "argv", ["", str(shapes_folder), str(tmp_path)])
+    runpy.run_path(str(EXAMPLES / "plug_in_model.py"), run_name="__main__")
+    assert (tmp_path / "benchmark" / "report.html").is_file()
 
 
 def test_the_loop_example_learns(shapes_folder, capsys):
@@ -124,3 +129,17 @@ def test_the_loop_example_learns(shapes_folder, capsys):
     runpy.run_path(str(EXAMPLES / "torch_loop.py"))["main"](str(shapes_folder), 3)
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_stored_checkpoint_of_version_1_gives_its_stored_logits(tmp_path, monkeypatch):
+    monkeypatch.chdir(stored := Path(__file__).with_name("stored"))
+    expected = np.load(stored / "version_1.npz")
+    (tmp_path / "train").mkdir()
+    Image.fromarray(expected["image"]).save(tmp_path / "train" / "0.png")
+    (tmp_path / "dataset.toml").write_text('image = "{split}/{id}.png"')
+    frames = ta.open(tmp_path)
+    run = ta.baselines.load_run("version_1.safetensors", precision="fp32", trust_model=True)
+    np.testing.assert_allclose(run.logits(frames[0]), expected["logits"], atol=1e-4)
+    assert run.taxonomy.names == ("water", "grass", "brick")
+    assert run.card.geometry.steps == ({"left": 2, "top": 0, "width": 12, "height": 12},)
+    assert not run.card.fingerprint[0].differs_from(frames[0])

@@ -87,7 +87,7 @@ def with_palette(label):
     return picture
 
 
-@pytest.mark.parametrize("form", ["grey", "16 bits", "rgb ids", "palette", "colours"])
+@pytest.mark.parametrize("form", ["grey", "16 bits", "rgb ids", "palette", "colours", "quantized"])
 def test_another_tools_masks_named_by_id(shapes, tmp_path, form):
     picture = {
         "grey": Image.fromarray,
@@ -95,6 +95,7 @@ def test_another_tools_masks_named_by_id(shapes, tmp_path, form):
         "rgb ids": lambda label: Image.fromarray(label).convert("RGB"),
         "palette": with_palette,
         "colours": lambda label: Image.fromarray(shapes.taxonomy.palette[label]),
+        "quantized": lambda label: Image.fromarray(shapes.taxonomy.palette[label]).quantize(),
     }[form]
     write_masks(tmp_path, shapes, lambda sample: sample.key.split("/")[1], picture)
     assert ta.evaluate(shapes, predictions=tmp_path).miou == 100
@@ -118,7 +119,7 @@ def test_masks_may_be_named_after_a2d2s_images(labelled, labelled_folder, tmp_pa
             lambda file: Image.new("L", (32, 24)).save(file),
             r"09\.png: is 32x24, but the label is 64x48",
         ),
-        (lambda file: Image.new("L", (64, 48), 3).save(file), r"09\.png: holds the id 3"),
+        (lambda file: Image.new("L", (64, 48), 3).save(file), r"09\.png: has values .*: 3"),
     ],
 )
 def test_a_bad_mask_is_an_error_not_a_better_score(shapes, tmp_path, damage, message):

@@ -119,6 +119,7 @@ def test_other_settings_and_other_files_are_never_overwritten(run, shapes, tiny,
 
 def test_a_damaged_frame_is_named_from_a_worker_too(shapes_folder, small, tmp_path, monkeypatch):
     monkeypatch.setattr("baselines.training.batches._CACHED_PIXELS", 0)
+    monkeypatch.setattr("tasnir_a2d2.learning.train.PROBED_FRAMES", 1)
     folder = shutil.copytree(shapes_folder, tmp_path / "data")
     (folder / "train" / "03_rgb.png").write_bytes(b"")
     with pytest.raises(ta.DataError, match=r"03_rgb\.png"):
