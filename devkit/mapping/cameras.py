@@ -17,6 +17,7 @@ _STEPS = np.radians([0.4, 0.15, 0.06, 0.025])  # of the search, from coarse to f
 _GRID = np.array(list(product(range(-7, 8), repeat=3)), np.float32)
 _FINE_GRID = _GRID[np.abs(_GRID).max(axis=1) <= 4]
 _ACROSS = np.arange(-30, 31)  # half steps along an edge's normal
+_WIDEST_TURN = np.radians(3)  # about each axis
 _FAINTEST = 2.0**2  # grey levels a pixel
 _LEAST_POINTS, _MOST_POINTS, _LEAST_CONTRAST, _WORST_DISAGREEMENT = 300, 6000, 4.0, 0.3
 
@@ -47,8 +48,9 @@ def _checked_turn(views: Sequence[EdgeView]) -> Floats:
     if len(views) < 2 or sum(len(view.edges.xyz) for view in views) < _LEAST_POINTS:
         raise UndeterminedError("its images show too few depth edges")
     turn, contrast = _search(views)
-    if contrast < _LEAST_CONTRAST:
-        raise UndeterminedError("no angle within 3 degrees makes its edges fit the depth edges")
+    # Past the first grid, the finer steps walk towards the answer and may stop short of it.
+    if contrast < _LEAST_CONTRAST or np.abs(cv2.Rodrigues(turn)[0]).max() > _WIDEST_TURN:
+        raise UndeterminedError("no angle within 3 degrees stands out as fitting the depth edges")
     early, late = (
         _search(half)[0] for half in (views[: len(views) // 2], views[len(views) // 2 :])
     )

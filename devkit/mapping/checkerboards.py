@@ -16,7 +16,7 @@ from devkit.mapping.refinement import UndeterminedError
 Board = tuple[int, int]
 """Inner corners along and across."""
 
-_LEAST_VIEWS, _FOLDS = 6, 4
+_LEAST_VIEWS, _FOLDS, _SAME_POSE = 6, 4, 0.005
 _LEAST_TILT, _LEAST_COVER, _WORST_SHARE, _WORST_FOCAL = np.radians(5), 0.5, 1e-3, 0.005
 _CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-9)
 
@@ -44,6 +44,8 @@ def fit_camera(
             f"Too few views: {len(views)} show a whole board of {board[0]}x{board[1]} inner "
             f"corners (those where four squares meet), and {_LEAST_VIEWS} are needed."
         )
+    if len(views := _distinct(views, size)) < _LEAST_VIEWS:
+        raise _too_similar(f"the board is in {len(views)} of the {_LEAST_VIEWS} poses needed")
     blank = Camera(name, model, *size, np.eye(3), np.zeros(5), np.eye(3))
     plain, rich = _fit(blank, board, views, False), _fit(blank, board, views, True)
     # High orders swing wildly outside the views, so they have to earn their place.
@@ -69,6 +71,17 @@ def keeping_field(camera: Camera, old: Camera) -> Camera:
     matrix = old.undistorted_matrix @ np.linalg.inv(old.matrix) @ camera.matrix
     (fx, _, cx), (_, fy, cy), _ = matrix
     return replace(camera, undistorted_matrix=np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]))
+
+
+def _distinct(views: Sequence[Floats], size: Size) -> list[Floats]:
+    """One of each burst. Repeats add no knowledge, but would make the fit look certain."""
+    kept: list[Floats] = []
+    for view in views:
+        # The detector may start at either end of the board.
+        gaps = (np.abs(order - other).max() for other in kept for order in (view, view[::-1]))
+        if min(gaps, default=np.inf) > _SAME_POSE * max(size):
+            kept.append(view)
+    return kept
 
 
 def _squares(board: Board) -> Floats:

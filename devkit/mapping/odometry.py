@@ -36,8 +36,6 @@ class Step:
 
 def sweep_times(drive: Drive) -> Ints:
     """Ten a second, over the selected frames, wherever there is a pose to start from."""
-    if not drive.dataset.drives:
-        raise MissingError(f"{drive.scene} is a set of single frames. This needs a drive.")
     if not drive.dataset.select(has="lidar"):
         raise MissingError(f"This needs lidar, but the selected frames of {drive.scene} have none.")
     times = np.arange(drive.start_us, drive.end_us + SWEEP_US, SWEEP_US)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,13 +34,15 @@ def command(dataset: "Dataset", as_json: bool, out: Path | None, workers: int | 
     from devkit.writing import atomic, outside
     from tasnir_a2d2.checks.run import check
 
-    target = out and outside(dataset.source.roots, out)
-    report = check(dataset, workers=workers)
-    text = json.dumps(report.as_json(), indent=2)
-    click.echo(text if as_json else "\n".join(_lines(report)))
-    if target:
-        with atomic(target) as path:
+    # A path that cannot be written shows before the work, and a closed pipe loses no report.
+    with atomic(outside(dataset.source.roots, out)) if out else nullcontext() as path:
+        if path:
+            path.touch()
+        report = check(dataset, workers=workers)
+        text = json.dumps(report.as_json(), indent=2)
+        if path:
             path.write_text(text + "\n")
+    click.echo(text if as_json else "\n".join(_lines(report)))
     if report.errors:
         raise SystemExit(1)
 

@@ -9,7 +9,7 @@ from devkit.mapping.lidars import refine_lidars, standing_cloud
 from devkit.mapping.views import edge_views
 from tasnir_a2d2.mapping.calibration import CalibrationResult, calibration_of, result_of
 from tasnir_a2d2.mapping.comparisons import cameras_picture, lidars_picture
-from tasnir_a2d2.mapping.results import drive_settings, new_folder
+from tasnir_a2d2.mapping.results import as_drive, drive_settings, new_folder
 
 
 def calibrate_lidars(data: Dataset | Drive, out: str | Path) -> CalibrationResult:
@@ -17,7 +17,7 @@ def calibrate_lidars(data: Dataset | Drive, out: str | Path) -> CalibrationResul
 
     `out` is a new folder for `cams_lidars.json`, a picture and a report.
     """
-    drive = data if isinstance(data, Drive) else data.drive()
+    drive = as_drive(data)
     base, folder = calibration_of(drive), new_folder(drive.dataset.source.roots, out)
     refinement = refine_lidars(cloud := standing_cloud(drive), base.rig)
     stop = {"stop_us": [int(cloud.timestamp_us.min()), int(cloud.timestamp_us.max())]}
@@ -31,7 +31,7 @@ def calibrate_cameras(data: Dataset | Drive, out: str | Path) -> CalibrationResu
 
     The vehicle must move, and the lidars be calibrated. `out` is as in `calibrate_lidars`.
     """
-    drive = data if isinstance(data, Drive) else data.drive()
+    drive = as_drive(data)
     base, folder = calibration_of(drive), new_folder(drive.dataset.source.roots, out)
     refinement = refine_cameras(views := edge_views(drive), base.rig)
     images = {"images": [view.key for view in views]}

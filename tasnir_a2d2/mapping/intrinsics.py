@@ -46,7 +46,7 @@ def calibrate_intrinsics(
     """
     given = [pictures] if isinstance(pictures, str | Path) else pictures
     paths = [Path(path).expanduser().absolute() for path in given]
-    folder, base = new_folder((), out), _base(calibration, camera)
+    folder, base = new_folder(_data_sets_around(out), out), _base(calibration, camera)
     old = base.rig.cameras[camera] if base else None
     model, (size, found) = _model(lens, old), _detected(_files(paths), board, old)
     views = [corners for corners in found.values() if corners is not None]
@@ -60,6 +60,16 @@ def calibrate_intrinsics(
     source = {"calibration": calibration and str(calibration)}
     result.save(base, lens_picture(example, old, new, board, views), {**settings, **source})
     return result
+
+
+def _data_sets_around(out: str | Path) -> list[str]:
+    """No dataset is open here, yet a second calibration inside one would stop it from opening."""
+    folders = Path(out).expanduser().resolve().parents
+    return [
+        str(folder)
+        for folder in folders
+        if (folder / CALIBRATION_NAME).is_file() and any(folder.glob("camera_lidar*/"))
+    ]
 
 
 def _base(path: str | Path | None, camera: str) -> Calibration | None:
@@ -133,6 +143,7 @@ def _notes(
     notes = {
         f"No whole board is in {', '.join(missed)}.": missed,
         "The lens does not reach the picture's corners: add views there.": np.isnan(rim).any(),
-        "No calibration was given, so the camera is put at the vehicle's origin.": not base,
+        "No calibration was given, so the camera is put at the vehicle's origin. "
+        "For use with A2D2, run this again with --calibration.": not base,
     }
     return tuple(note for note, applies in notes.items() if applies)

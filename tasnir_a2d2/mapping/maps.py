@@ -13,7 +13,7 @@ from devkit.geometry.ply import encode_ply
 from devkit.images import encode_png
 from devkit.mapping.survey import Map, survey
 from tasnir_a2d2.mapping.pictures import map_picture
-from tasnir_a2d2.mapping.results import REPORT, drive_settings, new_folder, save
+from tasnir_a2d2.mapping.results import REPORT, as_drive, drive_settings, new_folder, save
 
 _LISTED = 5
 
@@ -53,7 +53,7 @@ def map(
         voxel: The map keeps one point in each cube of so many metres.
         color: Whether to colour it from the cameras, which takes most of the time.
     """
-    drive = data if isinstance(data, Drive) else data.drive()
+    drive = as_drive(data)
     folder = None if out is None else new_folder(drive.dataset.source.roots, out)
     made = survey(drive, voxel, color)
     result = MapResult(**vars(made), folder=folder, notes=_notes(made))

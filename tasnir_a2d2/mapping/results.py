@@ -2,18 +2,30 @@
 
 import json
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from devkit.dataset import as_dataset
 from devkit.drive import Drive
-from devkit.errors import RequestError
+from devkit.errors import MissingError, RequestError
 from devkit.pack.contents import RigEntry
 from devkit.writing import outside, writing
 from tasnir_a2d2.jobs.plan import digest
 
 REPORT, VERSION = "report.json", 1
+
+
+def as_drive(data: object) -> Drive:
+    """What a job's function was given."""
+    if not isinstance(data, Drive) and not as_dataset(data):
+        raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
+    drive = data if isinstance(data, Drive) else as_dataset(data).drive()
+    if not drive.dataset.drives:
+        raise MissingError(f"{drive.scene} is a set of single frames. This needs a drive.")
+    return drive
 
 
 def new_folder(roots: Iterable[str], out: str | Path) -> Path:
@@ -22,6 +34,8 @@ def new_folder(roots: Iterable[str], out: str | Path) -> Path:
     with writing(folder):
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
             raise RequestError(f"{folder} exists already. Choose a new or empty folder.")
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
     return folder
 
 

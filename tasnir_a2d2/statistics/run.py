@@ -8,7 +8,7 @@ from typing import Any
 from devkit.a2d2.instances import INSTANCE_CLASSES
 from devkit.arrays import Array
 from devkit.catalog import modality_bits
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, as_dataset
 from devkit.errors import Error, MissingError, RequestError
 from devkit.taxonomy import IGNORE
 from devkit.writing import outside
@@ -48,6 +48,7 @@ def stats(
     plots, or a folder for `stats.png` and `stats.json`; either needs the `viz` extra. If frames are
     broken, an error is raised at the end, whose `statistics` has the rest.
     """
+    dataset = as_dataset(dataset)
     if limit is not None and limit < 1:
         raise RequestError("limit must be 1 or more.")
     usable = dataset[dataset.source.catalog.modalities[dataset.rows] & _COUNTED != 0]

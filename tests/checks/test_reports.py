@@ -1,3 +1,4 @@
+import errno
 import json
 
 import pytest
@@ -66,3 +67,19 @@ def test_wrong_calls(a2d2, labelled, labelled_folder):
         ta.check(labelled[:0])
     with pytest.raises(ta.RequestError):
         ta.check(labelled, workers=0)
+
+
+def test_a_closed_pipe_loses_no_report(a2d2, labelled_folder, tmp_path, monkeypatch):
+    def closed(_):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr("click.echo", closed)
+    a2d2("check", labelled_folder, "--limit", 1, "-o", tmp_path / "report.json", status=1)
+    assert ta.CheckReport.load(tmp_path / "report.json").frames == 1
+
+
+def test_an_unwritable_report_shows_before_the_work(a2d2, labelled_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("tasnir_a2d2.checks.run.check", None)
+    (file := tmp_path / "file").touch()
+    said = a2d2("check", labelled_folder, "-o", file / "report.json", status=1)
+    assert "cannot be written" in said.stderr

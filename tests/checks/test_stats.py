@@ -93,3 +93,9 @@ def test_plots(a2d2, frames, pairs, tmp_path):
     assert ta.stats(ta.open(frames), tmp_path / "boxes.pdf")["classes"] == {}
     a2d2("stats", frames, "-o", tmp_path / "a.txt", status=2)
     a2d2("stats", frames, "-o", frames / "a.png", status=2)
+
+
+def test_a_sample_is_counted_and_a_path_refused(labelled, labelled_folder):
+    assert ta.stats(labelled[0])["frames"] == 1
+    with pytest.raises(ta.RequestError, match=r"ta\.open"):
+        ta.stats(labelled_folder)

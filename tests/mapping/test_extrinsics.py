@@ -1,6 +1,7 @@
 import shutil
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 
@@ -66,9 +67,20 @@ def test_a_camera_is_recovered(moving, tmp_path, a2d2):
     assert metres < 1e-9
 
 
-def test_cameras_need_edges_that_belong_to_the_cloud(moving):
-    data = ta.open(moving.folder)
-    views, rng = edge_views(data.drive()), np.random.default_rng(0)
+@pytest.fixture(scope="module")
+def views(moving):
+    return edge_views(ta.open(moving.folder).drive())
+
+
+def test_a_turn_past_the_search_is_refused(moving, views):
+    roll = cv2.Rodrigues(np.radians([4.2, 0, 0]))[0]
+    rolled = [replace(v, edges=replace(v.edges, xyz=v.edges.xyz @ roll.T)) for v in views]
+    with pytest.raises(ta.UndeterminedError, match="within 3 degrees"):
+        refine_cameras(rolled, ta.open(moving.folder).rig)
+
+
+def test_cameras_need_edges_that_belong_to_the_cloud(moving, views):
+    data, rng = ta.open(moving.folder), np.random.default_rng(0)
     for spoil in np.zeros_like, np.fliplr, lambda image: rng.permuted(image, axis=0):
         with pytest.raises(ta.UndeterminedError, match="edges"):
             refine_cameras([replace(view, image=spoil(view.image)) for view in views], data.rig)
@@ -78,3 +90,17 @@ def test_cameras_need_motion(tmp_path):
     write_drive(tmp_path / "data", seconds=0.4, stationary=0.4, scale=0.02, lidar_density=0.01)
     with pytest.raises(ta.UndeterminedError, match="vehicle that moves"):
         ta.calibrate_cameras(ta.open(tmp_path / "data"), tmp_path / "out")
+
+
+@pytest.mark.parametrize("job", ["map", "calibrate_lidars", "calibrate_cameras"])
+def test_wrong_calls_fail_before_the_work(job, labelled, moving, tmp_path):
+    run = getattr(ta, job)
+    (file := tmp_path / "file").touch()
+    with pytest.raises(ta.RequestError, match=r"ta\.open"):
+        run(str(moving.folder), tmp_path / "out")
+    with pytest.raises(ta.MissingError, match="needs a drive"):
+        run(labelled[0], tmp_path / "out")
+    with pytest.raises(ta.MissingError, match="selection holds no frames"):
+        run(ta.open(moving.folder)[:0], tmp_path / "out")
+    with pytest.raises(ta.Error, match="cannot be written"):
+        run(ta.open(moving.folder)[:1], file / "out")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from devkit.mapping.checkerboards import fit_camera
+from devkit.mapping.checkerboards import find_corners, fit_camera
 from tasnir_a2d2.synthetic.rig import nominal_rig
 from tests.mapping.scenes import BOARD, write_boards
 
@@ -82,3 +82,20 @@ def test_own_camera_and_bad_input(tmp_path):
     result = run()
     assert result.rig.cameras["own"].matrix == pytest.approx(true.raw_matrix, rel=0.005)
     assert "blank.png" in str(result)
+
+
+def test_bursts_of_three_poses_are_refused(boards):
+    name, folder, true = boards
+    poses = [find_corners(cv2.imread(folder / f"0{n}.png"), BOARD) for n in (1, 4, 7)]
+    rng = np.random.default_rng(0)
+    views = [pose + rng.normal(0, 0.05, pose.shape) for pose in poses for _ in range(4)]
+    with pytest.raises(ta.UndeterminedError, match="3 of the 6 poses"):
+        fit_camera(name, true.lens.lower(), true.size, BOARD, views)
+
+
+def test_nothing_is_written_into_a_data_set(tmp_path, a2d2):
+    (tmp_path / "camera_lidar").mkdir()
+    (base := tmp_path / "cams_lidars.json").write_text(json.dumps(nominal_rig(1).as_json()))
+    options = "--board", "9x6", "--calibration", base, "-o", tmp_path / "refined"
+    said = a2d2("calibrate", "intrinsics", tmp_path, *options, status=2)
+    assert "inside the data set" in said.stderr
