@@ -3,10 +3,10 @@
 Most need the `baselines` extra; the CRF, recipes and metrics need no torch.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from devkit.errors import needs_extra
+from tasnir_a2d2.lazy import loaders
 from tasnir_a2d2.shadowing import require_ours
 
 require_ours("baselines")
@@ -28,27 +28,16 @@ if TYPE_CHECKING:
     from baselines.stages.fitted import Stages as Stages
     from baselines.stages.storing import load_stages as load_stages
 
-_NAMES = {
-    "baselines.card": ["Card"],
-    "baselines.crf": ["DenseCrf", "dense_crf"],
-    "baselines.data": ["Augmentation", "TorchDataset", "collate"],
-    "baselines.inference.loading": ["Run", "load_run"],
-    "baselines.metrics": ["Scores", "confusion"],
-    "baselines.models": ["build_network"],
-    "baselines.recipes": ["Recipe", "load_recipe"],
-    "baselines.stages.fitted": ["Stages"],
-    "baselines.stages.storing": ["load_stages"],
-}
-_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+_LOADERS = loaders(__file__)
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _LOADERS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with needs_extra("baselines"):
-            return getattr(import_module(_HOMES[name]), name)
+            return _LOADERS[name]()
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted(_LOADERS)
