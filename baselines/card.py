@@ -5,7 +5,7 @@ import msgspec
 from baselines.fingerprint import Probe, is_other_data
 from baselines.geometry import Geometry
 from baselines.recipes import Recipe
-from baselines.selection import has_chosen_classes, held_out
+from baselines.selection import held_out
 from devkit.dataset import Dataset
 from devkit.errors import MissingError, RequestError
 from devkit.taxonomy import Taxonomy
@@ -40,7 +40,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         dataset = self.geometry.with_lens(dataset)
         if dataset.taxonomy.names == self.taxonomy.names:
             return dataset
-        if self.taxonomy.mapping and not has_chosen_classes(dataset):
+        if self.taxonomy.mapping and not dataset.view.chosen:
             try:
                 return dataset.relabeled(self.taxonomy)
             except RequestError:

@@ -8,7 +8,6 @@ from devkit import splits
 from devkit.arrays import Bools, Ints
 from devkit.dataset import Dataset
 from devkit.errors import Error, MissingError, RequestError
-from devkit.taxonomy import taxonomy
 
 EVERY_FRAME = "all"
 _FOR_SCORING = "val", "valid", "validation", "test", "testing"
@@ -43,17 +42,6 @@ def held_out(dataset: Dataset, split: str) -> Bools:
         if name in masks:
             return np.asarray(np.any([*masks.values()], axis=0) & ~masks[name])[dataset.rows]
     return np.zeros(len(dataset), bool)
-
-
-def has_chosen_classes(dataset: Dataset) -> bool:
-    """Whether `relabeled` was called, even if with the classes that the data had anyway."""
-    view, default = dataset.view, dataset.source.default_view
-    if view.taxonomy is None or view.taxonomy != default.taxonomy:
-        return view.taxonomy is not None
-    # `relabeled` makes a new table for the one built-in object; unpickling copies both.
-    with suppress(Error):
-        return view.lookup is not default.lookup and view.taxonomy is taxonomy(view.taxonomy.name)
-    return False
 
 
 def _own_split(dataset: Dataset) -> str | None:

@@ -83,7 +83,7 @@ class Script:
     def overlay(self, index: int) -> np.ndarray:
         image, (rows, columns, xyz) = self.image(index), self.pixels(index)
         shades = (255 - xyz[:, 0] * 3).clip(0, 255).astype(np.uint8)
-        colors = cv2.applyColorMap(shades, cv2.COLORMAP_TURBO)[:, 0].tolist()
+        colors = cv2.applyColorMap(shades, cv2.COLORMAP_TURBO).reshape(-1, 3).tolist()
         for row, column, color in zip(rows.tolist(), columns.tolist(), colors, strict=True):
             cv2.circle(image, (column, row), 3, color, -1)
         return image

@@ -23,7 +23,7 @@ class Row:
 
 def real_data() -> Path:
     if "A2D2_TEST_DATA" not in os.environ:
-        sys.exit("Set A2D2_TEST_DATA to the folder of real files (see docs/development.md).")
+        sys.exit("Set A2D2_TEST_DATA to the folder of real files (see docs/architecture.md).")
     return Path(os.environ["A2D2_TEST_DATA"]).absolute()
 
 
@@ -41,9 +41,10 @@ def compare(
     target: float | None = None,
     rounds: int = 7,
     items: int = 1,
+    warm_up: bool = True,
 ) -> Row:
     """Median milliseconds an item, after one call to warm up. Taking turns shares any noise."""
-    times = [(milliseconds(ours), milliseconds(peer)) for _ in range(rounds + 1)][1:]
+    times = [(milliseconds(ours), milliseconds(peer)) for _ in range(rounds + warm_up)][warm_up:]
     our_time, peer_time = (statistics.median(side) / items for side in zip(*times, strict=True))
     return Row(name, our_time, peer_time, target)
 

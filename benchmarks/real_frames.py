@@ -10,7 +10,7 @@ import tasnir_a2d2 as ta
 
 SCENE = "20181107_133258"
 _IMAGE_KEY = f"{SCENE}/front_center/250"
-_START_US = 1_541_593_978_000_000
+_START_US = 1_533_904_617_060_000  # the real scan's time
 _LIDARS = "front_left", "rear_right", "front_right", "front_center", "rear_left"
 
 

@@ -140,7 +140,8 @@ class Source(ABC):
 
     def origin_us(self, scene: str) -> int | None:
         """The time of the scene's earliest image."""
-        catalog, firsts = self.catalog, []
+        catalog = self.catalog
+        firsts: list[int] = []
         for group, start, stop in zip(
             catalog.groups, catalog.starts, catalog.starts[1:], strict=False
         ):

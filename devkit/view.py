@@ -39,6 +39,8 @@ class View:
     taxonomy: Taxonomy | None = None
     lookup: bytes = _SAME_IDS
     """From stored ids to those of `taxonomy`."""
+    chosen: bool = False
+    """Whether the user asked for these classes, even if they are the data's default."""
 
     def window(self, width: int, height: int) -> Window:
         window = Window(width, height)
@@ -98,7 +100,8 @@ class Viewable(Displayed):
 
     def relabeled(self, to: TaxonomyLike) -> Self:
         """With other classes: a built-in name, a TOML file or a `Taxonomy`."""
-        return replace(self, view=self.view.relabeled(taxonomy(to), self.stored_taxonomy))
+        view = self.view.relabeled(taxonomy(to), self.stored_taxonomy)
+        return replace(self, view=replace(view, chosen=True))
 
     def _with_step(self, step: Crop | Resize) -> Self:
         return replace(self, view=replace(self.view, steps=(*self.view.steps, step)))

@@ -6,6 +6,7 @@ Names load on first use, so that importing the package costs nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tasnir_a2d2.lazy import loaders
 from tasnir_a2d2.progress import progress_bar
 from tasnir_a2d2.shadowing import require_ours
 
@@ -38,11 +39,11 @@ if TYPE_CHECKING:
     from devkit.taxonomy import IGNORE as IGNORE
     from devkit.taxonomy import Taxonomy as Taxonomy
     from devkit.taxonomy import taxonomy as taxonomy
+    from devkit.visnir.registration import ground_homography as ground_homography
+    from devkit.visnir.registration import warp_nir as warp_nir
     from tasnir_a2d2.checks.findings import CheckReport as CheckReport
     from tasnir_a2d2.checks.findings import Finding as Finding
     from tasnir_a2d2.checks.run import check as check
-    from devkit.visnir.registration import ground_homography as ground_homography
-    from devkit.visnir.registration import warp_nir as warp_nir
     from tasnir_a2d2.draw.visualize import visualize as visualize
     from tasnir_a2d2.export import convert as convert
     from tasnir_a2d2.export.projections import project as project
@@ -64,40 +65,11 @@ if TYPE_CHECKING:
     from tasnir_a2d2.statistics.run import stats as stats
     from tasnir_a2d2.summary import info as info
 
-_NAMES = {
-    "devkit.dataset": ["Dataset"],
-    "devkit.drive": ["Bus", "Drive", "Signal", "Track", "Trajectory"],
-    "devkit.errors": ["DataError", "Error", "MissingError", "RequestError"],
-    "devkit.geometry.box": ["Box"],
-    "devkit.geometry.camera": ["Camera", "Projection"],
-    "devkit.geometry.cloud": ["PointCloud"],
-    "devkit.geometry.rig": ["Rig"],
-    "devkit.geometry.transform": ["Transform"],
-    "devkit.mapping.refinement": ["UndeterminedError"],
-    "devkit.opening": ["open"],
-    "devkit.sample": ["Sample"],
-    "devkit.taxonomy": ["IGNORE", "Taxonomy", "taxonomy"],
-    "tasnir_a2d2.checks.findings": ["CheckReport", "Finding"],
-    "tasnir_a2d2.checks.run": ["check"],
-    "devkit.visnir.registration": ["ground_homography", "warp_nir"],
-    "tasnir_a2d2.draw.visualize": ["visualize"],
-    "tasnir_a2d2.export": ["convert"],
-    "tasnir_a2d2.export.projections": ["project"],
-    "tasnir_a2d2.fetching": ["download"],
-    "tasnir_a2d2.jobs": ["FramesFailedError", "Report"],
-    "tasnir_a2d2.learning.benchmark": ["benchmark"],
-    "tasnir_a2d2.learning.evaluate": ["evaluate"],
-    "tasnir_a2d2.learning.predict": ["predict"],
-    "tasnir_a2d2.learning.train": ["train"],
-    "tasnir_a2d2.mapping.calibration": ["CalibrationResult"],
-    "tasnir_a2d2.mapping.extrinsics": ["calibrate_cameras", "calibrate_lidars"],
-    "tasnir_a2d2.mapping.intrinsics": ["calibrate_intrinsics"],
-    "tasnir_a2d2.mapping.maps": ["DamagedMapError", "MapResult", "map"],
-    "tasnir_a2d2.showcase": ["demo"],
-    "tasnir_a2d2.statistics.run": ["stats"],
-    "tasnir_a2d2.summary": ["info"],
-}
-_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+    from . import baselines as baselines
+    from . import draw as draw
+    from . import synthetic as synthetic
+
+_LOADERS = loaders(__file__)
 _SUBMODULES = ("baselines", "draw", "synthetic")
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
@@ -105,11 +77,11 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:
             return import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
+        if name not in _LOADERS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(import_module(_HOMES[name]), name)
+        globals()[name] = _LOADERS[name]()
         return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, *_SUBMODULES])
+    return sorted([*_LOADERS, *_SUBMODULES])

@@ -42,7 +42,7 @@ def info(dataset: Dataset) -> dict[str, Any]:
 def count_table(summary: dict[str, Any]) -> list[list[str]]:
     """The counts of `info` as text: a header, a row for each group, and the totals."""
     names = ["scene", "camera"] if summary["scenes"] else ["split"]
-    total = summary | {"scene": "all", "camera": "", "split": "all"}
+    total: dict[str, Any] = summary | {"scene": "all", "camera": "", "split": "all"}
     rows = [[*names, "frames", *summary["modalities"]]]
     for group in (*summary["groups"], total):
         counts = [group["frames"], *map(group["modalities"].get, summary["modalities"])]

@@ -57,7 +57,7 @@ class Splits:
         return replace(self, test=both[0], validation=both[1])
 
     def _require_unseen_validation(self, card: Card) -> None:
-        if seen := set(card.frames).intersection(self.validation.keys()):
+        if seen := card.seen(self.validation):
             raise RequestError(
                 f"The checkpoint was trained on frames of {self.fit_split!r}, such as {min(seen)}, "
                 "so stages fitted there would trust it too much. Choose another --fit-split, or "

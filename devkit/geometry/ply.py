@@ -24,5 +24,6 @@ def encode_ply(xyz: Array, colors: UInt8s, comments: Iterable[str] = (), **colum
         *(f"property {_TYPES[values.dtype.str]} {name}" for name, values in fields.items()),
         "end_header\n",
     ]
-    vertices = np.rec.fromarrays(list(fields.values()), names=list(fields))
+    layout = [(name, values.dtype) for name, values in fields.items()]
+    vertices = np.rec.fromarrays(list(fields.values()), dtype=layout)
     return "\n".join(header).encode("ascii", "backslashreplace") + vertices.tobytes()

@@ -14,9 +14,6 @@ from devkit.visnir.classes import BLACK, Legend
 _PLAIN_PNG = (b"\x08\x00", b"\x08\x02", b"\x10\x00")  # by bit depth and colour type
 
 
-UnknownValueError = UnknownClassError
-
-
 def read_label(file: File, legend: Legend) -> UInt8s:
     """(H, W) ids. Transparent pixels were never painted, and are ignored."""
     values, transparent = stored_values(file, legend)

@@ -65,8 +65,8 @@ def birds_eye(
     `range_m` fixes how far it reaches ahead and behind.
     """
     boxes = list(boxes)
-    for item in [*boxes, *([] if cloud is None else [cloud])]:
-        require_frame(item.frame, "vehicle")
+    for frame in [box.frame for box in boxes] + ([] if cloud is None else [cloud.frame]):
+        require_frame(frame, "vehicle")
     if range_m:
         ground = Ground(*size, (0, 0), size[0] / 2 / range_m)
     else:

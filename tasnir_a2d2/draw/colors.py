@@ -29,7 +29,7 @@ COLORINGS = ("depth", "reflectance", "sensor", "class", "image")
 def on_scale(values: Array, low: float, high: float, colormap: int = cv2.COLORMAP_TURBO) -> UInt8s:
     """RGB for values of any shape; grey for NaN."""
     steps = np.nan_to_num(((values - low) * (255 / (high - low))).clip(0, 255), nan=256)
-    return np.take(_table(colormap), steps.astype(np.intp), axis=0)
+    return np.asarray(_table(colormap).take(steps.astype(np.intp), axis=0))
 
 
 def by_distance(metres: Array) -> UInt8s:

@@ -138,7 +138,7 @@ class Timeline:
         if self.drive is None:
             bits = self.dataset.source.catalog.modalities[self.dataset.rows]
             if if_present(lambda: self.dataset.rig) is None:
-                bits = bits & modality_bits(["image", "nir", "label", "instances"])
+                bits = bits & np.uint8(modality_bits(["image", "nir", "label", "instances"]))
             return int((2 * np.bitwise_count(bits) + (bits & modality_bits(["image"]))).argmax())
         early = self.times_us[:20]  # cameras start up to 1.1 s apart
         return int(np.argmax([len(self.drive.surround(time)) for time in early]))

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from devkit.drive import Drive
 
 _DEGREES = 180 / np.pi
-_ROWS = {  # each axis's label, and its signals with their factors from SI units
+# Each axis's label, and its signals with their factors from SI units.
+_ROWS: dict[str, dict[str, float]] = {
     "speed (km/h)": {"vehicle_speed": 3.6},
     "steering wheel (°)": {"steering_wheel_angle": _DEGREES},
     "yaw rate (°/s)": {"angular_velocity_omega_z": _DEGREES},

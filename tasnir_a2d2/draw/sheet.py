@@ -28,7 +28,8 @@ def sheet(sample: Sample, color: str = "depth", panel_width: int = 960) -> UInt8
     image, label = backdrop(small), small.label() if "label" in has else None
     panels = [*_pixel_panels(small, image, label)]
     # Without a calibration the pictures are still worth showing, if there are any.
-    if has & {"lidar", "boxes"} and (not panels or if_present(lambda: sample.camera)):
+    is_calibrated = if_present(lambda: sample.camera) is not None
+    if has & {"lidar", "boxes"} and (is_calibrated or not panels):
         panels += _geometry_panels(small, image, color)
     body = canvas.grid(
         [canvas.titled(p, title) for title, p in panels], 3 if len(panels) > 4 else 2

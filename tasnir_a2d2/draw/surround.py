@@ -1,7 +1,7 @@
 """A drive at one time: the six cameras, their panorama, and the sweep from above."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import cv2
 import numpy as np
@@ -30,7 +30,7 @@ Tiles = Mapping[str, tuple[Sample, UInt8s]]
 
 def surround_page(moment: DriveMoment, color: str = "depth", show: str = "surround") -> UInt8s:
     """`show` is `mosaic`, `panorama`, or `surround` for both and the view from above."""
-    tiles = {n: _tile(s) for n, s in moment.samples.items() if if_present(lambda s=s: s.size)}
+    tiles = {n: tile for n, s in moment.samples.items() if (tile := if_present(partial(_tile, s)))}
     rig = if_present(lambda: moment.drive.dataset.rig)
     cloud = moment.cloud if rig else None
     colors = moment.colors(color) if cloud else None
@@ -105,7 +105,7 @@ def _panorama_pixels(rays: Floats) -> Floats:
     x, y, z = rays.T
     across = 0.5 - np.arctan2(y, x) / (2 * np.pi)
     down = (_TOP - np.arctan2(z, np.hypot(x, y))) / (_TOP - _BOTTOM)
-    return np.column_stack([across * _WIDTH, down * _HEIGHT]) - 0.5
+    return np.column_stack([across * _WIDTH - 0.5, down * _HEIGHT - 0.5])
 
 
 @lru_cache(maxsize=6)

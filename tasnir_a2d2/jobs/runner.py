@@ -90,7 +90,7 @@ def _work(
     advance: Callable[[int], None],
 ) -> dict[str, str]:
     """Run tasks and record them. Gives the failures of those that kept their earlier output."""
-    kept = {}
+    kept: dict[str, str] = {}
     for task in _results(plan, numbers, options):
         if task.withdrawn:
             kept |= {

@@ -12,7 +12,7 @@ from baselines.card import Card
 from baselines.fingerprint import PROBED_FRAMES, Probe
 from baselines.geometry import Geometry
 from baselines.recipes import Recipe, RecipeLike, load_recipe
-from baselines.selection import has_chosen_classes, having, thinned, training_split
+from baselines.selection import having, thinned, training_split
 from devkit.dataset import Dataset, as_dataset
 from devkit.errors import RequestError, needs_extra
 from devkit.writing import outside
@@ -89,7 +89,7 @@ def _card(frames: Dataset, split: str, recipe: Recipe, needs: Sequence[str]) -> 
 
 def _viewed(frames: Dataset, recipe: Recipe) -> Dataset:
     """The recipe's classes and region, unless the dataset has a view of its own for them."""
-    if recipe.taxonomy and not has_chosen_classes(frames):
+    if recipe.taxonomy and not frames.view.chosen:
         frames = frames.relabeled(recipe.taxonomy)
     if recipe.region and frames.view.steps == frames.source.default_view.steps:
         width, height = np.minimum(recipe.region, frames[0].size).tolist()

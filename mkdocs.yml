@@ -1,0 +1,40 @@
+site_name: tasnir-a2d2
+theme: readthedocs
+nav:
+  - index.md
+  - installing.md
+  - getting-data.md
+  - conventions.md
+  - a2d2.md
+  - drives.md
+  - vis-nir.md
+  - commands.md
+  - checking.md
+  - exports.md
+  - pack-format.md
+  - mapping.md
+  - baselines.md
+  - fusion.md
+  - performance.md
+  - architecture.md
+  - api.md
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_source: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_bases: false
+            show_if_no_docstring: true
+            show_signature_annotations: true
+            inherited_members: true
+            members_order: source
+            heading_level: 3
+            filters: ["!^_"]

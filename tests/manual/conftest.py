@@ -1,0 +1,34 @@
+import shutil
+
+import pytest
+
+import tasnir_a2d2 as ta
+from tests.storage.conftest import s3, server  # noqa: F401 (the local S3 server's fixtures)
+
+pytest.importorskip("timm")
+
+TINY = {"head_channels": 8, "decoder_channels": 8, "crop_size": (32, 32), "batch_size": 2}
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    """Small synthetic data sets under the names that the manual uses."""
+    folder, options = tmp_path_factory.mktemp("stand-ins"), {"scale": 0.125, "lidar_density": 0.05}
+    ta.synthetic.write_labelled(folder / "a2d2", **options)
+    ta.synthetic.write_drive(folder / "a2d2", seconds=0.7, **options)
+    ta.synthetic.write_offroad(folder / "camvid", frames=(2, 3, 2), size=(96, 48))
+    for name in "cwfid", "tas-nir":
+        shutil.copytree(folder / "camvid", folder / name)
+    return folder
+
+
+@pytest.fixture
+def workspace(stand_ins, tmp_path, monkeypatch):
+    """A folder with the stand-ins, in which `quick` takes two steps and downloads nothing."""
+    from baselines import recipes
+
+    shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    tiny = ta.baselines.load_recipe("quick", **TINY, steps=2, pretrained=False)
+    monkeypatch.setattr(recipes, "_read", lambda name: tiny)
+    return tmp_path

@@ -1,0 +1,40 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RUNS = {
+    "export_for_3d_detector.py": (["a2d2", "out"], "kitti/training/label_2/*.txt"),
+    "label_points.py": (["a2d2", "out"], "*/*/*.npz"),
+    "own_vis_nir_folder.py": (["tas-nir", "out"], "**/*.*"),
+    "plug_in_model.py": (["camvid", "out"], "**/report.html"),
+    "steering_table.py": (["a2d2", "out"], "**/steering.csv"),
+    "torch_loop.py": (["camvid", "1"], None),
+    "view_drive.py": (["a2d2", "out"], "*.mp4"),
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_an_example_runs(name, workspace, monkeypatch, capsys):
+    arguments, written = RUNS[name]
+    for module in "segmentation_models_pytorch", "av", "rerun":
+        pytest.importorskip(module)
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert capsys.readouterr().out
+    assert written is None or list((workspace / "out").glob(written))
+
+
+def test_the_tutorial_runs_and_shows_its_pictures(tmp_path, monkeypatch):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    notebook = nbformat.read(EXAMPLES / "tutorial.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    pages = "".join(data.get("text/html", "") for data in shown)
+    assert "<th>scene</th>" in pages and "data:image/jpeg" in pages
+    assert sum("image/png" in data for data in shown) == 4

@@ -1,0 +1,58 @@
+"""Every Python block and `a2d2` line of the manual runs, in the order of its page.
+
+A block after `<!-- not run: WHY -->` needs what a test cannot have, and is only parsed.
+"""
+
+import re
+import shlex
+import shutil
+import tomllib
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from devkit.storage.s3 import MIRROR
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?```(python|sh|toml)\n(.*?)```", re.DOTALL)
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
+]
+
+
+def commands(script):
+    lines = (shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines())
+    return [words[1:] for words in lines if words[:1] == ["a2d2"]]
+
+
+def parse(words):
+    command = import_module(f"tasnir_a2d2.cli.{words[0]}").command
+    if hasattr(command, "commands"):
+        command, words = command.commands[words[1]], words[1:]
+    command.make_context(words[0], words[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, workspace, a2d2, s3):
+    text, names = page.read_text(), {}
+    if "download" in text:
+        files = [path for path in (workspace / "a2d2").rglob("*") if path.is_file()]
+        s3.put(
+            MIRROR,
+            {path.relative_to(workspace / "a2d2").as_posix(): path.read_bytes() for path in files},
+        )
+    if page.name == "fusion.md":
+        a2d2("train", "cwfid", "-o", "run")
+    for not_run, language, code in BLOCK.findall(text):
+        if language == "toml":
+            assert tomllib.loads(code)
+        elif language == "python":
+            program = compile(code, page.name, "exec")
+            if not not_run:
+                exec(program, names)
+        else:
+            for words in commands(code):
+                parse(words) if not_run else a2d2(*words)
+        for output in "results", "predicted", "map", *["run"] * (page.name != "fusion.md"):
+            shutil.rmtree(output, ignore_errors=True)  # the next block shows another way there
