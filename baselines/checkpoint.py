@@ -5,20 +5,16 @@ from os import PathLike
 from pathlib import Path
 
 import msgspec
-from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from baselines.card import FORMAT_VERSION, Card
-from devkit.errors import DataError, RequestError, reading
+from baselines.metadata import read_header
+from devkit.errors import RequestError, reading
 
 MODEL_FILE = "model.safetensors"
 _CARD_KEY = "tasnir_a2d2"
 _EXPECTED = "a checkpoint of `a2d2 train`"
-
-
-class _AnyVersion(msgspec.Struct):
-    format_version: int
 
 
 def checkpoint_file(run: str | PathLike[str]) -> Path:
@@ -37,13 +33,7 @@ def encode_checkpoint(tensors: Mapping[str, Tensor], card: Card) -> bytes:
 
 
 def read_card(file: Path) -> Card:
-    with reading(file, _EXPECTED), safe_open(file, "pt") as opened:
-        text = (opened.metadata() or {}).get(_CARD_KEY)
-        if text is None:
-            raise DataError(file, f"is not {_EXPECTED}: it does not say what model it holds")
-        if (version := msgspec.json.decode(text, type=_AnyVersion).format_version) > FORMAT_VERSION:
-            raise DataError(file, f"has the format version {version}. Upgrade tasnir-a2d2")
-        return msgspec.json.decode(text, type=Card)
+    return read_header(file, _CARD_KEY, Card, FORMAT_VERSION, _EXPECTED)
 
 
 def read_tensors(file: Path) -> dict[str, Tensor]:

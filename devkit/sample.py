@@ -10,7 +10,7 @@ from devkit.a2d2.instances import derive_instances
 from devkit.arrays import Array, Bools, Floats32, UInt8s, UInt16s
 from devkit.catalog import modality_names
 from devkit.errors import MissingError
-from devkit.geometry.box import Box
+from devkit.geometry.box import Box, all_seen_by
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.depth import depth_map
@@ -61,6 +61,12 @@ class Sample(Viewable):
     def timestamp_us(self) -> int | None:
         time = int(self.source.timestamps_us(np.array([self.row]))[0])
         return None if time == NO_TIME else time
+
+    def required_time_us(self) -> int:
+        """`timestamp_us`, for what cannot do without it."""
+        if (time := self.timestamp_us) is None:
+            raise MissingError(f"{self.key} has no time, since its camera JSON is absent.")
+        return time
 
     @property
     def modalities(self) -> tuple[str, ...]:
@@ -150,7 +156,7 @@ class Sample(Viewable):
         """The 3D boxes; by default in `camera/<name>`, as stored."""
         self._require("boxes")
         camera = self.camera
-        boxes = [box.seen_by(camera) for box in self.source.boxes(self.row)]
+        boxes = all_seen_by(self.source.boxes(self.row), camera)
         if frame and frame != camera.frame:
             return list(map(self.transform_into(frame).apply, boxes))
         return boxes
@@ -158,12 +164,12 @@ class Sample(Viewable):
     def bus(self) -> dict[str, float]:
         """Each signal at the image's time, signed and in SI units; NaN where it is unknown."""
         self._require("bus")
-        return self.drive().bus.at(self._time())
+        return self.drive().bus.at(self.required_time_us())
 
     def transform_into(self, frame: str) -> Transform:
         """From this sample's `camera/<name>` into a frame of the rig, or a drive's `world`."""
         if frame == "world":
-            return self.drive().poses().at(self._time()) @ self.transform_into("vehicle")
+            return self.drive().poses().at(self.required_time_us()) @ self.transform_into("vehicle")
         return self.source.rig.transform(target=frame, source=f"camera/{self.camera_name}")
 
     def drive(self) -> "Drive":
@@ -200,11 +206,6 @@ class Sample(Viewable):
         values = formula(self.image(), self.nir())
         values[~self.nir_mask()] = np.nan
         return values
-
-    def _time(self) -> int:
-        if (time := self.timestamp_us) is None:
-            raise MissingError(f"{self.key} has no time, since its camera JSON is absent.")
-        return time
 
     def _require(self, *modalities: str) -> None:
         for modality in modalities:

@@ -1,8 +1,10 @@
 """Blurs values along every axis of a lattice."""
 
-from baselines.crf.simd import LANES, add_scaled, kernel, load, store, zeros
+from baselines.crf.simd import CACHE_LINE, LANES, add_scaled, kernel, load, prefetch, store, zeros
 from baselines.crf.threads import Threads
 from devkit.arrays import Array, Floats32
+
+_FORESIGHT = 16  # vertices
 
 
 def blur(
@@ -39,6 +41,10 @@ def _merge_copies(vertex_of: Array, sums: Floats32, out: Floats32, start: int, s
 def _blur_axis(neighbours: Array, values: Floats32, out: Floats32, start: int, stop: int) -> None:
     width = values.shape[1]
     for vertex in range(start, stop):
+        soon = min(vertex + _FORESIGHT, stop - 1)
+        for lane in range(0, width, CACHE_LINE):
+            prefetch(values, neighbours[soon, 0] * width + lane)
+            prefetch(values, neighbours[soon, 1] * width + lane)
         ahead, behind = neighbours[vertex, 0] * width, neighbours[vertex, 1] * width
         for lane in range(0, width, LANES):
             total = load(values, vertex * width + lane)

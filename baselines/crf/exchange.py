@@ -24,10 +24,33 @@ class Term(NamedTuple):
 
 
 @helper
-def splat(term: Term, band: int, first: int, rows: Floats32) -> None:
+def exchange(term: Term, band: int, first: int, rows: Floats32, to_lattice: bool) -> None:
+    """Splat or slice. Where the width is a constant, the compiler unrolls the loops over it."""
+    if rows.shape[1] == LANES:
+        _exchange(term, band, first, rows, to_lattice, LANES)
+    elif rows.shape[1] == 2 * LANES:
+        _exchange(term, band, first, rows, to_lattice, 2 * LANES)
+    elif rows.shape[1] == 3 * LANES:
+        _exchange(term, band, first, rows, to_lattice, 3 * LANES)
+    else:
+        _exchange(term, band, first, rows, to_lattice, rows.shape[1])
+
+
+@helper
+def _exchange(
+    term: Term, band: int, first: int, rows: Floats32, to_lattice: bool, width: int
+) -> None:
+    if to_lattice:
+        _splat(term, band, first, rows, width)
+    else:
+        _slice_into(term, band, first, rows, width)
+
+
+@helper
+def _splat(term: Term, band: int, first: int, rows: Floats32, width: int) -> None:
     """Add `rows` (pixels from `first` on, padded classes) to the band's sums."""
     corners, weights = term.lattice.corners[first:], term.lattice.weights[first:]
-    sums, width = term.sums[term.lattice.band_starts[band] :], rows.shape[1]
+    sums = term.sums[term.lattice.band_starts[band] :]
     for done in range(0, corners.shape[1], 3):
         i, scales = _next_three(done, corners.shape[1], 1.0)
         for pixel in range(len(rows)):
@@ -41,11 +64,11 @@ def splat(term: Term, band: int, first: int, rows: Floats32) -> None:
 
 
 @helper
-def slice_into(term: Term, band: int, first: int, rows: Floats32) -> None:
+def _slice_into(term: Term, band: int, first: int, rows: Floats32, width: int) -> None:
     """Add the term's messages to `rows` (pixels from `first` on, padded classes)."""
     corners, weights = term.lattice.corners[first:], term.lattice.weights[first:]
     vertex_of = term.lattice.vertex_of[term.lattice.band_starts[band] :]
-    blurred, width = term.blurred, rows.shape[1]
+    blurred = term.blurred
     for done in range(0, corners.shape[1], 3):
         i, scales = _next_three(done, corners.shape[1], term.strength)
         for pixel in range(len(rows)):

@@ -20,6 +20,7 @@ from numba.extending import intrinsic, models, register_model
 from devkit.arrays import Floats32
 
 LANES = 8
+CACHE_LINE = 16  # floats
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {
@@ -82,6 +83,16 @@ def _store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, types.intp, _vector), emit
 
 
+def _prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # read, keep, data
+
+    return types.void(array, types.intp), emit
+
+
 def _add_scaled(typing: Any, total: Any, vector: Any, scale: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         scales = builder.insert_element(_VECTOR(ir.Undefined), args[2], cgutils.int32_t(0))
@@ -123,6 +134,7 @@ def _transposed(builder: Any, tile: list[Any]) -> list[Any]:
 zeros = intrinsic(_zeros)
 load = intrinsic(_load)
 store = intrinsic(_store)
+prefetch = intrinsic(_prefetch)  # a hint, which is harmless at any offset
 add_scaled = intrinsic(_add_scaled)  # total + vector * scale
 transpose_tile = intrinsic(_transpose_tile)  # 8x8 at source[row, column] to target[column, row]
 

@@ -7,7 +7,7 @@ class's pixels side by side (`planes`).
 
 from typing import NamedTuple
 
-from baselines.crf.exchange import Term, slice_into, splat
+from baselines.crf.exchange import Term, exchange
 from baselines.crf.simd import LANES, clear, helper, kernel, transpose_tile
 from baselines.crf.softmax import posterior
 from devkit.arrays import Floats32
@@ -42,7 +42,7 @@ def sweep(
         clear(planes if is_first else rows)
         if not is_first:
             for term in terms:
-                slice_into(term, band, first, rows[:count])
+                exchange(term, band, first, rows[:count], False)
             _transpose(rows, planes)
         posterior(probs, first, count, planes, softmax)
         if is_last:
@@ -50,7 +50,7 @@ def sweep(
         else:
             _transpose(planes, rows)
             for term in terms:
-                splat(term, band, first, rows[:count])
+                exchange(term, band, first, rows[:count], True)
 
 
 @helper

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save
 
 from baselines.inference.loading import Run
+from baselines.metadata import Versioned, read_header
 from baselines.stages.fitted import Stages
 from baselines.stages.fusion import LEVELS, SHADES
 from baselines.stages.pipeline import INDICES, Pipeline
@@ -20,11 +20,7 @@ _HEADER_KEY = "tasnir_a2d2_stages"
 _EXPECTED = "the stages of `a2d2 benchmark`"
 
 
-class _AnyVersion(msgspec.Struct):
-    format_version: int
-
-
-class _Header(_AnyVersion):
+class _Header(Versioned):
     checkpoint: str
     rows: dict[str, Pipeline]
     frames: tuple[str, ...]
@@ -52,7 +48,8 @@ def load_stages(run: Run, folder: str | PathLike[str] | None = None) -> Stages:
             "`a2d2 benchmark`, or name the folder that it wrote with --stages-from."
         )
     with reading(file, _EXPECTED):
-        header, tensors, classes = _read_header(file), load_file(file), len(run.taxonomy)
+        header = read_header(file, _HEADER_KEY, _Header, FORMAT_VERSION, _EXPECTED)
+        tensors, classes = load_file(file), len(run.taxonomy)
         if header.checkpoint != run.digest:
             raise DataError(file, f"was fitted for other weights than those in {run.file}")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
@@ -64,13 +61,3 @@ def load_stages(run: Run, folder: str | PathLike[str] | None = None) -> Stages:
         temperature = TemperatureNetwork(classes)
         temperature.load_state_dict(tensors)
     return Stages(temperature, counts, header.frames, header.rows)
-
-
-def _read_header(file: Path) -> _Header:
-    with safe_open(file, "pt") as opened:
-        text = (opened.metadata() or {}).get(_HEADER_KEY)
-    if text is None:
-        raise DataError(file, f"does not hold {_EXPECTED}")
-    if (version := msgspec.json.decode(text, type=_AnyVersion).format_version) > FORMAT_VERSION:
-        raise DataError(file, f"has the format version {version}. Upgrade tasnir-a2d2")
-    return msgspec.json.decode(text, type=_Header)

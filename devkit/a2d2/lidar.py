@@ -1,18 +1,15 @@
 """The lidar NPZ files, in the labelled frames' spelling and in the drives'."""
 
-import math
 from collections.abc import Callable, Mapping
-from io import BytesIO
-from zipfile import ZipFile
 
 import numpy as np
-from numpy.lib import format as npy
 
 from devkit.arrays import Array, Floats
 from devkit.errors import DataError, reading
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
-from devkit.limits import MAX_POINTS, require_within
+from devkit.limits import MAX_POINTS
+from devkit.npz import Npz
 from devkit.storage import File
 
 _LIDARS = 5
@@ -22,30 +19,18 @@ class NpzFields:
     """The arrays of an NPZ by their plain names, inflated only when asked for."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._archive = file, ZipFile(BytesIO(file.read()))
+        self._file, self._npz = file, Npz(file, most_values=3 * MAX_POINTS)
         self._members = {
-            name.removesuffix(".npy").removeprefix("pcloud_").removeprefix("attr."): name
-            for name in self._archive.namelist()
+            n.removeprefix("pcloud_").removeprefix("attr."): n for n in self._npz.names
         }
 
     def has(self, *names: str) -> bool:
         return all(name in self._members for name in names)
 
     def read(self, name: str) -> Array:
-        """Only numbers are read, so never a pickle; and the size is checked before the data."""
         if name not in self._members:
             raise DataError(self._file, f"lacks the key {name!r}; it has {[*self._members]}")
-        with self._archive.open(self._members[name]) as stream:
-            old = npy.read_magic(stream) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(stream)
-            if dtype.kind not in "biuf":
-                raise ValueError(
-                    f"{name!r} holds objects or text, not numbers; no pickle is loaded"
-                )
-            require_within(self._file, math.prod(shape), 3 * MAX_POINTS, f"values of {name}")
-            values = np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize + 1), dtype)
-        return values.reshape(shape, order="F" if fortran else "C")
+        return self._npz.read(self._members[name])
 
     def column(self, name: str, count: int) -> Array:
         if count == 0 and not self.has(name):
@@ -77,11 +62,10 @@ def read_cloud(
         lidar_clock = whole("timestamp", np.int64, 1 << 62)
         on_two_clocks = fields.has("rectime") or fields.has("valid")
         times = whole("rectime", np.int64, 1 << 62) if on_two_clocks else lidar_clock.copy()
-        sensor_id, reflectance = (
-            whole("lidar_id", np.uint8, 255),
-            whole("reflectance", np.uint8, 255),
-        )
-        if not np.isfinite(points := np.array(xyz[keep], np.float64, order="C")).all():
+        sensor_id = whole("lidar_id", np.uint8, 255)
+        reflectance = whole("reflectance", np.uint8, 255)
+        points = xyz.copy() if isinstance(keep, slice) else xyz.take(keep, axis=0)
+        if not np.isfinite(points := points.astype(np.float64, copy=False)).all():
             raise ValueError("some points are NaN or infinite")
     count = max(_LIDARS, int(sensor_id.max(initial=0)) + 1)
     sensors = tuple(names.get(number, f"unknown_{number}") for number in range(count))

@@ -93,7 +93,7 @@ class Drive(Recording):
         if sample.scene != self.scene:
             raise RequestError(f"{sample.key} is no frame of {self.scene}: use sample.drive().")
         if half := microseconds("seconds", seconds) // 2:
-            time, half = sample._time(), max(half, _HALF_A_FILE_US)
+            time, half = sample.required_time_us(), max(half, _HALF_A_FILE_US)
             cloud = self.accumulate(time - half, time + half, quick=True)
             cloud = cloud.transformed(self._from_vehicle(sample.camera.frame, time))
         else:
@@ -125,6 +125,6 @@ class Drive(Recording):
 
     def _into_camera(self, sample: Sample, t_us: int) -> Transform:
         """Into a camera at its image's time, from the vehicle a moment earlier or later."""
-        step = self._fusion.motion.steps(np.array([t_us]), sample._time())[0]
+        step = self._fusion.motion.steps(np.array([t_us]), sample.required_time_us())[0]
         moved = Transform(np.eye(4) if np.isnan(step).any() else step, "vehicle", "vehicle")
         return self._from_vehicle(sample.camera.frame, t_us) @ moved

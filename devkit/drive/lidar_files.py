@@ -9,7 +9,7 @@ from dataclasses import replace
 from devkit.geometry.cloud import PointCloud
 from devkit.source import Source
 
-_KEPT_FILES = 78  # a little more than one sweep draws on; about 130 MB
+_KEPT_FILES_A_CAMERA = 13  # a little more than one sweep draws on; 130 MB for all six
 _THREADS = min(os.cpu_count() or 1, 8)
 _UNNAMED = "unknown_"
 
@@ -22,7 +22,8 @@ def read_clouds(source: Source, rows: Sequence[int]) -> list[PointCloud]:
         with ThreadPoolExecutor(_THREADS) as pool:  # inflating releases the interpreter's lock
             clouds.update(zip(unread, pool.map(source.lidar, unread), strict=True))
     kept.update(clouds)
-    for row in list(kept)[: -max(_KEPT_FILES, len(rows))]:
+    room = _KEPT_FILES_A_CAMERA * len({cloud.frame for cloud in kept.values()})
+    for row in list(kept)[: -max(room, len(rows))]:
         del kept[row]
     return _all_named([clouds[row] for row in rows])
 

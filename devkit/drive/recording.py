@@ -13,7 +13,7 @@ from devkit.drive.bus import Bus
 from devkit.drive.gps import Track
 from devkit.drive.missing import missing_frames, missing_motion
 from devkit.drive.poses import Poses, estimate_poses
-from devkit.drive.timeline import Timeline, stored_times
+from devkit.drive.timeline import Timeline
 from devkit.drive.times import as_time, microseconds
 from devkit.drive.trajectory import Trajectory
 from devkit.errors import MissingError, RequestError, unknown
@@ -118,7 +118,8 @@ class Recording:
 
     @cached_property
     def _times(self) -> dict[str, Ints]:
-        return {name: stored_times(self.dataset.source, rows) for name, rows in self._rows.items()}
+        read = partial(self.dataset.source.timestamps_us, lenient=True)  # one file costs one frame
+        return {name: read(rows) for name, rows in self._rows.items()}
 
     @cached_property
     def _timelines(self) -> dict[str, Timeline]:

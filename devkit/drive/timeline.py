@@ -8,8 +8,7 @@ import numpy as np
 
 from devkit.arrays import Array, Ints
 from devkit.drive.times import nearest
-from devkit.errors import DataError
-from devkit.source import NO_TIME, Source
+from devkit.source import NO_TIME
 
 PERIOD_US = 1e6 / 30
 _LONGEST_UNTIMED_RUN, _CLOCK_SLACK_US = 5, 4_000
@@ -45,16 +44,6 @@ class Timeline:
         """The row of the closest frame, if it is close enough."""
         near = self.between(t_us - tolerance_us, t_us + tolerance_us + 1)
         return int(near.rows[nearest(near.times, np.array(t_us))]) if near else None
-
-
-def stored_times(source: Source, rows: Ints) -> Ints:
-    """`NO_TIME` where the JSON is absent or damaged, so that one file does not cost the drive."""
-    try:
-        return source.timestamps_us(rows)
-    except DataError:
-        if len(rows) == 1:
-            return np.array([NO_TIME])
-        return np.concatenate([stored_times(source, half) for half in np.array_split(rows, 2)])
 
 
 def counted_times(numbers: Array, times: Ints) -> Ints:

@@ -1,5 +1,6 @@
 """Oriented 3D boxes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +18,7 @@ EDGES = np.array(
 )
 """(12, 2) corner indices."""
 _NEAREST_DEPTH = 0.05
-_ALONG_EDGE = np.linspace(0, 1, 33)[None, :, None]
+_ALONG_EDGE = np.linspace((1, 0), (0, 1), 33)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,23 +66,35 @@ class Box:
 
     def outline(self, camera: Camera) -> Floats:
         """(12, 33, 2) pixels along each of `EDGES`, bent by the lens, and NaN where unseen."""
-        require_frame(self.frame, camera.frame)
-        first, second = self.corners[EDGES.T]
-        # Even steps in direction, not in metres, follow the bend of an edge that passes close.
-        start, end = _directions(first, second)[:, None], _directions(second, first)[:, None]
-        return camera.project(start + (end - start) * _ALONG_EDGE).uv.reshape(len(EDGES), -1, 2)
+        return np.asarray(_outlines([self], camera)[0])
 
     def seen_by(self, camera: Camera) -> "Box":
         """This box with the `box2d` of that camera's pixels."""
-        uv = self.outline(camera).reshape(-1, 2)
-        uv = uv[~np.isnan(uv[:, 0])]
-        return replace(self, box2d=frozen([*uv.min(axis=0), *uv.max(axis=0)]) if len(uv) else None)
+        return all_seen_by([self], camera)[0]
+
+
+def all_seen_by(boxes: Sequence[Box], camera: Camera) -> list[Box]:
+    if not boxes:
+        return []
+    uv = np.ascontiguousarray(_outlines(boxes, camera).reshape(len(boxes), -1, 2).swapaxes(1, 2))
+    rectangles = frozen(np.hstack([np.fmin.reduce(uv, axis=2), np.fmax.reduce(uv, axis=2)]))
+    pairs = zip(boxes, rectangles, strict=True)
+    return [replace(box, box2d=None if np.isnan(sides[0]) else sides) for box, sides in pairs]
+
+
+def _outlines(boxes: Sequence[Box], camera: Camera) -> Floats:
+    for box in boxes:
+        require_frame(box.frame, camera.frame)
+    ends = np.array([box.corners for box in boxes])[:, EDGES].reshape(-1, 2, 3)
+    # Even steps in direction, not in metres, follow the bend of an edge that passes close.
+    points = _ALONG_EDGE @ _directions(ends, ends[:, ::-1])
+    return camera.project(points).uv.reshape(len(boxes), len(EDGES), -1, 2)
 
 
 def _directions(ends: Floats, others: Floats) -> Floats:
     """Unit vectors to the edges' ends. One behind the camera slides along its edge to the front."""
     with np.errstate(all="ignore"):
-        share = (_NEAREST_DEPTH - ends[:, :1]) / (others[:, :1] - ends[:, :1])
-        slid = np.where(others[:, :1] > _NEAREST_DEPTH, ends + (others - ends) * share, np.nan)
-    ends = np.where(ends[:, :1] >= _NEAREST_DEPTH, ends, slid)
-    return np.asarray(ends / np.linalg.norm(ends, axis=1, keepdims=True))
+        share = (_NEAREST_DEPTH - ends[..., :1]) / (others[..., :1] - ends[..., :1])
+        slid = np.where(others[..., :1] > _NEAREST_DEPTH, ends + (others - ends) * share, np.nan)
+    ends = np.where(ends[..., :1] >= _NEAREST_DEPTH, ends, slid)
+    return np.asarray(ends / np.linalg.norm(ends, axis=-1, keepdims=True))

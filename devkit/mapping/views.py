@@ -69,7 +69,9 @@ def _views(drive: Drive, times: Ints) -> Iterator[EdgeView]:
         frames = drive.frames(camera).select(has="image")
         frames = frames[poses.covers(frames.timestamps_us)]
         for sample in frames[_spread(len(frames), _IMAGES)]:
-            world_from_camera = poses.at(sample._time()) @ sample.transform_into("vehicle")
+            world_from_camera = poses.at(sample.required_time_us()) @ sample.transform_into(
+                "vehicle"
+            )
             yield _view(sample, world_from_camera.inverse().apply(world))
 
 

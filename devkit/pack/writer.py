@@ -34,20 +34,27 @@ def encode_parts(sample: Sample, jpeg_quality: int | None = None) -> dict[str, b
     if "label" in has:
         finest = sample.relabeled(sample.stored_taxonomy)
         parts["label"] = pixels.encode(finest.label(), _ID_LEVEL)
-        # They come from the label as first stored, of which a view may keep only a part.
-        if (ids := if_present(finest.point_labels)) is not None:
-            parts["point_labels"] = records.encode_ids(ids)
-        if not sample.is_as_stored or sample.source.derived_instances(sample.row) is not None:
-            derived = if_present(lambda: sample.instances(derived=True))
-            parts |= (
-                {} if derived is None else {"derived_instances": pixels.encode(derived, _ID_LEVEL)}
-            )
+        parts |= _from_first_label(finest)
     if "instances" in has:
         parts["instances"] = pixels.encode(sample.instances(), _ID_LEVEL)
     if "lidar" in has:
         parts["lidar"] = records.encode_cloud(sample.lidar())
     if "boxes" in has:
         parts["boxes"] = records.encode_boxes(sample.source.boxes(sample.row))
+    return parts
+
+
+def _from_first_label(sample: Sample) -> dict[str, bytes]:
+    """What comes from the label as it was first stored, where the packed one is not that."""
+    source, row, parts = sample.source, sample.row, {}
+    ids, derived = source.point_labels(row), source.derived_instances(row)
+    if not sample.is_as_stored:
+        ids = if_present(sample.point_labels)
+        derived = if_present(lambda: sample.instances(derived=True))
+    if ids is not None:
+        parts["point_labels"] = records.encode_ids(ids)
+    if derived is not None:
+        parts["derived_instances"] = pixels.encode(derived, _ID_LEVEL)
     return parts
 
 

@@ -14,6 +14,7 @@ from devkit.errors import MissingError, if_present
 from devkit.geometry.box import Box
 from devkit.geometry.cloud import PointCloud
 from devkit.sample import Sample
+from devkit.source import NO_TIME
 from tasnir_a2d2.draw.colors import UNKNOWN, point_colors
 
 if TYPE_CHECKING:
@@ -106,7 +107,8 @@ class Timeline:
     @classmethod
     def of_drive(cls, dataset: Dataset) -> Self:
         selected = dataset.drive().dataset
-        if not len(times := np.ma.compressed(selected.timestamps_us)):
+        times = selected.source.timestamps_us(selected.rows, lenient=True)
+        if not len(times := times[times != NO_TIME]):
             raise MissingError(f"{selected.scenes[0]} has no camera JSON, and so no times.")
         # Files from just outside the selected time complete its first and last moment.
         drive = selected[0].drive()

@@ -44,7 +44,7 @@ def with_points(picture: UInt8s, camera: Camera, cloud: PointCloud, colors: UInt
 
 
 def dots(picture: UInt8s, uv: Floats, colors: UInt8s, radius: float) -> None:
-    """Draw discs in place, all at once; later ones cover earlier ones."""
+    """Draw discs into a contiguous picture, all at once; later ones cover earlier ones."""
     reach = int(radius)
     dv, du = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
     disc = du * du + dv * dv <= radius * radius
@@ -52,8 +52,12 @@ def dots(picture: UInt8s, uv: Floats, colors: UInt8s, radius: float) -> None:
     columns, rows = centres[:, :1] + du[disc], centres[:, 1:] + dv[disc]
     height, width = picture.shape[:2]
     inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
-    owners = np.nonzero(inside)[0]
-    picture[rows[inside], columns[inside]] = colors[owners]
+    # With a pixel as one 3-byte item, NumPy assigns several times as fast.
+    pixels, paint = (
+        picture.view("V3").reshape(-1),
+        np.ascontiguousarray(colors, np.uint8).view("V3"),
+    )
+    pixels[(rows * width + columns)[inside]] = np.broadcast_to(paint, inside.shape)[inside]
 
 
 def with_label(picture: UInt8s, label: UInt8s, taxonomy: Taxonomy, opacity: float = 0.6) -> UInt8s:

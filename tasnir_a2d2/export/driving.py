@@ -9,7 +9,6 @@ import numpy as np
 from devkit.arrays import Ints
 from devkit.dataset import Dataset
 from devkit.drive import Drive
-from devkit.drive.timeline import stored_times
 from devkit.errors import RequestError
 from devkit.sample import Sample
 from devkit.source import NO_TIME
@@ -73,7 +72,7 @@ def in_drive(sample: Sample) -> bool:
 
 def times_of(frames: Dataset) -> Ints:
     """`NO_TIME` for a frame without a readable one."""
-    return stored_times(frames.source, frames.rows)
+    return frames.source.timestamps_us(frames.rows, lenient=True)
 
 
 def _around(frames: Dataset, reach_us: int) -> Ints:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import msgspec
-import numpy as np
 
 from devkit.dataset import Dataset
 from devkit.errors import RequestError
 from devkit.pack import contents, records, writer
 from devkit.sample import Sample
+from tasnir_a2d2.export.shared import in_key_order
 from tasnir_a2d2.jobs import Frame, Job, Output, attempt
 
 
@@ -31,7 +31,7 @@ class Pack(Job):
         return ("Images are 8-bit JPEG.",) if self.jpeg else ()
 
     def prepare(self, dataset: Dataset) -> Dataset:
-        return dataset[np.unique(dataset.rows, return_index=True)[1]]  # key order, each once
+        return in_key_order(dataset)
 
     def write_task(self, samples: Dataset, first_index: int, output: Output) -> list[Frame]:
         name = self._shard_name(first_index)

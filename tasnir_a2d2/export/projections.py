@@ -118,7 +118,7 @@ class Projections(DriveJob):
         by = self.color or ("image" if "image" in has else "class" if labelled else "depth")
         colors = point_colors(cloud, by, sample)
         if self.frame == "world":
-            pose = self.drive_of(sample).poses().at(sample._time())
+            pose = self.drive_of(sample).poses().at(sample.required_time_us())
             cloud = (pose @ sample.transform_into("vehicle")).apply(cloud)
         elif self.frame:
             cloud = sample.transform_into(self.frame).apply(cloud)
