@@ -28,6 +28,7 @@ plugins:
         python:
           paths: [.]
           options:
+            preload_modules: [devkit, baselines]
             show_source: false
             show_root_heading: true
             show_root_full_path: false

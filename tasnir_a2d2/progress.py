@@ -1,5 +1,6 @@
 """Progress bars, on standard error and only where somebody is watching."""
 
+import builtins
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 @contextmanager
 def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields the function that advances the bar."""
-    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
+    if not sys.stderr.isatty() and not hasattr(builtins, "__IPYTHON__"):
         yield lambda steps: None
         return
     from rich.console import Console

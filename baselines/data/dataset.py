@@ -32,7 +32,8 @@ class TorchDataset(torch.utils.data.Dataset[Item]):
     Args:
         augment: What to vary at random. Without it, frames come whole and unchanged.
         nir: Add NIR as the image's fourth channel.
-        lidar, boxes: Add the points or the boxes of each frame; see docs/baselines.md.
+        lidar: Add the points of each frame; see docs/baselines.md.
+        boxes: Likewise for its 3D boxes.
         cache: Decode every frame now, and keep it in memory.
     """
 

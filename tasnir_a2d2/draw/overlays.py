@@ -43,8 +43,8 @@ def with_points(picture: UInt8s, camera: Camera, cloud: PointCloud, colors: UInt
     return result
 
 
-def dots(picture: UInt8s, uv: Floats, colors: UInt8s, radius: float) -> None:
-    """Draw discs into a contiguous picture, all at once; later ones cover earlier ones."""
+def dots(picture: UInt8s, uv: Floats, colors: UInt8s | Color, radius: float) -> None:
+    """Draw discs in place, all at once; later ones cover earlier ones."""
     reach = int(radius)
     dv, du = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
     disc = du * du + dv * dv <= radius * radius
@@ -53,10 +53,8 @@ def dots(picture: UInt8s, uv: Floats, colors: UInt8s, radius: float) -> None:
     height, width = picture.shape[:2]
     inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
     # With a pixel as one 3-byte item, NumPy assigns several times as fast.
-    pixels, paint = (
-        picture.view("V3").reshape(-1),
-        np.ascontiguousarray(colors, np.uint8).view("V3"),
-    )
+    pixels = picture.view("V3").reshape(-1, copy=False)
+    paint = np.ascontiguousarray(colors, np.uint8).view("V3")
     pixels[(rows * width + columns)[inside]] = np.broadcast_to(paint, inside.shape)[inside]
 
 

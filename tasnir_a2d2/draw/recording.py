@@ -56,7 +56,9 @@ def _layout(timeline: Timeline) -> layout.Blueprint:
     cameras = [layout.Spatial2DView(origin=f"{_CAR}/{name}", name=name) for name in names]
     signals = [layout.TimeSeriesView(origin=f"bus/{name}", name=name) for name in _PLOTTED]
     below = layout.Horizontal(*signals) if timeline.drive else layout.TextDocumentView(origin="key")
-    above = layout.Horizontal(layout.Spatial3DView(origin=_CAR), layout.Grid(*cameras))
+    above = layout.Horizontal(
+        layout.Spatial3DView(origin=_CAR, contents="/world/**"), layout.Grid(*cameras)
+    )
     return layout.Blueprint(layout.Vertical(above, below, row_shares=[3, 1]))
 
 

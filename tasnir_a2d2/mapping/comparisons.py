@@ -54,7 +54,7 @@ def cameras_picture(views: Sequence["EdgeView"], refinement: Refinement) -> UInt
         for title, rig in ("before", refinement.before), (after, refinement.after):
             step = rig.mounts[frame].inverse() @ refinement.before.mounts[frame]
             uv, tile = view.camera.project(step.apply(view.edges.xyz)).uv, image.copy()
-            dots(tile, (uv + 0.5) * scale - 0.5, np.full((len(uv), 3), _EDGE, np.uint8), 1)
+            dots(tile, (uv + 0.5) * scale - 0.5, _EDGE, 1)
             tiles.append(canvas.titled(tile, f"{view.camera.name}: {title}"))
     return canvas.page([canvas.grid(tiles, 2), canvas.legend([("depth edges", _EDGE)], _WIDTH)])
 
@@ -97,5 +97,5 @@ def _errors(camera: Camera, board: Board, views: Sequence[Floats]) -> UInt8s:
     errors = np.concatenate([reprojected(camera, board, view) for view in views]) - corners
     picture = canvas.blank(_WIDTH, round(camera.height * scale))
     canvas.lines(picture, np.stack([corners, corners + _MAGNIFIED * errors], 1) * scale, _ERROR)
-    dots(picture, corners * scale, np.full((len(corners), 3), _CORNER, np.uint8), 1)
+    dots(picture, corners * scale, _CORNER, 1)
     return picture

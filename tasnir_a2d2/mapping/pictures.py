@@ -22,8 +22,8 @@ def map_picture(made: Map, drive: Drive) -> UInt8s:
     picture = canvas.blank(*_SIZE)
     _draw_points(picture, ground, made)
     canvas.lines(picture, [path := ground.pixels(positions)], _TRACK, 2)
-    dots(picture, path[made.free > 0], np.full((len(path), 3), _FROM_BUS, np.uint8), 2.5)
-    dots(picture, ground.pixels(fixes), np.full((len(fixes), 3), _GPS, np.uint8), 2)
+    dots(picture, path[made.free > 0], _FROM_BUS, 2.5)
+    dots(picture, ground.pixels(fixes), _GPS, 2)
     canvas.write(picture, "start", path[0, 0] + 8, path[0, 1] + 8, 15, plate=canvas.BACKGROUND)
     _draw_scale(picture, ground)
     entries = [("lidar odometry", _TRACK), ("partly from the bus", _FROM_BUS), ("GPS", _GPS)]

@@ -66,10 +66,12 @@ def write_drive(
         every: keep each n-th frame only. Up to 6, the files still cover all of the time.
         compress: deflate the lidar files as the real ones are, which is slow.
         stationary: the car stands for so many of the first `seconds`, well before the corner.
-        range_noise, gps_noise: standard deviations in metres.
+        range_noise: a standard deviation in metres.
+        gps_noise: likewise.
         gyro_bias: rad/s on the yaw rate.
         speed_error: 0.01 makes the wheels read 1% too fast.
-        lidar_errors, camera_errors: by name, how far a sensor is from its written calibration.
+        lidar_errors: by name, how far a sensor is from its written calibration.
+        camera_errors: likewise.
     """
     require_range("seconds", seconds, 0.01, 1200)
     require_range("lidar_density", lidar_density, 0.001, 1)

@@ -1,8 +1,10 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
 import tasnir_a2d2 as ta
+from devkit.storage.s3 import MIRROR
 from tests.storage.conftest import s3, server  # noqa: F401 (the local S3 server's fixtures)
 
 pytest.importorskip("timm")
@@ -32,3 +34,19 @@ def workspace(stand_ins, tmp_path, monkeypatch):
     tiny = ta.baselines.load_recipe("quick", **TINY, steps=2, pretrained=False)
     monkeypatch.setattr(recipes, "_read", lambda name: tiny)
     return tmp_path
+
+
+@pytest.fixture
+def downloads(workspace, s3, monkeypatch):  # noqa: F811
+    """The stand-in for A2D2 as a local bucket in place of Audi's, and as tars."""
+    from moto.core import DEFAULT_ACCOUNT_ID
+    from moto.s3.models import s3_backends
+
+    monkeypatch.setattr(s3_backends[DEFAULT_ACCOUNT_ID]["aws"], "buckets", {})
+    source = workspace / "a2d2"
+    files = [path for path in source.rglob("*") if path.is_file()]
+    s3.put(MIRROR, {path.relative_to(source).as_posix(): path.read_bytes() for path in files})
+    for root in "camera_lidar_semantic", "camera_lidar_semantic_bus":
+        shutil.make_archive(f"downloads/{root}", "tar", source, root)
+        Path(f"{root}.tar").symlink_to(f"downloads/{root}.tar")
+    Path("unpacked").symlink_to(source)

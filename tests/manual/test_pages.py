@@ -12,8 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from devkit.storage.s3 import MIRROR
-
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?```(python|sh|toml)\n(.*?)```", re.DOTALL)
 PAGES = [
@@ -34,14 +32,8 @@ def parse(words):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_on_a_page_runs(page, workspace, a2d2, s3):
+def test_the_code_on_a_page_runs(page, workspace, a2d2, downloads):
     text, names = page.read_text(), {}
-    if "download" in text:
-        files = [path for path in (workspace / "a2d2").rglob("*") if path.is_file()]
-        s3.put(
-            MIRROR,
-            {path.relative_to(workspace / "a2d2").as_posix(): path.read_bytes() for path in files},
-        )
     if page.name == "fusion.md":
         a2d2("train", "cwfid", "-o", "run")
     for not_run, language, code in BLOCK.findall(text):
