@@ -31,7 +31,7 @@ class Stages:
 
     @property
     def classes(self) -> int:
-        return self.temperature.on_logits.in_channels
+        return self.temperature.classes
 
     def pipeline(self, row: str) -> Pipeline:
         if row not in self.rows:

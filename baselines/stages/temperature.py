@@ -9,6 +9,7 @@ from devkit.arrays import Array, Floats32, UInt8s
 
 MARGIN = 4  # of a 5x5 convolution with dilation 2
 _LOG_REACH = 2.0  # a local temperature stays within e**2 of the global one
+_RANKS = 4
 _FAINTEST = 8.0  # classes less likely than e**-8 all look alike to the network
 
 
@@ -19,8 +20,9 @@ class TemperatureNetwork(nn.Module):
 
     def __init__(self, classes: int, overall: float = 1) -> None:
         super().__init__()
+        self.classes = classes
         self.register_buffer("overall", torch.tensor(overall, dtype=torch.float32))
-        self.on_logits = nn.Conv2d(classes, 8, 5, dilation=2)
+        self.on_logits = nn.Conv2d(min(classes, _RANKS), 8, 5, dilation=2)
         self.on_image = nn.Conv2d(3, 1, 5, dilation=2)
         with torch.no_grad():  # zero leaves give the global temperature; random gates part them
             for leaves in (
@@ -31,7 +33,9 @@ class TemperatureNetwork(nn.Module):
 
     def forward(self, logits: Tensor, image: Tensor) -> Tensor:
         """(N, 1, H, W) temperatures, from logits and 0..255 RGB that both include the margin."""
-        likely = (logits / self.overall).log_softmax(1).clamp_(min=-_FAINTEST).div_(_FAINTEST)
+        # By rank, not by class: how far each class can be trusted does not carry to another drive.
+        ranked = (logits / self.overall).log_softmax(1).topk(self.on_logits.in_channels, 1).values
+        likely = ranked.clamp_(min=-_FAINTEST).div_(_FAINTEST)
         leaves, gates = self.on_logits(likely.add_(1)).contiguous().split(4, dim=1)
         gates = gates.sigmoid()
         pairs = leaves[:, 0::2].lerp(leaves[:, 1::2], gates[:, :2])

@@ -42,7 +42,9 @@ def downloads(workspace, s3, monkeypatch):  # noqa: F811
     from moto.core import DEFAULT_ACCOUNT_ID
     from moto.s3.models import s3_backends
 
+    # moto keeps its buckets in globals, which the tests of storage fill differently.
     monkeypatch.setattr(s3_backends[DEFAULT_ACCOUNT_ID]["aws"], "buckets", {})
+    monkeypatch.setattr(s3_backends, "bucket_accounts", {})
     source = workspace / "a2d2"
     files = [path for path in source.rglob("*") if path.is_file()]
     s3.put(MIRROR, {path.relative_to(source).as_posix(): path.read_bytes() for path in files})
