@@ -1,4 +1,7 @@
-"""Whole commands beside whole scripts, start-up included: `python -m benchmarks.commands [N]`."""
+"""Whole commands beside whole scripts, start-up included.
+
+python -m benchmarks.commands [FRAMES [JOB ...]]
+"""
 
 import os
 import shutil
@@ -69,10 +72,10 @@ def start_up() -> Iterator[Row]:
         yield Row(f"`{name}`, against `import cv2`", row.ours, row.peer)
 
 
-def rows(folder: Path, most: int) -> Iterator[Row]:
+def rows(folder: Path, most: int, jobs: list[str]) -> Iterator[Row]:
     yield from start_up()
     sources = {count: compose(real_data(), folder / str(count), count) for count in (1, most)}
-    for job in JOBS:
+    for job in jobs:
         for count, source in sources.items():
             yield job_row(job, source, count, folder / "out")
 
@@ -83,4 +86,7 @@ if __name__ == "__main__":
         conditions = (
             "Commands on one core, by number of full-size frames, with both sides' peak memory"
         )
-        report(conditions, rows(Path(name), int(sys.argv[1]) if sys.argv[1:] else 200))
+        report(
+            conditions,
+            rows(Path(name), int(sys.argv[1]) if sys.argv[1:] else 200, sys.argv[2:] or [*JOBS]),
+        )

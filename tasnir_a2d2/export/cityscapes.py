@@ -65,7 +65,7 @@ class Cityscapes(SplitJob):
         }
         output.write(f"leftImg8bit/{name}_leftImg8bit.png", png_file(sample))
         for kind, values in images.items():
-            content = encode_png(runs.painted(values, label.shape), fastest=True)
+            content = encode_png(runs.painted(values, label.shape))
             output.write(f"gtFine/{name}_gtFine_{kind}.png", content)
 
 

@@ -5,12 +5,14 @@ import pytest
 from devkit.png import encode_png
 
 
-@pytest.mark.parametrize("fastest", [False, True])
+@pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 3), (31, 17), (31, 17, 3)])
-def test_opencv_reads_the_same_pixels(shape, dtype, fastest):
+def test_opencv_reads_the_same_pixels(shape, dtype, sparse):
     pixels = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)[::-1]
-    content = np.frombuffer(encode_png(pixels, fastest=fastest), np.uint8)
+    if sparse:
+        pixels[pixels % 16 > 0] = 0
+    content = np.frombuffer(encode_png(pixels), np.uint8)
     theirs = cv2.imdecode(content, cv2.IMREAD_UNCHANGED)
     assert theirs.dtype == dtype
     assert np.array_equal(theirs[..., ::-1] if len(shape) == 3 else theirs, pixels)
