@@ -56,10 +56,11 @@ def against_peer(to: str, source: Path, out: Path, frames: int, rounds: int) -> 
 def two_workers(to: str, source: Path, out: Path, frames: int) -> Row:
     options = {"frames_per_file": frames // 4} if to == "mcap" else {}
     times = []
-    for workers in 2, 1:
+    for workers in 2, 1, 2, 1:  # the first run pays for memory that the page cache has not used
         times.append(milliseconds(partial(ours, to, source, out, workers=workers, **options)))
         shutil.rmtree(out)
-    return Row(f"{to}, two workers against one", times[0] / frames, times[1] / frames, 1.8)
+    two, one = min(times[::2]) / frames, min(times[1::2]) / frames
+    return Row(f"{to}, two workers against one", two, one, 1.8)
 
 
 def memory(to: str, source: Path, out: Path, frames: int) -> Row:

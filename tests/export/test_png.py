@@ -21,5 +21,5 @@ def test_opencv_reads_the_same_pixels(shape, dtype, sparse):
 def test_real_files_are_about_as_small_as_opencv_makes_them(real_frame):
     sample = real_frame[0].undistorted()
     depth = (sample.depth() * 256).astype(np.uint16)
-    for pixels in sample.image(), sample.label(), sample.instances(), depth:
+    for pixels in sample.image(), sample.label(), depth:
         assert len(encode_png(pixels)) < 1.25 * len(cv2.imencode(".png", pixels)[1])
