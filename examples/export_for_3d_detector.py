@@ -6,6 +6,8 @@ from pathlib import Path
 
 import tasnir_a2d2 as ta
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 source, out = sys.argv[1], Path(sys.argv[2]) / "kitti"
 print(ta.convert(ta.open(source).select(has="boxes"), out, to="kitti"))
 

@@ -7,6 +7,8 @@ import numpy as np
 
 import tasnir_a2d2 as ta
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 source, out = sys.argv[1], Path(sys.argv[2])
 dataset = ta.open(source).select(has=["lidar", "label"]).relabeled("xmuda-10")
 

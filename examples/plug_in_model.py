@@ -30,6 +30,8 @@ def unet(
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     data, out = sys.argv[1:]
     dataset = ta.open(data)
     run = ta.train(dataset, out, recipe="quick", model=f"{__file__}:unet")

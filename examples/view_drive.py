@@ -5,8 +5,12 @@ from pathlib import Path
 
 import tasnir_a2d2 as ta
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 source, out = sys.argv[1], Path(sys.argv[2])
 dataset = ta.open(source)
+if not dataset.drives:
+    sys.exit(f"{source} has no drive.")
 drive = dataset.drive(dataset.drives[0])
 
 middle = (drive.start_us + drive.end_us) // 2

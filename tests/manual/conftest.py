@@ -19,6 +19,7 @@ def stand_ins(tmp_path_factory):
     ta.synthetic.write_labelled(folder / "a2d2", **options)
     ta.synthetic.write_drive(folder / "a2d2", seconds=0.7, **options)
     ta.synthetic.write_offroad(folder / "camvid", frames=(2, 3, 2), size=(96, 48))
+    shutil.copytree(folder / "a2d2", folder / "demo/data/labelled")
     for name in "cwfid", "tas-nir":
         shutil.copytree(folder / "camvid", folder / name)
     return folder

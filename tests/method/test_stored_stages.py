@@ -91,3 +91,11 @@ def test_stages_travel_to_workers(loaded, field):
 
     staged = StagedRun(loaded[0], "best", None)
     assert (pickle.loads(pickle.dumps(staged)).labels(field[0]) == staged.labels(field[0])).all()
+
+
+def test_a_quick_trial_leaves_a_full_fit_in_place(outcome, field, run_copy, tmp_path, capsys):
+    [full] = outcome.out.glob("stages-*")
+    shutil.copy(full, run_copy)
+    ta.benchmark(field, tmp_path / "trial", checkpoint=run_copy, limit=2)
+    assert (run_copy / full.name).read_bytes() == full.read_bytes()
+    assert "--stages-from" in capsys.readouterr().err

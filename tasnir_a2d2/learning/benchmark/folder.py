@@ -4,6 +4,7 @@ import hashlib
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -11,8 +12,9 @@ from baselines.benchmark.results import Settings
 from baselines.benchmark.splits import Splits
 from baselines.benchmark.trial import Trial
 from baselines.inference.loading import Run
-from baselines.stages.storing import encode_stages, stages_file
-from devkit.errors import RequestError
+from baselines.stages.fitted import Stages
+from baselines.stages.storing import encode_stages, load_stages, stages_file
+from devkit.errors import DataError, MissingError, RequestError
 from devkit.writing import WriteError, atomic, outside, writing
 from tasnir_a2d2.draw.report import report_page
 from tasnir_a2d2.learning.benchmark.outcome import REPORT_FILE, RESULTS_FILE, Benchmark
@@ -40,12 +42,13 @@ class BenchmarkFolder:
         page = report_page(trials, outcome.comparison)
         _write(self._root / REPORT_FILE, page.encode(errors="replace"))
         for trial in trials:
-            self._save_stages(trial.run, encode_stages(trial.stages, trial.run))
+            self._save_stages(trial.run, trial.stages)
         return outcome
 
-    def _save_stages(self, run: Run, content: bytes) -> None:
-        _write(stages_file(run, self._root), content)
+    def _save_stages(self, run: Run, stages: Stages) -> None:
+        _write(stages_file(run, self._root), content := encode_stages(stages, run))
         try:
+            _require_no_better(run, stages)
             _write(outside(self._data, stages_file(run)), content)
         except (WriteError, RequestError) as error:
             advice = f"To apply them, pass --stages-from {self._root}"
@@ -59,6 +62,13 @@ class BenchmarkFolder:
                 f"{self._root} holds results for other data, checkpoints or settings. "
                 "Choose a new folder, or delete this one."
             )
+
+
+def _require_no_better(run: Run, stages: Stages) -> None:
+    """A quick trial must not take the place of a full fit."""
+    with suppress(MissingError, DataError):
+        if (count := len(load_stages(run).frames)) > len(stages.frames):
+            raise RequestError(f"it has stages from more frames, {count:,}")
 
 
 def _write(file: Path, content: bytes) -> None:
