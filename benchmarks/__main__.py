@@ -3,7 +3,9 @@
 import subprocess
 import sys
 
-ALL = "reading commands opening drives exports checking mapping training_crops inference crf"
+ALL = (
+    "reading commands opening drives exports checking mapping training_crops inference crf peerless"
+)
 
 failed = []
 for name in sys.argv[1:] or ALL.split():

@@ -1,0 +1,76 @@
+"""Calls and commands that no short script does, on a synthetic drive and on CamVid."""
+
+import os
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import chdir
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import tasnir_a2d2 as ta
+from benchmarks.commands import peak_of
+from benchmarks.harness import milliseconds, real_data
+
+COMMANDS = [
+    "convert drive --to csv -o {out}",
+    "convert drive --to mcap -o {out}",
+    "convert drive --to semantic-kitti -o {out}",
+    "project drive --camera front_center --as depth --accumulate 1 --dense -o {out}",
+    "visualize drive -o {out}.png",
+    "visualize drive --show bus -o {out}.png",
+    "visualize drive -o {out}.mp4",
+    "visualize drive -o {out}.rrd",
+    "map drive -o {out}",
+    "calibrate lidars drive -o {out}",
+    "train camvid --steps 20 --set validate_every=0 -o run",
+    "evaluate camvid --checkpoint run --limit 1",
+    "evaluate camvid --checkpoint run",
+    "predict camvid --checkpoint run --split test -o {out}",
+    "benchmark camvid --checkpoint run --limit 10 -o {out}",
+]
+
+
+def calls() -> Iterator[tuple[str, Callable[[], object]]]:
+    dataset = ta.open("drive")
+    drive = dataset.drive()
+    t = drive.start_us + 1_500_000
+    sample, sweep = drive.surround(t)["front_center"], drive.sweep(t)
+    times, uv = np.arange(t, t + 100_000), sample.camera.project(sample.lidar()).uv
+    yield "ds[key]", lambda: dataset[sample.key]
+    yield "ds.select(start=, end=)", lambda: dataset.select(start=1, end=2)
+    yield "sample.bus()", sample.bus
+    yield "signal.at(100,000 times)", lambda: drive.bus["vehicle_speed"].at(times)
+    yield "drive.poses().at(t)", lambda: drive.poses().at(t)
+    yield "drive.surround(t)", lambda: drive.surround(t)
+    yield "drive.accumulate(1 s)", lambda: drive.accumulate(t - 500_000, t + 500_000)
+    yield "drive.colors(sweep, t)", lambda: drive.colors(sweep, t)
+    yield "drive.depth(sample, seconds=1)", lambda: drive.depth(sample, seconds=1)
+    yield "drive.depth(sample, dense=True)", lambda: drive.depth(sample, dense=True)
+    yield "camera.unproject(a cloud's pixels)", lambda: sample.camera.unproject(uv)
+
+
+def main() -> None:
+    Path("camvid").symlink_to(real_data() / "camvid")
+    ta.synthetic.write_drive("drive", seconds=2, stationary=0.7, scale=0.25, compress=True)
+    print("A synthetic drive of 2 s: six cameras at 480x302, real point counts; two cores\n")
+    print("| call | ms |\n|---|---|")
+    for name, call in calls():
+        print(f"| `{name}` | {statistics.median(milliseconds(call) for _ in range(5)):,.2f} |")
+    print("\n| command | s | peak of the main process (MB) |\n|---|---|---|")
+    for number, line in enumerate(COMMANDS):
+        peaks: list[float] = []
+        run = partial(peak_of, "tasnir_a2d2", *line.format(out=f"out/{number}").split())
+        seconds = milliseconds(lambda: peaks.append(run())) / 1e3  # noqa: B023
+        name = line.replace("{out}.", "x.").removesuffix(" -o {out}")
+        print(f"| `{name}` | {seconds:.1f} | {peaks[0]:,.0f} |", flush=True)
+        shutil.rmtree("out", ignore_errors=True)
+
+
+if __name__ == "__main__":
+    os.environ["A2D2_TEST_DATA"] = str(real_data())
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        main()
