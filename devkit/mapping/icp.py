@@ -6,15 +6,14 @@ A motion is six numbers: a rotation vector, then a shift.
 """
 
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 
 import cv2
 import numpy as np
 
 from devkit.arrays import Array, Bools, Floats, Ints
 from devkit.errors import needs_extra
-
-with needs_extra("mapping"):
-    import small_gicp
 
 _THICKEST, _FLATNESS = 0.04, 0.15
 _TOLERANCES = (0.6, 0.3), (0.15, 0.08, 0.08)  # metres, for the steps after each matching
@@ -25,7 +24,7 @@ def thinned(xyz: Floats, voxel: float) -> Floats:
     """The mean of the points in each voxel."""
     if not len(xyz):
         return xyz
-    return np.array(small_gicp.voxelgrid_sampling(xyz, voxel).points()[:, :3])
+    return np.array(_small_gicp().voxelgrid_sampling(xyz, voxel).points()[:, :3])
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +46,7 @@ class Surface:
     """Points, prepared for finding those near others."""
 
     def __init__(self, xyz: Floats) -> None:
+        small_gicp = _small_gicp()
         self.xyz, self._cloud = xyz, small_gicp.PointCloud(xyz)  # the tree does not own it
         self._tree = small_gicp.KdTree(self._cloud)
 
@@ -125,3 +125,8 @@ def _step(slopes: Floats, errors: Floats, weights: Floats, xyz: Floats) -> tuple
     fixed = support > max(_LEAST_SUPPORT, _LEAST_SHARE * weights.sum())
     pull = directions[:, fixed].T @ (weighted @ errors)
     return -units * (directions[:, fixed] @ (pull / support[fixed])), int((~fixed).sum())
+
+
+def _small_gicp() -> ModuleType:
+    with needs_extra("mapping"):
+        return import_module("small_gicp")

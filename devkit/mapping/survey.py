@@ -14,9 +14,6 @@ from devkit.mapping.icp import as_matrix, moved
 from devkit.mapping.odometry import Step, odometry, sweep_times
 from devkit.mapping.voxels import VoxelMap, one_per_voxel
 
-with needs_extra("mapping"):
-    from threadpoolctl import threadpool_limits
-
 _SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0
 _FINEST, _COARSEST = 0.02, 10.0
 
@@ -49,6 +46,9 @@ class Map:
 def survey(drive: Drive, voxel: float, color: bool) -> Map:
     if not _FINEST <= voxel <= _COARSEST:
         raise RequestError(f"The voxel size must be {_FINEST} to {_COARSEST} metres, not {voxel}.")
+    with needs_extra("mapping"):
+        from threadpoolctl import threadpool_limits
+
     times, builder, fits = sweep_times(drive), _Builder(drive, voxel, color), []
     # On such thin matrices, BLAS's threads only spin on the core that reads the sweeps.
     with threadpool_limits(1, "blas"), progress.bar("Mapping", len(times)) as advance:
