@@ -6,7 +6,7 @@ import numpy as np
 
 from devkit import splits
 from devkit.arrays import Bools, Ints
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, require_frames
 from devkit.errors import Error, MissingError, RequestError
 
 EVERY_FRAME = "all"
@@ -15,8 +15,7 @@ _FOR_SCORING = "val", "valid", "validation", "test", "testing"
 
 def choose_split(dataset: Dataset, split: str | None, default: str) -> tuple[str, Dataset]:
     """A split's name and its frames. A selection that is one split already needs no name."""
-    if not dataset:
-        raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
+    require_frames(dataset)
     if split is None and (own := _own_split(dataset)):
         return own, dataset
     name = split or default

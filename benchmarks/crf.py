@@ -2,9 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -13,7 +11,7 @@ import cv2
 import numpy as np
 
 from baselines.crf import dense_crf
-from benchmarks.harness import Row, compare, peak_megabytes, real_data, report
+from benchmarks.harness import Row, compare, in_new_process, peak_megabytes, real_data, report
 from devkit.arrays import Array, Floats32, UInt8s
 
 Crf = Callable[[Floats32, UInt8s, float], Floats32]
@@ -101,13 +99,10 @@ def measure(case: Case, shrink: int, rounds: int) -> Iterator[Row]:
     sides: list[Crf] = [dense_crf, plain_pydensecrf]
     our_call, peer_call = (partial(crf, probs, image, case.theta_alpha) for crf in sides)
     yield compare(name, our_call, peer_call, target=case.target, rounds=rounds)
-    with (
-        TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh,
-    ):
+    with TemporaryDirectory() as folder:
         np.savez(inputs := Path(folder, "inputs.npz"), probs=probs, image=image)
-        task = partial(memory_and_labels, inputs=inputs, theta_alpha=case.theta_alpha)
-        call, process, (ours, theirs) = zip(*fresh.map(task, sides), strict=True)
+        runs = [in_new_process(memory_and_labels, crf, inputs, case.theta_alpha) for crf in sides]
+        call, process, (ours, theirs) = zip(*runs, strict=True)
     yield Row(
         f"memory of the call ({(ours != theirs).sum()} labels differ)", call[0], call[1], 1, "MB"
     )

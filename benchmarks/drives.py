@@ -9,20 +9,16 @@ import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 import tasnir_a2d2 as ta
-from benchmarks.harness import Row, milliseconds, peak_megabytes, report
+from benchmarks.harness import Row, in_new_process, milliseconds, peak_megabytes, report
 from devkit.a2d2.bus import read_bus
 from devkit.storage.folder import file_at
 
-T = TypeVar("T")
 SIGNALS, BYTES_A_PAIR, ROUNDS = 22, 86, 3
 
 
@@ -59,11 +55,6 @@ def sweeps(folder: Path, quick: bool) -> tuple[float, float, float]:
     drive.sweep(first, quick=quick)
     runs = [(milliseconds(partial(drive.sweep, t, quick=quick)), peak_megabytes()) for t in others]
     return statistics.mean(time for time, _ in runs), runs[len(runs) // 2][1], runs[-1][1]
-
-
-def in_new_process(work: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 def bus_rows(folder: Path, megabytes: float) -> Iterator[Row]:

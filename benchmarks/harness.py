@@ -7,8 +7,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,11 @@ def compare(
     times = [(milliseconds(ours), milliseconds(peer)) for _ in range(rounds + warm_up)][warm_up:]
     our_time, peer_time = (statistics.median(side) / items for side in zip(*times, strict=True))
     return Row(name, our_time, peer_time, target)
+
+
+def in_new_process(work: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def peak_megabytes() -> float:

@@ -3,8 +3,6 @@
 import argparse
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import tasnir_a2d2 as ta
-from benchmarks.harness import Row, peak_megabytes, report
+from benchmarks.harness import Row, in_new_process, peak_megabytes, report
 from devkit.arrays import Floats, Ints
 from devkit.drive import Drive
 from tasnir_a2d2.synthetic import write_drive
@@ -84,8 +82,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
 
 def costs(folder: Path, seed: int, seconds: float) -> Iterator[Row]:
     for part in seconds / 2, seconds:
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            taken, megabytes, points = pool.submit(mapped, folder, part).result()
+        taken, megabytes, points = in_new_process(mapped, folder, part)
         case = f"seed {seed}: time beside the drive's ({points:,} points, {megabytes:.0f} MB peak)"
         yield Row(case, taken, part, 1, "s")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from devkit.writing import WriteError, atomic
+from devkit.writing import WriteError, write_file
 
 
 def cache_path(kind: str, *identity: object) -> Path:
@@ -17,5 +17,5 @@ def cache_path(kind: str, *identity: object) -> Path:
 
 
 def store(path: Path, content: bytes) -> None:
-    with suppress(WriteError), atomic(path) as temporary:  # a read-only home only costs time
-        temporary.write_bytes(content)
+    with suppress(WriteError):  # a read-only home only costs time
+        write_file(path, content)

@@ -15,7 +15,7 @@ from devkit.errors import MissingError, RequestError, UnknownKeyError, unknown
 from devkit.geometry.rig import Rig
 from devkit.sample import Sample
 from devkit.source import NO_TIME, Source
-from devkit.view import View, Viewable
+from devkit.view import Viewable
 
 if TYPE_CHECKING:
     from devkit.drive import Drive
@@ -33,8 +33,8 @@ class Dataset(Viewable):
     """That of the split which was selected, if it named one."""
 
     @classmethod
-    def whole(cls, source: Source, view: View | None = None) -> Self:
-        return cls(source, view or source.default_view, np.arange(len(source.catalog)))
+    def whole(cls, source: Source) -> Self:
+        return cls(source, source.default_view, np.arange(len(source.catalog)))
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self):,} frames from {', '.join(self.source.roots)}>"
@@ -188,6 +188,12 @@ def as_dataset(data: object) -> Dataset:
     if not isinstance(data, Dataset):
         raise RequestError(f"Expected a dataset, not {data!r}. ta.open(path) gives one.")
     return data
+
+
+def require_frames(dataset: Dataset) -> Dataset:
+    if not dataset:
+        raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
+    return dataset
 
 
 def _listed(names: Names) -> list[str]:

@@ -37,7 +37,7 @@ def decode(content: bytes, file: object) -> Array:
     """
     with reading(file, "an image"):
         width, height = _checked_size(content, file)
-        if content.startswith(PNG_SIGNATURE) and (mode := _PLAIN_PNG_MODES.get(content[24:26])):
+        if mode := plain_png_mode(content):
             # Three times as fast as OpenCV, and all that A2D2's files need.
             read_png = getattr(kornia_rs.io, f"decode_image_png_u{content[24]}")
             pixels: Array = read_png(content, (height, width), mode)
@@ -48,6 +48,11 @@ def decode(content: bytes, file: object) -> Array:
     if decoded.dtype not in (np.uint8, np.uint16):
         raise DataError(file, f"holds {decoded.dtype} pixels, not 8 or 16 bits a channel")
     return decoded if decoded.ndim == 2 else cv2.cvtColor(decoded, cv2.COLOR_BGR2RGB)
+
+
+def plain_png_mode(content: bytes) -> str | None:
+    """`mono` or `rgb`, for a PNG with neither palette nor alpha."""
+    return _PLAIN_PNG_MODES.get(content[24:26]) if content.startswith(PNG_SIGNATURE) else None
 
 
 def read(file: File) -> Array:

@@ -44,3 +44,8 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def write_file(path: Path, content: bytes | memoryview) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from devkit.a2d2.boxes import box_order
 from devkit.a2d2.lidar import NpzFields
 from devkit.arrays import Floats
 from devkit.errors import reading
@@ -57,8 +58,7 @@ def audit_boxes(file: File, boxes: Sequence[Box], camera: Camera | None) -> Iter
     """The stored `3d_points` and `2d_bbox` against centre, size and rotation."""
     with reading(file, "3D boxes"):
         entries: dict[str, _Repeats] = parse_json(file.read(MAX_JSON_BYTES), _BOX_FILE) or {}
-        names = sorted(entries, key=lambda name: (len(name), name))
-        for name, box in zip(names, boxes, strict=True):
+        for name, box in zip(box_order(entries), boxes, strict=True):
             if cause := _disagreement(entries[name], box, camera):
                 yield Discrepancy("box", f"{file}: {name} ({box.category}) {cause}")
 

@@ -1,5 +1,6 @@
 """The `label3D` files."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import cv2
@@ -30,9 +31,12 @@ def read_boxes(file: File, frame: str) -> list[Box]:
     with reading(file, "3D boxes"):
         content = file.read(MAX_JSON_BYTES)
         entries: dict[str, _Entry] = parse_json(content, _FILE) or {}
-        # box_10 follows box_9, in whichever order the file has them.
-        names = sorted(entries, key=lambda name: (len(name), name))
-        return [_box(name, entries[name], frame) for name in names]
+        return [_box(name, entries[name], frame) for name in box_order(entries)]
+
+
+def box_order(names: Iterable[str]) -> list[str]:
+    """box_10 follows box_9, in whichever order the file has them."""
+    return sorted(names, key=lambda name: (len(name), name))
 
 
 def _box(name: str, entry: _Entry, frame: str) -> Box:

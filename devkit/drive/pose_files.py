@@ -10,7 +10,7 @@ from devkit.arrays import Floats, Ints
 from devkit.drive.rotations import rigid, to_quaternions, to_rotations
 from devkit.errors import reading
 from devkit.storage.folder import file_at
-from devkit.writing import atomic
+from devkit.writing import write_file
 
 _TUM_COLUMNS = "timestamp tx ty tz qx qy qz qw"
 
@@ -41,8 +41,7 @@ def kitti_text(matrices: Floats) -> str:
 
 
 def write(path: str | Path, text: str) -> None:
-    with atomic(Path(path).expanduser()) as temporary:
-        temporary.write_bytes(text.encode())
+    write_file(Path(path).expanduser(), text.encode())
 
 
 def _line(numbers: list[float]) -> str:

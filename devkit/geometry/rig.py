@@ -10,6 +10,7 @@ from devkit.geometry.camera import Camera
 from devkit.geometry.transform import Transform
 
 CAMERA_FROM_OPTICAL = np.array([[0.0, 0.0, 1.0], [-1.0, 0.0, 0.0], [0.0, -1.0, 0.0]])
+ROAD_Z = -0.82  # in the vehicle frame
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,8 +11,6 @@ from devkit.storage import File
 from devkit.taxonomy import IGNORE
 from devkit.visnir.classes import BLACK, Legend
 
-_PLAIN_PNG = (b"\x08\x00", b"\x08\x02", b"\x10\x00")  # by bit depth and colour type
-
 
 def read_label(file: File, legend: Legend) -> UInt8s:
     """(H, W) ids. Transparent pixels were never painted, and are ignored."""
@@ -47,7 +45,7 @@ def present(numbers: Array) -> list[int]:
 
 
 def _decode(content: bytes, file: File, legend: Legend) -> tuple[Array, Bools | None]:
-    if content.startswith(images.PNG_SIGNATURE) and content[24:26] in _PLAIN_PNG:
+    if images.plain_png_mode(content):
         return images.decode(content, file), None
     images.read_size(file)  # refuses a huge picture
     with reading(file, "an image"), images.opened(content, file) as image:

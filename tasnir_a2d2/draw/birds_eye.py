@@ -16,7 +16,6 @@ from tasnir_a2d2.draw.overlays import BOX, BOX_FRONT, dots
 
 EGO = np.array([(-1, 1), (3.3, 1), (4, 0), (3.3, -1), (-1, -1), (-1, 1)], np.float64)
 """The car's outline in the vehicle frame."""
-ROAD_Z = -0.82
 _RING = (52, 57, 70)
 
 
@@ -75,7 +74,7 @@ def birds_eye(
     ground.rings(picture)
     if cloud is not None:
         order = np.argsort(cloud.xyz[:, 2], kind="stable")
-        colors = by_height(cloud) if colors is None else colors
+        colors = by_height(cloud.xyz[:, 2]) if colors is None else colors
         dots(picture, ground.pixels(cloud.xyz[order]), colors[order], float(len(cloud) < 40_000))
     for box in boxes:
         floor = ground.pixels(box.corners[[0, 1, 2, 3, 0]])

@@ -44,9 +44,9 @@ def by_vegetation(index: Array, limit: float) -> UInt8s:
     return on_scale(index, -limit, limit, _BROWN_TO_GREEN)
 
 
-def by_height(cloud: PointCloud) -> UInt8s:
-    """For a cloud in the vehicle frame."""
-    return on_scale(cloud.xyz[:, 2].clip(-1, HIGH_M - 0.5), LOW_M, HIGH_M)
+def by_height(metres: Array) -> UInt8s:
+    """For heights above the vehicle's origin."""
+    return on_scale(metres.clip(-1, HIGH_M - 0.5), LOW_M, HIGH_M)
 
 
 def point_colors(cloud: PointCloud, by: str, sample: Sample | None = None) -> UInt8s:

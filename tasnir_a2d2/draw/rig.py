@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from devkit.arrays import Floats, Ints, UInt8s
-from devkit.geometry.rig import Rig
-from tasnir_a2d2.draw.birds_eye import EGO, ROAD_Z
+from devkit.geometry.rig import ROAD_Z, Rig
+from tasnir_a2d2.draw.birds_eye import EGO
 from tasnir_a2d2.draw.plots import new_figure, pixels_of
 
 _REACH_M = 12

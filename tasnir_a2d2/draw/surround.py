@@ -10,10 +10,10 @@ from devkit.arrays import Array, Floats, UInt8s
 from devkit.errors import if_present
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
-from devkit.geometry.rig import Rig
+from devkit.geometry.rig import ROAD_Z, Rig
 from devkit.sample import Sample
 from tasnir_a2d2.draw import canvas
-from tasnir_a2d2.draw.birds_eye import ROAD_Z, birds_eye
+from tasnir_a2d2.draw.birds_eye import birds_eye
 from tasnir_a2d2.draw.moments import DriveMoment
 from tasnir_a2d2.draw.overlays import backdrop, dots, with_points
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 from devkit.arrays import UInt8s
-from devkit.dataset import Dataset, as_dataset
+from devkit.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import DataError, MissingError, RequestError, unknown
 from devkit.images import encode_png
 from devkit.sample import Sample
@@ -56,9 +56,7 @@ def visualize(
             raise RequestError("A PLY cloud opens in the window only. Leave the output out.")
         window.show_ply(Path(data))
         return None
-    data = as_dataset(data)
-    if not data:
-        raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
+    data = require_frames(as_dataset(data))
     if out is None:
         window.show_timeline(_announced(Timeline.in_space(data)), color)
         return None
@@ -81,8 +79,8 @@ def _check_request(out: str | Path | None, show: Show | None, color: str) -> Non
 
 
 def _announced(timeline: Timeline) -> Timeline:
-    if timeline.drive and timeline.drive.missing:
-        print(f"{timeline.drive.scene} lacks: {'; '.join(timeline.drive.missing)}", file=sys.stderr)
+    if timeline.drive and (missing := timeline.drive.missing):
+        print(f"{timeline.drive.scene} lacks: {'; '.join(missing)}", file=sys.stderr)
     return timeline
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from devkit.arrays import Floats, UInt8s
 from devkit.errors import DataError, Error, MissingError, RequestError, needs_extra
 from devkit.geometry.box import EDGES
+from devkit.geometry.rig import ROAD_Z
 from devkit.sample import Sample
 from devkit.taxonomy import Color
 from tasnir_a2d2.draw import canvas
-from tasnir_a2d2.draw.birds_eye import EGO, ROAD_Z
+from tasnir_a2d2.draw.birds_eye import EGO
 from tasnir_a2d2.draw.moments import DriveMoment, Moment, Timeline
 from tasnir_a2d2.draw.overlays import BOX, BOX_FRONT, FRONT_EDGES
 

@@ -9,9 +9,10 @@ from devkit.arrays import Array, UInt8s, UInt16s
 from devkit.dataset import Dataset
 from devkit.errors import RequestError
 from devkit.png import encode_png
+from devkit.runs import Runs
 from devkit.sample import Sample
 from devkit.taxonomy import taxonomy
-from tasnir_a2d2.export.masks import DERIVED_INSTANCES, Runs, best_instances
+from tasnir_a2d2.export.masks import DERIVED_INSTANCES, best_instances
 from tasnir_a2d2.export.shared import SplitJob, png_file
 from tasnir_a2d2.jobs import Output
 

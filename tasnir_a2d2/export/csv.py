@@ -11,7 +11,7 @@ import numpy as np
 from devkit.arrays import Floats
 from devkit.dataset import Dataset
 from devkit.drive import Bus
-from devkit.errors import MissingError, RequestError
+from devkit.errors import RequestError
 from devkit.sample import Sample
 from tasnir_a2d2.jobs import Frame, Job, Output, attempt
 
@@ -52,9 +52,7 @@ class SteeringTable(Job):
         return ("Only the bus is written, at the images' times.",)
 
     def write_frame(self, sample: Sample, index: int, output: Output) -> int:
-        if (time := sample.timestamp_us) is None:
-            raise MissingError(f"{sample.key} has no time, since its camera JSON is absent.")
-        return time
+        return sample.required_time_us()
 
     def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
         buses: dict[str, Bus] = {}

@@ -28,7 +28,7 @@ class DriveJob(Job):
     @property
     def reach_us(self) -> int:
         """How far from its frames' times the job reads a drive's lidar, of any camera."""
-        return 0
+        return SWEEP_REACH_US
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ import numpy as np
 from devkit.arrays import Floats
 from devkit.geometry.box import Box
 from devkit.geometry.cloud import PointCloud
+from devkit.geometry.rig import ROAD_Z
 from devkit.geometry.transform import Transform
 from devkit.images import Size
 from tasnir_a2d2.export.kitti_files import OPTICAL_FROM_CAMERA, line
@@ -22,7 +23,6 @@ _TYPES = {
 }
 _NO_OBJECT = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -10\n"
 _OCCLUSION_UNKNOWN = 3
-_ROAD_Z = -0.82  # in the vehicle frame
 _ROAD_RANGE = 40.0
 _ROAD_BANDS = 0.5, 0.3, 0.2, 0.1, 0.1, 0.05, 0.05
 
@@ -60,13 +60,13 @@ def road_plane(cloud: PointCloud, vehicle_from_camera: Transform) -> str:
     """Fitted to ever narrower bands of points, starting from where the wheels stand."""
     x, y, z = vehicle_from_camera.apply(cloud.xyz).T
     near = np.hypot(x, y) < _ROAD_RANGE
-    terms, heights = np.column_stack([x, y, np.ones_like(x)])[near], z[near] - _ROAD_Z
+    terms, heights = np.column_stack([x, y, np.ones_like(x)])[near], z[near] - ROAD_Z
     fit = np.zeros(3)
     for band in _ROAD_BANDS:
         on_road = np.abs(terms @ fit - heights) < band
         a, b = terms[on_road], heights[on_road]
         # The diagonal holds the fit near the start where few points lie on the road.
         fit = np.linalg.solve(a.T @ a + np.diag([100.0, 100.0, 10.0]), a.T @ b)
-    plane = np.array([-fit[0], -fit[1], 1, -fit[2] - _ROAD_Z]) @ vehicle_from_camera.matrix
+    plane = np.array([-fit[0], -fit[1], 1, -fit[2] - ROAD_Z]) @ vehicle_from_camera.matrix
     optical = np.append(OPTICAL_FROM_CAMERA @ plane[:3], plane[3]) / np.linalg.norm(plane[:3])
     return f"# Plane\nWidth 4\nHeight 1\n{line(optical)}"

@@ -13,7 +13,7 @@ from devkit.drive.drive import SWEEP_US
 from devkit.errors import DataError, MissingError, RequestError
 from devkit.sample import Sample
 from devkit.source import NO_TIME
-from tasnir_a2d2.export.driving import ESTIMATED_POSES, SWEEP_REACH_US, DriveJob, times_of
+from tasnir_a2d2.export.driving import ESTIMATED_POSES, DriveJob, times_of
 from tasnir_a2d2.export.ros import bag
 from tasnir_a2d2.export.ros.stretch import Stretch
 from tasnir_a2d2.jobs import Frame, Output, attempt
@@ -34,10 +34,6 @@ class Bag(DriveJob):
     @property
     def frames_per_task(self) -> int:  # type: ignore[override]
         return self.frames_per_file
-
-    @property
-    def reach_us(self) -> int:
-        return SWEEP_REACH_US
 
     @property
     def losses(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from devkit.arrays import Array, Ints
-from tasnir_a2d2.export.masks import Runs
+from devkit.runs import Runs
 
 _SHIFTS = np.arange(0, 35, 5)
 

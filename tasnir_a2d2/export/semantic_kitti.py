@@ -12,7 +12,7 @@ from devkit.dataset import Dataset
 from devkit.errors import if_present
 from devkit.source import NO_TIME
 from tasnir_a2d2.export import kitti_files, semantic_labels, sequences
-from tasnir_a2d2.export.driving import ESTIMATED_POSES, SWEEP_REACH_US, DriveJob, in_drive, times_of
+from tasnir_a2d2.export.driving import ESTIMATED_POSES, DriveJob, in_drive, times_of
 from tasnir_a2d2.export.masks import DERIVED_INSTANCES
 from tasnir_a2d2.export.shared import SplitJob, png_file
 from tasnir_a2d2.jobs import Frame, Output, attempt
@@ -28,10 +28,6 @@ class SemanticKitti(DriveJob, SplitJob):
     @property
     def needs(self) -> tuple[str, ...]:
         return ("lidar",)
-
-    @property
-    def reach_us(self) -> int:
-        return SWEEP_REACH_US
 
     @property
     def losses(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from devkit.dataset import Dataset, as_dataset
+from devkit.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import DataError, MissingError
 from devkit.writing import WriteError, outside
 from tasnir_a2d2.jobs.cluster import run_on_cluster
@@ -60,8 +60,7 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
 
 def _prepared(job: Job, dataset: Dataset) -> Dataset:
     """Whatever would fail every frame alike fails here, once, before anything is written."""
-    if not dataset or not (usable := job.prepare(dataset)):
-        raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
+    usable = require_frames(job.prepare(require_frames(dataset)))
     if usable.view.undistort:
         _ = usable.rig
     with suppress(DataError, MissingError):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from devkit.dataset import Dataset
-from devkit.errors import MissingError, RequestError
+from devkit.dataset import Dataset, require_frames
+from devkit.errors import RequestError
 from devkit.sample import Sample
 from tasnir_a2d2.jobs.workers import cpu_count, run_tasks
 from tasnir_a2d2.progress import progress_bar
@@ -31,8 +31,7 @@ def survey(
     """Each frame's place in `dataset` with what `read` gave, in the order that they finish."""
     if workers is not None and workers < 1:
         raise RequestError("workers must be 1 or more.")
-    if not dataset:
-        raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
+    require_frames(dataset)
     firsts = range(0, len(dataset), _FRAMES_PER_TASK)
     if workers is None:
         workers = min(cpu_count(), worth) if (worth := len(firsts) // _TASKS_WORTH_A_PROCESS) else 1

@@ -11,7 +11,7 @@ from torch import Tensor
 from baselines.card import Card
 from baselines.checkpoint import MODEL_FILE, encode_checkpoint, read_card
 from devkit.errors import RequestError
-from devkit.writing import atomic
+from devkit.writing import write_file
 
 _STATE_FILE, _CARD_FILE, _LOGS = "resume.safetensors", "run.json", "logs"
 _FREE_TO_CHANGE = "step", "validation_miou", "validate_every", "validation_frames", "save_every"
@@ -51,15 +51,11 @@ class RunFolder:
         """In an order that leaves a run to resume wherever it is killed."""
         finished = card.step == card.recipe.steps
         if not finished:
-            self._write(_STATE_FILE, encode_checkpoint(state, card))
-        self._write(_CARD_FILE, msgspec.json.format(msgspec.json.encode(card), indent=1))
-        self._write(MODEL_FILE, encode_checkpoint(model, card))
+            write_file(self.root / _STATE_FILE, encode_checkpoint(state, card))
+        write_file(self.root / _CARD_FILE, msgspec.json.format(msgspec.json.encode(card), indent=1))
+        write_file(self.root / MODEL_FILE, encode_checkpoint(model, card))
         if finished:
             self.state_file.unlink(missing_ok=True)
-
-    def _write(self, name: str, content: bytes) -> None:
-        with atomic(self.root / name) as temporary:
-            temporary.write_bytes(content)
 
     def _require_empty(self) -> None:
         ours = {_LOGS, _CARD_FILE} if self.logs.is_dir() else set()

@@ -8,14 +8,14 @@ import numpy as np
 from devkit.arrays import Array, Floats, UInt8s
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
-from devkit.geometry.rig import Rig
+from devkit.geometry.rig import ROAD_Z, Rig
 from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
 from devkit.images import as_8_bits, as_rgb
 from devkit.mapping.checkerboards import Board, reprojected
 from devkit.mapping.refinement import Refinement
 from tasnir_a2d2.draw import canvas
-from tasnir_a2d2.draw.birds_eye import ROAD_Z, Ground
+from tasnir_a2d2.draw.birds_eye import Ground
 from tasnir_a2d2.draw.colors import SENSORS, point_colors
 from tasnir_a2d2.draw.overlays import dots
 

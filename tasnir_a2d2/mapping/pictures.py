@@ -8,7 +8,7 @@ from devkit.errors import if_present
 from devkit.mapping.survey import Map
 from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import Ground
-from tasnir_a2d2.draw.colors import HIGH_M, LOW_M, on_scale
+from tasnir_a2d2.draw.colors import by_height
 from tasnir_a2d2.draw.overlays import dots
 
 _SIZE, _MOST_POINTS, _MARGIN = (1400, 1050), 2_000_000, 30.0
@@ -46,7 +46,7 @@ def _draw_points(picture: UInt8s, ground: Ground, made: Map) -> None:
     xyz, colors = made.xyz[shown].astype(np.float64), made.rgb[shown]
     if not made.seen.any():
         heights = xyz[:, 2] - np.median(made.trajectory.positions[:, 2])
-        colors = on_scale(heights.clip(-1, HIGH_M - 0.5), LOW_M, HIGH_M)
+        colors = by_height(heights)
     dots(picture, ground.pixels(xyz), colors, min(0.16 * ground.pixels_per_metre, 2))
 
 

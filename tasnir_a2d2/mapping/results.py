@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from devkit.dataset import as_dataset
+from devkit.dataset import as_dataset, require_frames
 from devkit.drive import Drive
 from devkit.errors import MissingError, RequestError
 from devkit.pack.contents import RigEntry
@@ -20,9 +20,7 @@ REPORT, VERSION = "report.json", 1
 
 def as_drive(data: object) -> Drive:
     """What a job's function was given."""
-    if not isinstance(data, Drive) and not as_dataset(data):
-        raise MissingError("The selection holds no frames. `a2d2 info` shows what there is.")
-    drive = data if isinstance(data, Drive) else as_dataset(data).drive()
+    drive = data if isinstance(data, Drive) else require_frames(as_dataset(data)).drive()
     if not drive.dataset.drives:
         raise MissingError(f"{drive.scene} is a set of single frames. This needs a drive.")
     return drive

@@ -9,6 +9,7 @@ from devkit.a2d2.instances import INDEX_BITS, derive_instances
 from devkit.arrays import Array
 from devkit.errors import DataError, if_present
 from devkit.geometry.box import Box
+from devkit.runs import Runs
 from devkit.sample import Sample
 from devkit.view import View
 
@@ -80,7 +81,6 @@ def _bin(value: float, edges: Array) -> int:
 
 def _areas(ids: Array) -> dict[int, int]:
     """Pixels by id. Labels are long runs of one id, so only the runs are counted."""
-    flat = ids.ravel()
-    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
-    areas = np.bincount(flat[starts], np.diff(starts, append=flat.size))
+    runs = Runs.of(ids)
+    areas = np.bincount(runs.values(ids), runs.lengths)
     return {int(value): int(areas[value]) for value in np.flatnonzero(areas)}

@@ -13,7 +13,7 @@ import numpy as np
 
 from devkit.arrays import Array
 from devkit.errors import RequestError, reading
-from devkit.writing import atomic, writing
+from devkit.writing import write_file, writing
 
 MARKER = "SYNTHETIC.txt"
 TRUTH_FOLDER = "synthetic-truth"
@@ -48,8 +48,7 @@ class Output:
         return path
 
     def write(self, name: str, content: bytes | memoryview) -> None:
-        with atomic(self.claim(name)) as temporary:
-            temporary.write_bytes(content)
+        write_file(self.claim(name), content)
 
     def _remove_earlier_run(self) -> None:
         names = self._list.read_text("utf-8").splitlines() if self._list.exists() else []

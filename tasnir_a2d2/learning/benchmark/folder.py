@@ -15,7 +15,7 @@ from baselines.inference.loading import Run
 from baselines.stages.fitted import Stages
 from baselines.stages.storing import encode_stages, load_stages, stages_file
 from devkit.errors import DataError, MissingError, RequestError
-from devkit.writing import WriteError, atomic, outside, writing
+from devkit.writing import WriteError, outside, write_file, writing
 from tasnir_a2d2.draw.report import report_page
 from tasnir_a2d2.learning.benchmark.outcome import REPORT_FILE, RESULTS_FILE, Benchmark
 
@@ -38,18 +38,18 @@ class BenchmarkFolder:
     def save(self, trials: Sequence[Trial]) -> Benchmark:
         outcome = Benchmark(self._root, tuple(trial.results for trial in trials))
         stored = {**outcome.as_dict(), "request": self._request}
-        _write(self._root / RESULTS_FILE, json.dumps(stored, indent=1).encode())
+        write_file(self._root / RESULTS_FILE, json.dumps(stored, indent=1).encode())
         page = report_page(trials, outcome.comparison)
-        _write(self._root / REPORT_FILE, page.encode(errors="replace"))
+        write_file(self._root / REPORT_FILE, page.encode(errors="replace"))
         for trial in trials:
             self._save_stages(trial.run, trial.stages)
         return outcome
 
     def _save_stages(self, run: Run, stages: Stages) -> None:
-        _write(stages_file(run, self._root), content := encode_stages(stages, run))
+        write_file(stages_file(run, self._root), content := encode_stages(stages, run))
         try:
             _require_no_better(run, stages)
-            _write(outside(self._data, stages_file(run)), content)
+            write_file(outside(self._data, stages_file(run)), content)
         except (WriteError, RequestError) as error:
             advice = f"To apply them, pass --stages-from {self._root}"
             print(f"The stages were not saved with the run ({error}). {advice}", file=sys.stderr)
@@ -69,8 +69,3 @@ def _require_no_better(run: Run, stages: Stages) -> None:
     with suppress(MissingError, DataError):
         if (count := len(load_stages(run).frames)) > len(stages.frames):
             raise RequestError(f"it has stages from more frames, {count:,}")
-
-
-def _write(file: Path, content: bytes) -> None:
-    with atomic(file) as temporary:
-        temporary.write_bytes(content)
