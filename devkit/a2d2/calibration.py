@@ -27,16 +27,18 @@ class View(msgspec.Struct):
     y_axis: Vector = msgspec.field(name="y-axis")
 
 
-class _Sensor(msgspec.Struct):
+class _Lidar(msgspec.Struct):
     view: View
 
 
-class _Camera(_Sensor):
+class _Camera(msgspec.Struct):
     lens: str = msgspec.field(name="Lens")
     raw_matrix: tuple[Vector, Vector, Vector] = msgspec.field(name="CamMatrixOriginal")
     undistorted_matrix: tuple[Vector, Vector, Vector] = msgspec.field(name="CamMatrix")
     distortion: list[Finite | list[Finite]] = msgspec.field(name="Distortion")
     resolution: tuple[_Side, _Side] = msgspec.field(name="Resolution")
+    view: View | None = None
+    """A lens that was calibrated alone has none."""
 
 
 class _Sensors(msgspec.Struct):
@@ -83,12 +85,17 @@ def _rig(file: File, content: _Sensors) -> Rig:
     for name, entry in sorted(content.cameras.items()):
         with reading(file, f"a calibration, at the camera {name}"):
             camera = msgspec.convert(entry, _Camera, strict=False)
+            if camera.view is None:
+                raise ValueError(
+                    "it has no view, which says where it is on the vehicle. Give `a2d2 calibrate "
+                    "intrinsics` the data's own cams_lidars.json as --calibration, or add the view"
+                )
             require_within(file, camera.resolution[0] * camera.resolution[1], MAX_PIXELS, "pixels")
             cameras[name] = _camera(name, camera)
             mounts[f"camera/{name}"] = mount(camera.view, f"camera/{name}")
     for name, entry in sorted(content.lidars.items()):
         with reading(file, f"a calibration, at the lidar {name}"):
-            view = msgspec.convert(entry, _Sensor, strict=False).view
+            view = msgspec.convert(entry, _Lidar, strict=False).view
             mounts[f"lidar/{name}"] = mount(view, f"lidar/{name}")
     return Rig(cameras, mounts)
 

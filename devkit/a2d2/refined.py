@@ -24,12 +24,13 @@ def encode_calibration(rig: Rig, base: Calibration | None) -> str:
         content.setdefault("original", {"version": FORMAT_VERSION, **sensors})
     for frame, mount in rig.mounts.items():
         group, name = frame.split("/", 1)
-        entry = content[f"{group}s"].setdefault(name, {})
         if not base or mount != base.rig.mounts[frame]:
             x_axis, y_axis, _, origin = mount.matrix[:3].T.tolist()
-            entry["view"] = {"origin": origin, "x-axis": x_axis, "y-axis": y_axis}
-        if group == "camera" and (not base or rig.cameras[name] != base.rig.cameras[name]):
-            entry.update(_lens_entry(rig.cameras[name]))
+            view = {"origin": origin, "x-axis": x_axis, "y-axis": y_axis}
+            content[f"{group}s"].setdefault(name, {})["view"] = view
+    for name, camera in rig.cameras.items():
+        if not base or camera != base.rig.cameras[name]:
+            content["cameras"].setdefault(name, {}).update(_lens_entry(camera))
     return json.dumps(content, indent=2) + "\n"
 
 

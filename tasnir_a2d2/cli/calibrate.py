@@ -38,7 +38,10 @@ def lidars(dataset: "Dataset", out: Path) -> None:
 )  # fmt: skip
 @click.option("--camera", help="Whose pictures they are. [default: front_center]")
 @click.option("--lens", help="telecam or fisheye. [default: as in --calibration]")
-@click.option("--calibration", type=Path, metavar="FILE", help="The cams_lidars.json to refine.")
+@click.option(
+    "--calibration", type=Path, metavar="FILE",
+    help="The cams_lidars.json to refine. Without it, no data set opens with the result.",
+)  # fmt: skip
 def intrinsics(**options: Any) -> None:
     """Find K, d and M from raw checkerboard pictures, or folders of them."""
     click.echo(ta.calibrate_intrinsics(**given(options)))

@@ -22,7 +22,7 @@ from tasnir_a2d2.mapping.results import save
 @dataclass(frozen=True, eq=False)
 class CalibrationResult:
     path: Path
-    """The new `cams_lidars.json`, for `ta.open(..., calibration=path)`."""
+    """The new `cams_lidars.json`, for `ta.open(..., calibration=path)` if `rig` has mounts."""
     rig: Rig
     sensors: dict[str, dict[str, Any]]
     """By frame, the change and the residuals before and after, with units in their names."""
@@ -33,7 +33,13 @@ class CalibrationResult:
             f"{frame:<20} " + "  ".join(f"{name} {_shown(value)}" for name, value in row.items())
             for frame, row in self.sensors.items()
         )
-        return "\n".join([*rows, *self.notes, f"Use it with --calibration {self.path}"])
+        use = (
+            f"Use it with --calibration {self.path}"
+            if self.rig.mounts
+            else f"{self.path} has the lens alone. For use with A2D2, run this again with "
+            "--calibration, which says where the camera is."
+        )
+        return "\n".join([*rows, *self.notes, use])
 
     def save(self, base: Calibration | None, picture: UInt8s, settings: dict[str, Any]) -> None:
         files: dict[str, bytes | str] = {

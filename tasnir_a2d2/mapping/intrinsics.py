@@ -14,7 +14,6 @@ from devkit.errors import DataError, MissingError, RequestError, reading, unknow
 from devkit.geometry.camera import Camera
 from devkit.geometry.lens import Model
 from devkit.geometry.rig import Rig
-from devkit.geometry.transform import Transform
 from devkit.mapping.checkerboards import Board, find_corners, fit_camera, keeping_field, reprojected
 from devkit.storage.folder import file_at
 from tasnir_a2d2.mapping.calibration import CalibrationResult, finite
@@ -41,8 +40,8 @@ def calibrate_intrinsics(
         out: A new folder for `cams_lidars.json`, a picture and a report.
         board: The counts of inner corners, such as (9, 6) for 10 by 7 squares.
         lens: `telecam` or `fisheye`; by default what the calibration says.
-        calibration: The `cams_lidars.json` to refine. Without it, the new file has this camera
-            alone, at the vehicle's origin.
+        calibration: The `cams_lidars.json` to refine. Without it, the new file has this lens
+            alone and no position, so no dataset opens with it.
     """
     given = [pictures] if isinstance(pictures, str | Path) else pictures
     paths = [Path(path).expanduser().absolute() for path in given]
@@ -53,7 +52,7 @@ def calibrate_intrinsics(
     new = fit_camera(camera, model, size, board, views)
     new = keeping_field(new, old) if old else new
     sensors = {new.frame: _figures(old, new, board, views)}
-    notes = _notes(new, found, base)
+    notes = _notes(new, found)
     result = CalibrationResult(folder / CALIBRATION_NAME, _rig(new, base), sensors, notes)
     example = images.read(file_at(next(path for path in found if found[path] is not None)))
     settings = {"pictures": [*map(str, found)], "board": board, "camera": camera, "lens": model}
@@ -121,7 +120,7 @@ def _detected(
 def _rig(camera: Camera, base: Calibration | None) -> Rig:
     if base:
         return Rig({**base.rig.cameras, camera.name: camera}, base.rig.mounts)
-    return Rig({camera.name: camera}, {camera.frame: Transform(np.eye(4), "vehicle", camera.frame)})
+    return Rig({camera.name: camera}, {})  # a board does not tell where the camera is mounted
 
 
 def _figures(old: Camera | None, new: Camera, board: Board, views: list[Floats]) -> dict[str, Any]:
@@ -135,15 +134,11 @@ def _figures(old: Camera | None, new: Camera, board: Board, views: list[Floats])
     return {"views": len(views), "fx": fx, "fy": fy, "cx": cx, "cy": cy, **residuals}
 
 
-def _notes(
-    camera: Camera, found: Mapping[Path, Floats | None], base: Calibration | None
-) -> tuple[str, ...]:
+def _notes(camera: Camera, found: Mapping[Path, Floats | None]) -> tuple[str, ...]:
     missed = [path.name for path, corners in found.items() if corners is None]
     rim = camera.unproject(np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * camera.size)
     notes = {
         f"No whole board is in {', '.join(missed)}.": missed,
         "The lens does not reach the picture's corners: add views there.": np.isnan(rim).any(),
-        "No calibration was given, so the camera is put at the vehicle's origin. "
-        "For use with A2D2, run this again with --calibration.": not base,
     }
     return tuple(note for note, applies in notes.items() if applies)

@@ -42,6 +42,21 @@ def test_a_wrong_lens_is_corrected(boards, tmp_path, a2d2):
     assert figures["after_px"] < 0.15 < figures["before_px"]
 
 
+def test_a_lens_alone_gives_no_data_set_a_pose(boards, labelled_folder, tmp_path, a2d2):
+    name, folder, true = boards
+    options = "--board", "9x6", "--camera", name, "--lens", true.lens
+    said = a2d2("calibrate", "intrinsics", folder, "-o", tmp_path, *options)
+    assert "Use it with" not in said.stdout
+    path = tmp_path / "cams_lidars.json"
+    lens = json.loads(path.read_text())["cameras"][name]
+    assert np.array(lens["CamMatrixOriginal"]) == pytest.approx(true.raw_matrix, rel=0.01)
+    refusal = rf"cams_lidars\.json: .* {name}: it has no view.*--calibration"
+    with pytest.raises(ta.DataError, match=refusal):
+        ta.open(labelled_folder, calibration=path)
+    with pytest.raises(ta.DataError, match=refusal):
+        ta.calibrate_intrinsics(folder, tmp_path / "2", board=BOARD, camera=name, calibration=path)
+
+
 def test_copies_of_one_view_are_refused(boards, tmp_path):
     _, folder, true = boards
     copies = [shutil.copy(folder / "00.png", tmp_path / f"{n}.png") for n in range(6)]
