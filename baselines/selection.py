@@ -19,13 +19,13 @@ def choose_split(dataset: Dataset, split: str | None, default: str) -> tuple[str
     if split is None and (own := _own_split(dataset)):
         return own, dataset
     name = split or default
-    return name, dataset if name == EVERY_FRAME else dataset.select(split=name)
+    return str(name), dataset if name == EVERY_FRAME else dataset.select(split=name)
 
 
 def training_split(dataset: Dataset, split: str | None) -> tuple[str, Dataset]:
     """As `choose_split`, but frames that are meant for scoring must be asked for by name."""
     name, frames = choose_split(dataset, split, "train")
-    if split is None and name.rpartition("/")[2].lower() in _FOR_SCORING:
+    if split is None and splits.scheme_and_name(name)[1].lower() in _FOR_SCORING:
         raise RequestError(
             f"All selected frames lie in {name}, which is meant for scoring. Select others, or "
             f"train on them with --split {name} (split={name!r})."
@@ -35,9 +35,9 @@ def training_split(dataset: Dataset, split: str | None) -> tuple[str, Dataset]:
 
 def held_out(dataset: Dataset, split: str) -> Bools:
     """(N,) the frames that the scheme of `split` puts in its other splits, if it is at hand."""
-    scheme, _, name = split.rpartition("/")
+    scheme, name = splits.scheme_and_name(split)
     with suppress(Error):
-        masks = splits.partition(dataset.source, scheme or None)
+        masks = splits.partition(dataset.source, scheme)
         if name in masks:
             return np.asarray(np.any([*masks.values()], axis=0) & ~masks[name])[dataset.rows]
     return np.zeros(len(dataset), bool)
@@ -46,7 +46,7 @@ def held_out(dataset: Dataset, split: str) -> Bools:
 def _own_split(dataset: Dataset) -> str | None:
     for name in splits.available(dataset.source):
         members = splits.members(dataset.source, name)
-        usual = name.rpartition("/")[0] in ("", splits.DEFAULT_SCHEME)
+        usual = splits.scheme_and_name(name)[0] in (None, splits.DEFAULT_SCHEME)
         # The schemes overlap, so lying within a split of another one may be chance.
         if members[dataset.rows].all() and (usual or members.sum() == len(dataset)):
             return name

@@ -48,6 +48,12 @@ def scheme_and_name(split: str) -> tuple[str | None, str]:
     return scheme or None, name
 
 
+def beside(split: str, name: str) -> str:
+    """Another split of the same scheme."""
+    scheme, _ = scheme_and_name(split)
+    return f"{scheme}/{name}" if scheme else name
+
+
 def members(source: Source, split: str) -> Bools:
     scheme, name = scheme_and_name(split)
     mask = partition(source, scheme).get(name)

@@ -8,6 +8,7 @@ from baselines.card import Card
 from baselines.selection import choose_split, having
 from devkit.dataset import Dataset
 from devkit.errors import RequestError
+from devkit.splits import beside
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,7 @@ class Splits:
         limit: int | None,
     ) -> Self:
         """The same frames for every network: those that all of them can read."""
-        scheme, slash, _ = split.rpartition("/")
-        names = split, fit_split or f"{scheme}{slash}val"
+        names = str(split), str(fit_split or beside(split, "val"))
         test, validation = (choose_split(dataset, name, name)[1] for name in names)
         if shared := sorted(set(test.keys()).intersection(validation.keys())):
             raise RequestError(

@@ -15,6 +15,7 @@ from baselines.recipes import Recipe, RecipeLike, load_recipe
 from baselines.selection import having, thinned, training_split
 from devkit.dataset import Dataset, as_dataset
 from devkit.errors import RequestError, needs_extra
+from devkit.splits import beside
 from devkit.writing import outside
 
 
@@ -100,10 +101,9 @@ def _viewed(frames: Dataset, recipe: Recipe) -> Dataset:
 
 def _validation(offered: Dataset, frames: Dataset, split: str, recipe: Recipe) -> Dataset:
     """The same cameras' unseen frames in the same scheme's `val`, which may not exist."""
-    scheme, slash, _ = split.rpartition("/")
     others = Dataset(frames.source, frames.view, offered.rows)
     others = others[~np.isin(others.rows, frames.rows)].select(camera=frames.cameras or None)
     with suppress(RequestError):
         if recipe.validate_every:
-            return others.select(split=f"{scheme}{slash}val")
+            return others.select(split=beside(split, "val"))
     return others[:0]

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 from itertools import product
+from pathlib import Path
 
 import cv2
 import pytest
@@ -85,6 +86,13 @@ def test_a_scheme_may_cut_a_scene_in_two(plan, scenes):
     assert plan(scenes)[0].seen(validation) == []
     card, _ = plan(scenes.select(camera="front_center"), split="all")
     assert len(card.seen(validation)) == len(validation) == 2
+
+
+@pytest.mark.parametrize("spelling", [Path, lambda path: path.replace("/", "\\")])
+def test_validation_comes_from_the_same_file_however_it_is_spelt(plan, shapes, tmp_path, spelling):
+    (tmp_path / "own.toml").write_text("train.keys = ['train/00']\nval.keys = ['train/01']")
+    card, validation = plan(shapes, split=spelling(f"{tmp_path}/own.toml/train"))
+    assert (card.frames, validation.keys()) == (("train/00",), ["train/01"])
 
 
 def test_frames_of_mixed_sizes_run_as_in_training(plan, shapes_folder, tmp_path):
