@@ -1,6 +1,5 @@
 """One frame, whatever it is stored in."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -105,11 +104,11 @@ class Sample(Viewable):
 
     def ndvi(self) -> Floats32:
         """(H, W) in -1..1, NaN where NIR has no pixel."""
-        return self._index(indices.ndvi)
+        return indices.ndvi(self.image(), self.nir(), self.nir_mask())
 
     def evi(self) -> Floats32:
         """(H, W) in -1/3..2, as the TAS-NIR paper defines it; NaN where NIR has no pixel."""
-        return self._index(indices.evi)
+        return indices.evi(self.image(), self.nir(), self.nir_mask())
 
     def label(self) -> UInt8s:
         """(H, W) ids into `taxonomy.names`; 255 is ignore."""
@@ -201,11 +200,6 @@ class Sample(Viewable):
     def _stored(self, modality: str, band: slice = slice(None)) -> Array:
         self._require(modality)
         return self.source.pixels(self.row, modality, band)
-
-    def _index(self, formula: Callable[[Array, Array], Floats32]) -> Floats32:
-        values = formula(self.image(), self.nir())
-        values[~self.nir_mask()] = np.nan
-        return values
 
     def _require(self, *modalities: str) -> None:
         for modality in modalities:

@@ -43,9 +43,8 @@ class Tally:
         self._add_example(frame, labels, matrices)
 
     def rows(self) -> list[Row]:
-        mious = [self._scores(self._matrices, name).miou for name in self._names]
         resampled = dict(zip(self._names, self._bootstrap.mious(), strict=True))
-        return [self._row(n, miou, resampled) for n, miou in zip(self._names, mious, strict=True)]
+        return [self._row(name, resampled) for name in self._names]
 
     def calibration(self) -> list[Calibration]:
         return [
@@ -66,7 +65,7 @@ class Tally:
     def _scores(self, matrices: Ints, row: str) -> Scores:
         return Scores(matrices[self._names.index(row)], self._taxonomy, self._score_classes)
 
-    def _row(self, name: str, miou: float, resampled: dict[str, Floats]) -> Row:
+    def _row(self, name: str, resampled: dict[str, Floats]) -> Row:
         scores, plain = (self._scores(self._matrices, row) for row in (name, NETWORK))
         gains = [
             None if math.isnan(g) else g for g in (scores.class_iou - plain.class_iou).tolist()
@@ -75,9 +74,9 @@ class Tally:
         return Row(
             name=name,
             group=group_of(name),
-            miou=miou,
+            miou=scores.miou,
             miou_interval=interval(resampled[name]),
-            gain=miou - plain.miou,
+            gain=scores.miou - plain.miou,
             gain_interval=interval(resampled[name] - resampled[NETWORK]),
             iou=scores.iou,
             class_gain=dict(zip(self._taxonomy.names, gains, strict=True)),

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from devkit.sample import Sample
+from devkit.taxonomy import IGNORE
 
 
 def lidar_fields(sample: Sample, flip: bool) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def lidar_fields(sample: Sample, flip: bool) -> dict[str, Any]:
         points[:, 1] *= -1
         uv[:, 0] = camera.width - 1 - uv[:, 0]
     labelled = "label" in sample.modalities
-    labels = sample.point_labels() if labelled else np.full(len(cloud), 255)
+    labels = sample.point_labels() if labelled else np.full(len(cloud), IGNORE)
     return {
         "points": torch.tensor(points, dtype=torch.float32),
         "points_uv": torch.tensor(uv, dtype=torch.float32),

@@ -11,6 +11,7 @@ from baselines.stages.pipeline import INDICES, Index
 from devkit.arrays import Array, Floats32, UInt8s
 from devkit.images import as_8_bits
 from devkit.sample import Sample
+from devkit.visnir.indices import evi, ndvi
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,8 @@ class Bands:
     @classmethod
     def of(cls, sample: Sample) -> Self:
         if "nir" in sample.modalities:
-            return cls(as_8_bits(sample.nir()), {"ndvi": sample.ndvi(), "evi": sample.evi()})
+            bands = sample.image(), sample.nir(), sample.nir_mask()
+            return cls(as_8_bits(bands[1]), {"ndvi": ndvi(*bands), "evi": evi(*bands)})
         nothing = np.full(sample.size[::-1], np.nan, np.float32)
         return cls(np.zeros(nothing.shape, np.uint8), dict.fromkeys(INDICES, nothing))
 
