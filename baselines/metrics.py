@@ -1,15 +1,14 @@
 """Intersection over union, from one confusion matrix. Needs no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 
 from devkit.arrays import Array, Floats, Ints
-from devkit.dataset import Dataset
 from devkit.errors import MissingError, RequestError
-from devkit.sample import Sample
 from devkit.taxonomy import IGNORE, Taxonomy
 
 CLASS_PRESETS = {
@@ -21,6 +20,7 @@ CLASS_PRESETS = {
 """The classes that Table II of the TAS-NIR paper averages."""
 
 ScoreClasses = str | Sequence[str] | None
+_EXACT_IN_FLOAT32 = 1 << 24  # in which OpenCV returns its counts
 
 
 def confusion(label: Array, predicted: Array, classes: int) -> Ints:
@@ -30,29 +30,37 @@ def confusion(label: Array, predicted: Array, classes: int) -> Ints:
     """
     if label.shape != predicted.shape:
         raise RequestError(f"A prediction of shape {predicted.shape} for a {label.shape} label.")
-    pairs = _as_ids(label, classes).astype(np.uint16) << 8 | _as_ids(predicted, classes)
-    counts = np.bincount(pairs.ravel(), minlength=1 << 16).reshape(256, 256)
+    sides = [_as_bytes(ids, classes).ravel() for ids in (label, predicted)]
+    counts = np.zeros((256, 256), np.int64)
+    for start in range(0, label.size, _EXACT_IN_FLOAT32):
+        parts = [ids[None, start : start + _EXACT_IN_FLOAT32] for ids in sides]
+        counts += cv2.calcHist(parts, [0, 1], None, [256, 256], [0, 256] * 2).astype(np.int64)
+    _require_ids(np.flatnonzero(counts.any(0) | counts.any(1)), classes)
     return counts[:classes, [*range(classes), IGNORE]]
 
 
-def confusion_over(
-    dataset: Dataset,
-    labeller: Callable[[Sample], Array],
+def summed_confusion(
+    pairs: Iterable[tuple[Array, Array]],
+    classes: int,
     advance: Callable[[int], None] = lambda frames: None,
 ) -> Ints:
-    """The confusion of what `labeller` gives for each frame, summed."""
-    classes = len(dataset.taxonomy)
+    """Over each frame's label and prediction."""
     matrix = np.zeros((classes, classes + 1), np.int64)
-    for sample in dataset:
-        matrix += confusion(sample.label(), labeller(sample), classes)
+    for label, predicted in pairs:
+        matrix += confusion(label, predicted, classes)
         advance(1)
     return matrix
 
 
-def _as_ids(ids: Array, classes: int) -> Array:
+def _as_bytes(ids: Array, classes: int) -> Array:
+    if ids.dtype != np.uint8:
+        _require_ids(ids, classes)
+    return ids.astype(np.uint8, copy=False)
+
+
+def _require_ids(ids: Array, classes: int) -> None:
     if (strange := ((ids >= classes) & (ids != IGNORE)) | (ids < 0)).any():
         raise RequestError(f"The id {ids[strange][0]} is neither a class below {classes} nor 255.")
-    return ids.astype(np.uint8, copy=False)
 
 
 def scored_classes(taxonomy: Taxonomy, which: ScoreClasses = None) -> tuple[str, ...]:

@@ -36,3 +36,13 @@ def normalised(pixels: Array, brightness: float = 1, contrast: float = 1) -> Ten
 
     values = cv2.LUT(pixels, curve(_LEVELS)) if pixels.dtype == np.uint8 else curve(pixels)
     return torch.from_numpy(values).permute(2, 0, 1)
+
+
+def normalised_on(device: torch.device, pixels: Array) -> Tensor:
+    """As `normalised`. A GPU is sent the pixels themselves, which are a quarter of the bytes."""
+    if device.type == "cpu":
+        return normalised(pixels)
+    levels = torch.tensor(np.ascontiguousarray(pixels), device=device).float()
+    scales = np.stack([MEAN, STD])[:, : pixels.shape[2]] * np.iinfo(pixels.dtype).max
+    mean, deviation = torch.tensor(scales, device=device)
+    return levels.sub_(mean).div_(deviation).permute(2, 0, 1)

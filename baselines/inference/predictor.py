@@ -1,22 +1,28 @@
 """From a sample to logits and labels."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from baselines.card import Card
-from baselines.data.pixels import normalised, read_pixels
+from baselines.data.loader import default_workers, read_ahead
+from baselines.data.pixels import normalised_on, read_pixels
 from baselines.hardware import autocast, choose_dtype
 from baselines.inference.fuse import fused
 from baselines.models import BUILT_IN_MODELS, Network
 from baselines.models.layers import resize
 from baselines.recipes.fields import Precision
 from devkit.arrays import Array, Floats32, UInt8s
+from devkit.dataset import Dataset
 from devkit.errors import RequestError
 from devkit.sample import Sample
 from devkit.taxonomy import Taxonomy
 
 MAX_INPUT_PIXELS = 25_000_000  # A2D2: 2.3 million
+_FRAMES_WORTH_A_WORKER = 8
 
 
 class Predictor:
@@ -56,10 +62,16 @@ class Predictor:
             )
         return _best_class(self._of_pixels(pixels)[0])
 
+    def pairs(self, frames: Dataset) -> Iterator[tuple[UInt8s, UInt8s]]:
+        """Each frame's own label and its `labels`. For a GPU, other processes read ahead."""
+        workers = min(default_workers(self.device), len(frames) // _FRAMES_WORTH_A_WORKER)
+        read = partial(_input_and_label, self.card, frames)
+        for pixels, label in read_ahead(read, range(len(frames)), self.device, workers):
+            logits = resize(self._of_pixels(pixels.numpy()), label.shape)[0]
+            yield label.numpy(), _best_class(logits)
+
     def _of_sample(self, sample: Sample) -> Tensor:
-        width, height = self.card.geometry.input_size(sample)
-        pixels = read_pixels(sample.resized(width=width, height=height), self.card.recipe.nir)
-        return resize(self._of_pixels(pixels), sample.size[::-1])[0]
+        return resize(self._of_pixels(_input(self.card, sample)), sample.size[::-1])[0]
 
     @torch.no_grad()
     def _of_pixels(self, pixels: Array) -> Tensor:
@@ -69,8 +81,17 @@ class Predictor:
                 "Shrink it with --size."
             )
         with autocast(self.device, self._autocast_to):
-            logits: Tensor = self.network(normalised(pixels)[None].to(self.device))[0]
+            logits: Tensor = self.network(normalised_on(self.device, pixels)[None])[0]
         return logits[:, : len(self.taxonomy)]  # background, if it was learnt, is no class
+
+
+def _input(card: Card, sample: Sample) -> Array:
+    width, height = card.geometry.input_size(sample)
+    return read_pixels(sample.resized(width=width, height=height), card.recipe.nir)
+
+
+def _input_and_label(card: Card, frames: Dataset, index: int) -> tuple[Array, UInt8s]:
+    return _input(card, frames[index]), frames[index].label()
 
 
 def _best_class(logits: Tensor) -> UInt8s:

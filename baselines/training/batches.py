@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from baselines.data import Augmentation, TorchDataset, collate
+from baselines.data.loader import default_workers, read_ahead
 from baselines.recipes import Recipe
 from baselines.selection import thinned
 from baselines.training.team import Team
 from devkit.arrays import Floats, Ints
 from devkit.dataset import Dataset
-from devkit.errors import Error, RequestError
+from devkit.errors import RequestError
 
 Batch = tuple[Tensor, Tensor]
 _CACHED_PIXELS = 250_000_000  # a gigabyte of 8-bit images and labels
 _COUNTED_FRAMES = 400
 
 
-class Batches(torch.utils.data.Dataset[Batch | Error]):
+class Batches:
     """By step, this process's part of the batch: (N, C, H, W) images and (N, H, W) uint8 ids."""
 
     def __init__(self, dataset: Dataset, recipe: Recipe, team: Team) -> None:
@@ -32,24 +33,16 @@ class Batches(torch.utils.data.Dataset[Batch | Error]):
         self._items = TorchDataset(dataset, augment, nir=recipe.nir, cache=small)
         self._recipe, self._team = recipe, team
 
-    def __getitem__(self, step: int) -> Batch | Error:
-        """An error is returned: raised in a loader's worker, it would arrive as a traceback."""
+    def at(self, step: int) -> Batch:
         size = self._recipe.batch_size
         places = range(step * size, (step + 1) * size)[self._team.rank :: self._team.size]
-        try:
-            batch = collate([self._item(place) for place in places])
-        except Error as error:
-            return error
+        batch = collate([self._item(place) for place in places])
         return batch["image"].contiguous(memory_format=torch.channels_last), batch["label"].byte()
 
-    def from_step(self, first: int, workers: int) -> Iterator[Batch]:
-        steps, pin = range(first, self._recipe.steps), self._team.device.type == "cuda"
-        for batch in torch.utils.data.DataLoader(
-            self, batch_size=None, sampler=steps, num_workers=workers, pin_memory=pin
-        ):
-            if isinstance(batch, Error):
-                raise batch
-            yield batch
+    def from_step(self, first: int, workers: int | None = None) -> Iterator[Batch]:
+        device = self._team.device
+        workers = default_workers(device) if workers is None else workers
+        return read_ahead(self.at, range(first, self._recipe.steps), device, workers)
 
     def class_shares(self) -> Floats:
         """(256,) the part of the pixels that each id has, in frames spread over the data."""

@@ -1,13 +1,13 @@
 """Score a network, or another tool's masks, against the labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from baselines.metrics import ScoreClasses, Scores, confusion_over, scored_classes
+from baselines.metrics import ScoreClasses, Scores, scored_classes, summed_confusion
 from baselines.selection import choose_split, having
 from devkit.arrays import UInt8s
 from devkit.dataset import Dataset, as_dataset
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from baselines.inference.loading import RunLike
     from baselines.recipes.fields import Precision
 
-Labeller = Callable[[Sample], UInt8s]
+Pairs = Iterator[tuple[UInt8s, UInt8s]]
+"""Each frame's label and prediction."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,25 +92,30 @@ def evaluate(
             run.card.require_unseen(frames)
             if staged:
                 staged.require_unseen(frames)
-        labeller = _by_name((staged or run).labels, run.taxonomy, frames.taxonomy)
+        pairs = _pairs(frames, staged.labels) if staged else run.pairs(frames)
+        pairs = _by_name(pairs, run.taxonomy, frames.taxonomy)
         scored = f"{run.file} with the stages {staged.row}" if staged else str(run.file)
     elif predictions is not None and not (checkpoint or stages or stages_from):
         usable = having(chosen, ("label",), split)
         masks = MaskFolder(predictions, frames := usable[:limit])
-        labeller, scored = masks.labels, str(masks.root)
+        pairs, scored = _pairs(frames, masks.labels), str(masks.root)
     else:
         raise RequestError("Give either --checkpoint or --predictions; --stages needs the first.")
     names = scored_classes(frames.taxonomy, score_classes)
     with progress_bar("evaluate", len(frames)) as advance:
-        matrix = confusion_over(frames, labeller, advance)
+        matrix = summed_confusion(pairs, len(frames.taxonomy), advance)
     counts = {"frames": len(frames), "skipped": len(chosen) - len(usable)}
     return Evaluation(matrix, frames.taxonomy, names, split=split, scored=scored, **counts)
 
 
-def _by_name(labeller: Labeller, source: Taxonomy, target: Taxonomy) -> Labeller:
+def _pairs(frames: Dataset, labeller: Callable[[Sample], UInt8s]) -> Pairs:
+    return ((sample.label(), labeller(sample)) for sample in frames)
+
+
+def _by_name(pairs: Pairs, source: Taxonomy, target: Taxonomy) -> Pairs:
     """Ids of `target`, where a class that it lacks is a miss."""
     if source.names == target.names:
-        return labeller
+        return pairs
     table = np.full(256, IGNORE, np.uint8)
     table[: len(source)] = [target.index(n) if n in target.names else IGNORE for n in source.names]
-    return lambda sample: table[labeller(sample)]
+    return ((label, table[predicted]) for label, predicted in pairs)

@@ -14,11 +14,8 @@ from baselines.training.team import Team, joined_team
 from baselines.training.trainer import Trainer
 from devkit.dataset import Dataset
 from devkit.errors import DataError, Error, reading
-from tasnir_a2d2.jobs.workers import cpu_count
 from tasnir_a2d2.learning.monitor import Monitor
 from tasnir_a2d2.learning.run_folder import RunFolder
-
-_MOST_WORKERS = 8
 
 
 def fit(
@@ -41,7 +38,7 @@ def fit(
         trainer = _trainer(card, batches, team, folder)
         share = _readable(validation[team.rank :: team.size], card) if validation else None
         monitor = Monitor(card, trainer, share, folder, stack)
-        for batch in batches.from_step(card.step, _workers(team) if workers is None else workers):
+        for batch in batches.from_step(card.step, workers):
             monitor.after_step(trainer.learn(batch))
         return monitor.card
 
@@ -52,13 +49,6 @@ def _trainer(card: Card, batches: Batches, team: Team, folder: RunFolder) -> Tra
         with reading(folder.state_file, "this run's state"):
             trainer.restore(read_tensors(folder.state_file), card.step)
     return trainer
-
-
-def _workers(team: Team) -> int:
-    """On a CPU the network needs every core."""
-    if team.device.type == "cpu":
-        return 0
-    return min(_MOST_WORKERS, max(1, cpu_count() // min(team.size, torch.cuda.device_count()) - 1))
 
 
 def _readable(validation: Dataset, card: Card) -> Dataset:

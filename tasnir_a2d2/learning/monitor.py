@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from baselines.card import Card
 from baselines.inference.predictor import Predictor
-from baselines.metrics import Scores, confusion_over
+from baselines.metrics import Scores, summed_confusion
 from baselines.training.optimizer import learning_rate
 from baselines.training.trainer import Trainer
 from devkit.dataset import Dataset
@@ -88,7 +88,7 @@ class Monitor:
         team, taxonomy = self._team, self.card.taxonomy
         team.follow_leader(self._trainer.result)
         predictor = Predictor(self._trainer.result, self.card, self.card.recipe.precision)
-        share = confusion_over(frames, predictor.labels)
+        share = summed_confusion(predictor.pairs(frames), len(taxonomy))
         scores = Scores(team.total(torch.from_numpy(share)).numpy(), taxonomy)
         miou = if_present(lambda: scores.miou)
         figures = {"validation/miou": miou, **{f"iou/{n}": iou for n, iou in scores.iou.items()}}

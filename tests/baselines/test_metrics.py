@@ -51,3 +51,13 @@ def test_the_preset_is_table_two():
 def test_bad_input(label, predicted, message):
     with pytest.raises(ta.Error, match=message):
         _ = scores(label, predicted).miou
+
+
+def test_bytes_are_checked_like_other_ids():
+    with pytest.raises(ta.Error, match="id 7"):
+        confusion(np.uint8([0, 255]), np.uint8([0, 7]), 3)
+
+
+def test_counts_stay_exact_beyond_what_float32_holds():
+    road = np.zeros(2**24 + 3, np.uint8)
+    assert confusion(road, road, 3)[0].tolist() == [2**24 + 3, 0, 0, 0]

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 
 pytest.importorskip("torch")
@@ -13,6 +15,7 @@ from baselines.models import build_network
 from baselines.models.backbone import Backbone
 from baselines.recipes import load_recipe
 
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 NARROW = {"pretrained": False, "head_channels": 8, "decoder_channels": 8}
 VARIANTS = [
     {},
@@ -43,16 +46,26 @@ def test_one_image_of_an_odd_size_trains_every_parameter(variant):
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
 
 
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [
+        ("cpu", torch.float32, 1e-4),
+        ("cpu", torch.bfloat16, 0.1),
+        pytest.param("cuda", torch.float32, 0.02, marks=NEEDS_GPU),  # cuDNN rounds to TF32
+        pytest.param("cuda", torch.float16, 0.02, marks=NEEDS_GPU),
+        pytest.param("cuda", torch.bfloat16, 0.1, marks=NEEDS_GPU),
+    ],
+    ids=str,
+)
 @torch.no_grad()
-def test_the_fused_network_computes_the_same(variant):
+def test_the_fused_network_computes_the_same(variant, device, dtype, tolerance):
     recipe, network = variant
-    fast = fused(network, torch.float32)
+    fast = fused(deepcopy(network).to(device), dtype)
     for size in (90, 33), (17, 40):
         images = torch.randn(1, recipe.in_channels, *size)
         expected = network.eval()(images)[0]
-        assert (fast(images)[0] - expected).abs().max() < 1e-4 * expected.std()
-    rough = fused(network, torch.bfloat16)(images)[0]
-    assert (rough - expected).abs().max() < 0.1 * expected.std()
+        error = fast(images.to(device))[0].cpu() - expected
+        assert error.abs().max() < tolerance * expected.std()
 
 
 @pytest.mark.parametrize(("height", "dilation"), [(1, 1), (6, 1), (41, 1), (30, 2), (29, 6)])

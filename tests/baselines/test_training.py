@@ -80,6 +80,13 @@ def test_loader_workers_change_nothing(shapes, small, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "0"), weights(tmp_path / "2"), atol=0, rtol=0)
 
 
+def test_scoring_with_workers_changes_nothing(run, shapes, monkeypatch):
+    alone = ta.evaluate(shapes, run, device="cpu")
+    monkeypatch.setattr("baselines.inference.predictor.default_workers", lambda device: 2)
+    monkeypatch.setattr("baselines.inference.predictor._FRAMES_WORTH_A_WORKER", 1)
+    assert (ta.evaluate(shapes, run, device="cpu").matrix == alone.matrix).all()
+
+
 def test_two_processes_under_torchrun_learn_what_one_does(shapes, shapes_folder, tmp_path):
     (tmp_path / "linear.py").write_text(
         "import torch\n"
@@ -206,13 +213,3 @@ def test_the_loss_is_weighted_cross_entropy_plus_dice():
     )
     torch.testing.assert_close(loss([logits, logits], labels), 1.4 * (entropy + 1 - dice / 2))
     assert loss([logits], torch.full_like(labels, 255)) == 0
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_gpu_trains_and_agrees_with_the_cpu(run, shapes, tiny, tmp_path, precision):
-    on_gpu = {"device": "cuda", "precision": precision}
-    assert ta.train(shapes, tmp_path, **tiny | on_gpu).card.validation_miou is not None
-    assert ta.evaluate(shapes, run, **on_gpu).miou == pytest.approx(
-        ta.evaluate(shapes, run, device="cpu").miou, abs=1
-    )
