@@ -2,11 +2,13 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import tasnir_a2d2 as ta
 from tasnir_a2d2.cli import main
+from tests.support import LIDAR_KEY, file_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,6 +26,12 @@ def real_data():
 @pytest.fixture(scope="session")
 def real(real_data):
     return ta.open(real_data / "a2d2")
+
+
+@pytest.fixture(scope="session")
+def npz(real_data):
+    """The arrays of the real lidar file, as NumPy reads them."""
+    return dict(np.load(file_of(real_data / "a2d2", LIDAR_KEY, "lidar", ".npz")))
 
 
 @pytest.fixture
@@ -49,11 +57,21 @@ def labelled(labelled_folder):
 
 
 @pytest.fixture(scope="session")
+def labelled_truth(labelled_folder):
+    return ta.synthetic.load_truth(labelled_folder)
+
+
+@pytest.fixture(scope="session")
 def drive_folder(tmp_path_factory):
     """A short synthetic drive. Copy it before changing it."""
     folder = tmp_path_factory.mktemp("drive")
     ta.synthetic.write_drive(folder, seconds=1.0, scale=0.125, lidar_density=0.1)
     return folder
+
+
+@pytest.fixture(scope="session")
+def drive_truth(drive_folder):
+    return ta.synthetic.load_truth(drive_folder)
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,10 @@ def file_of(folder, key, kind, suffix):
     return min(folder.rglob(stem + suffix))
 
 
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)

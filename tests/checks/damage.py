@@ -6,30 +6,13 @@ import cv2
 import numpy as np
 
 import tasnir_a2d2 as ta
+from tests.support import IMAGE_KEY
 
-KEY = "20181107_133258/front_center/250"
-
-
-def file_of(folder, kind, suffix, key=KEY):
-    scene, camera, number = key.split("/")
-    name = f"{scene}_{kind}_{camera}_{int(number):09d}".replace(scene, scene.replace("_", ""))
-    return next(folder.rglob(name.replace(camera, camera.replace("_", "")) + suffix))
+KEY = IMAGE_KEY  # the synthetic frames have one of this name too
 
 
 def repaint(path, change):
     cv2.imwrite(path, change(cv2.imread(path, cv2.IMREAD_UNCHANGED)))
-
-
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
-
-
-def edit_npz(path, change):
-    with np.load(path) as file:
-        arrays = dict(file)
-    np.savez(path, **change(arrays))
 
 
 def shifted(image, right, down=0):

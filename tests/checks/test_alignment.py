@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from tests.checks.damage import KEY, file_of, only_error, repaint, shifted, undistorted
+from tests.checks.damage import KEY, only_error, repaint, shifted, undistorted
+from tests.support import file_of
 
 
 def offset(finding):
@@ -15,7 +16,9 @@ def offset(finding):
 
 @pytest.mark.parametrize(("times", "words"), [(1, "once"), (2, "twice"), (7, "7 times")])
 def test_real_image_undistorted_without_its_label(real_copy, times, words):
-    repaint(file_of(real_copy, "camera", ".png"), lambda i: undistorted(i, real_copy, times=times))
+    repaint(
+        file_of(real_copy, KEY, "camera", ".png"), lambda i: undistorted(i, real_copy, times=times)
+    )
     error = only_error(real_copy)
     assert error.kind == "misaligned" and f"image was undistorted {words}" in error.message
     (real_copy / "cams_lidars.json").unlink()
@@ -24,7 +27,7 @@ def test_real_image_undistorted_without_its_label(real_copy, times, words):
 
 @pytest.mark.parametrize(("right", "down"), [(12, 0), (-30, 40), (0, -150)])
 def test_real_image_shifted(real_copy, right, down):
-    repaint(file_of(real_copy, "camera", ".png"), lambda image: shifted(image, right, down))
+    repaint(file_of(real_copy, KEY, "camera", ".png"), lambda image: shifted(image, right, down))
     assert offset(only_error(real_copy)) == pytest.approx(np.hypot(right, down), abs=3)
 
 
@@ -47,12 +50,14 @@ def test_real_data_is_aligned(real_data, name, step, modalities):
 @pytest.mark.parametrize("key", [KEY, "20181107_133258/front_left/400"])
 def test_both_lenses(frames, key):
     camera = key.split("/")[1]
-    repaint(file_of(frames, "camera", ".png", key), lambda i: undistorted(i, frames, camera))
+    repaint(file_of(frames, key, "camera", ".png"), lambda i: undistorted(i, frames, camera))
     assert "undistorted once" in only_error(frames, key).message
 
 
 def test_packs_keep_the_fault_in_any_view(frames, tmp_path):
-    repaint(file_of(frames, "camera", ".png"), lambda image: undistorted(image, frames, times=2))
+    repaint(
+        file_of(frames, KEY, "camera", ".png"), lambda image: undistorted(image, frames, times=2)
+    )
     view = ta.open(frames).undistorted().cropped(left=20, top=30, width=440, height=250)
     ta.convert(view.resized(width=400, height=200), tmp_path / "pack", to="hdf5")
     report = ta.check(ta.open(tmp_path / "pack"))
@@ -61,8 +66,8 @@ def test_packs_keep_the_fault_in_any_view(frames, tmp_path):
 
 
 def test_label_of_another_frame(frames):
-    other = file_of(frames, "label", ".png", "20181107_133258/front_left/400")
-    file_of(frames, "label", ".png").write_bytes(other.read_bytes())
+    other = file_of(frames, "20181107_133258/front_left/400", "label", ".png")
+    file_of(frames, KEY, "label", ".png").write_bytes(other.read_bytes())
     assert only_error(frames).kind == "misaligned"
 
 
@@ -77,7 +82,7 @@ def test_label_of_another_frame(frames):
     ids=["black", "blurred", "dark", "noise"],
 )
 def test_pictures_without_edges_are_undecided(frames, change):
-    repaint(file_of(frames, "camera", ".png"), change)
+    repaint(file_of(frames, KEY, "camera", ".png"), change)
     (finding,) = ta.check(ta.open(frames).select(key=KEY)).findings
     assert (finding.kind, finding.severity) == ("undecided", "warning")
 

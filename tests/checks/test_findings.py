@@ -7,15 +7,8 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from tests.checks.damage import (
-    KEY,
-    edit_json,
-    edit_npz,
-    file_of,
-    only_error,
-    repaint,
-    undistorted,
-)
+from tests.checks.damage import KEY, only_error, repaint, undistorted
+from tests.support import LIDAR_KEY, edit_json, edit_npz, file_of
 
 DRIVE = "20180810_150607"
 FRONT = f"{DRIVE}/front_center"
@@ -43,7 +36,7 @@ def test_clean_data(labelled, drive_folder):
     ],
 )
 def test_cut_off_files(frames, kind, suffix):
-    path = file_of(frames, kind, suffix)
+    path = file_of(frames, KEY, kind, suffix)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     (finding,) = ta.check(ta.open(frames)).findings
     assert (finding.key, finding.kind, finding.severity) == (KEY, "broken", "error")
@@ -52,14 +45,14 @@ def test_cut_off_files(frames, kind, suffix):
 
 @pytest.mark.parametrize(("kind", "suffix"), [("camera", ".png"), ("lidar", ".npz")])
 def test_one_flipped_bit(frames, kind, suffix):
-    content = bytearray((path := file_of(frames, kind, suffix)).read_bytes())
+    content = bytearray((path := file_of(frames, KEY, kind, suffix)).read_bytes())
     content[len(content) // 8] ^= 1
     path.write_bytes(content)
     assert only_error(frames).kind == "broken"
 
 
 def test_unknown_colours_and_ids(frames, pairs):
-    repaint(file_of(frames, "label", ".png"), lambda label: undistorted(label, frames))
+    repaint(file_of(frames, KEY, "label", ".png"), lambda label: undistorted(label, frames))
     assert only_error(frames).kind == "unknown-class"
     repaint(pairs / "train/000000_label.png", lambda ids: cv2.circle(ids, (9, 9), 2, 99))
     assert only_error(pairs, "train/000000").kind == "unknown-class"
@@ -74,7 +67,7 @@ def test_broken_shared_files_are_reported_once(frames):
 
 @pytest.mark.parametrize("kind", ["camera", "label", "instance", "lidar"])
 def test_missing_partner_is_a_warning(frames, kind):
-    file_of(frames, kind, ".npz" if kind == "lidar" else ".png").unlink()
+    file_of(frames, KEY, kind, ".npz" if kind == "lidar" else ".png").unlink()
     assert summary(frames) == [(KEY, "missing", "warning")]
 
 
@@ -97,17 +90,17 @@ def test_real_points_against_another_calibration(real_copy):
 
 def test_points_of_a_drive_in_the_wrong_frame(drive):
     def move(arrays):
-        return arrays | {"pcloud_points": arrays["pcloud_points"] + [1.7, 0, 0.9]}
+        arrays["pcloud_points"] += [1.7, 0, 0.9]
 
-    edit_npz(file_of(drive, "lidar", ".npz", f"{FRONT}/61"), move)
+    edit_npz(file_of(drive, f"{FRONT}/61", "lidar", ".npz"), move)
     assert only_error(drive, f"{FRONT}/61").kind == "calibration"
 
 
 def test_known_defects_of_clouds_are_no_errors(frames):
-    path = file_of(frames, "lidar", ".npz")
-    edit_npz(path, lambda arrays: {name: a for name, a in arrays.items() if name != "row"})
+    path = file_of(frames, KEY, "lidar", ".npz")
+    edit_npz(path, lambda arrays: arrays.pop("row"))
     assert summary(frames) == []
-    edit_npz(path, lambda arrays: {name: a[:0] for name, a in arrays.items()})
+    edit_npz(path, lambda arrays: arrays.update({name: a[:0] for name, a in arrays.items()}))
     assert summary(frames) == [(KEY, "empty", "warning")]
 
 
@@ -116,9 +109,9 @@ def test_known_defects_of_clouds_are_no_errors(frames):
     [{"axis": [0, 0, 1]}, {"size": [7.46, 3.2, 3.06]}, {"2d_bbox": [638, 1028, 737, 1119]}],
 )
 def test_real_box_against_its_corners(real_copy, change):
-    key = "20180810_142822/front_center/15196"
-    edit_json(file_of(real_copy, "label3D", ".json", key), lambda f: f["box_0"].update(change))
-    error = only_error(real_copy, key)
+    path = file_of(real_copy, LIDAR_KEY, "label3D", ".json")
+    edit_json(path, lambda boxes: boxes["box_0"].update(change))
+    error = only_error(real_copy, LIDAR_KEY)
     assert error.kind == "box" and "box_0 (Truck)" in error.message
 
 
@@ -132,14 +125,14 @@ def test_dropped_frames_are_a_gap_but_unselected_ones_are_not(drive):
 
 @pytest.mark.parametrize("jump", [-50_000, -9_000_000, 9_000_000])
 def test_time_out_of_order(drive, jump):
-    path = file_of(drive, "camera", ".json", f"{FRONT}/75")
+    path = file_of(drive, f"{FRONT}/75", "camera", ".json")
     edit_json(path, lambda info: info.update(cam_tstamp=info["cam_tstamp"] + jump))
     assert ta.check(ta.open(drive).select(camera="front_center")).error_keys == [f"{FRONT}/75"]
 
 
 def test_lidar_on_another_clock(frames):
-    path = file_of(frames, "lidar", ".npz")
-    edit_npz(path, lambda arrays: arrays | {"timestamp": arrays["timestamp"] - 37_000_000})
+    path = file_of(frames, KEY, "lidar", ".npz")
+    edit_npz(path, lambda arrays: arrays.update(timestamp=arrays["timestamp"] - 37_000_000))
     (finding,) = ta.check(ta.open(frames)).findings
     assert finding.kind == "clock" and "-37.0 s" in finding.message
 

@@ -4,12 +4,13 @@ import json
 import pytest
 
 import tasnir_a2d2 as ta
-from tests.checks.damage import KEY, file_of, repaint, shifted
+from tests.checks.damage import KEY, repaint, shifted
+from tests.support import file_of
 
 
 @pytest.fixture
 def faulty(frames):
-    repaint(file_of(frames, "camera", ".png"), lambda image: shifted(image, 9))
+    repaint(file_of(frames, KEY, "camera", ".png"), lambda image: shifted(image, 9))
     return frames
 
 
@@ -37,7 +38,7 @@ def test_exclusion_in_the_library(faulty):
 
 
 def test_warnings_exclude_nothing(frames):
-    file_of(frames, "lidar", ".npz").unlink()
+    file_of(frames, KEY, "lidar", ".npz").unlink()
     report = ta.check(ta.open(frames))
     assert report.findings and report.error_keys == []
 

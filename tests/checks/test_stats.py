@@ -9,7 +9,8 @@ import pytest
 from scipy import ndimage
 
 import tasnir_a2d2 as ta
-from tests.checks.damage import KEY, file_of
+from tests.checks.damage import KEY
+from tests.support import file_of
 
 
 def test_real_pixels_and_regions(real, real_data):
@@ -63,7 +64,7 @@ def test_packs_and_workers_give_the_same(labelled, tmp_path):
 
 def test_a_broken_frame_fails_but_the_rest_is_counted(a2d2, frames):
     expected = ta.stats(ta.open(frames).select(exclude=KEY))
-    file_of(frames, "label3D", ".json").write_text("{")
+    file_of(frames, KEY, "label3D", ".json").write_text("{")
     result = a2d2("stats", frames, "--json", status=1)
     stats = json.loads(result.stdout)
     assert list(stats["failed"]) == [KEY] and KEY in result.stderr

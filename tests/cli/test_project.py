@@ -13,11 +13,6 @@ def read(path):
     return cv2.imread(str(path), cv2.IMREAD_UNCHANGED)
 
 
-@pytest.fixture(scope="module")
-def npz(real_data):
-    return dict(np.load(file_of(real_data / "a2d2", LIDAR_KEY, "lidar", ".npz")))
-
-
 def stored_pixels(npz):
     return np.rint(npz["row"]).astype(int), np.rint(npz["col"]).astype(int)
 

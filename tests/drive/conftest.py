@@ -8,8 +8,8 @@ from tests.drive.made import SCENE, START
 
 
 @pytest.fixture(scope="session")
-def truth(drive_folder):
-    return ta.synthetic.load_truth(drive_folder)
+def truth(drive_truth):
+    return drive_truth
 
 
 @pytest.fixture(scope="session")

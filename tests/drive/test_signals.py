@@ -15,17 +15,15 @@ def test_signals_are_signed_and_in_si_units(any_drive, truth):
         assert_allclose(any_drive.bus[name].at(times), expected, 0, slack, err_msg=name)
 
 
-def test_samples_of_both_layouts_have_their_bus(any_drive, truth, labelled, labelled_folder):
+def test_samples_of_both_layouts_have_their_bus(any_drive, truth, labelled, labelled_truth):
     pairs = [(any_drive.frames("side_left")[5], truth)]
-    pairs += [
-        (sample, ta.synthetic.load_truth(labelled_folder)) for sample in labelled.select(has="bus")
-    ]
+    pairs += [(sample, labelled_truth) for sample in labelled]
     for sample, known in pairs:
         values, expected = sample.bus(), known.bus(np.array([sample.timestamp_us]))
         for name in "vehicle_speed", "steering_wheel_angle":
             assert values[name] == pytest.approx(expected[name][0], abs=0.01)
         assert not {"steering_angle", "steering_angle_calculated"} & values.keys()
-    assert "steering_link_position" in values
+    assert "steering_link_position" in labelled[-1].bus()
 
 
 @pytest.mark.parametrize("offset_ms", [0, 0.2, -3])

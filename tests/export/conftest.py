@@ -34,16 +34,6 @@ def real_frame(real_data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def truth(labelled_folder):
-    return ta.synthetic.load_truth(labelled_folder)
-
-
-@pytest.fixture(scope="session")
-def drive_truth(drive_folder):
-    return ta.synthetic.load_truth(drive_folder)
-
-
-@pytest.fixture(scope="session")
 def true_poses(drive_truth, tmp_path_factory):
     """A TUM file."""
     times = [frame.timestamp_us for frame in drive_truth.frames.values()]

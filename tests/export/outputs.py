@@ -3,9 +3,9 @@
 import json
 
 
-def contents(folder):
+def contents(folder, pattern="*"):
     """Every file's bytes, hidden ones too."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    paths = sorted(path for path in folder.rglob(pattern) if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 

@@ -52,10 +52,10 @@ def test_instances_keep_their_pixels_and_take_the_label_id(export, labelled):
     assert seen > 10
 
 
-def test_images_are_the_stored_files_under_names_that_tell_cameras_apart(export, truth):
+def test_images_are_the_stored_files_under_names_that_tell_cameras_apart(export, labelled_truth):
     images = files_of(export, "leftImg8bit.png")
-    for key, frame in truth.frames.items():
-        stored = truth.folder / frame.path("camera_lidar_semantic", "camera", ".png")
+    for key, frame in labelled_truth.frames.items():
+        stored = labelled_truth.folder / frame.path("camera_lidar_semantic", "camera", ".png")
         assert images[key].read_bytes() == stored.read_bytes()
     city = "20181108-141609-front-center"
     expected = export / f"leftImg8bit/val/{city}/{city}_000000_001204_leftImg8bit.png"

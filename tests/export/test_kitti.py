@@ -101,11 +101,11 @@ def test_a_crop_through_a_box_truncates_it(labelled, tmp_path):
     assert row[3:7] == pytest.approx([left, top, width - 1, bottom])
 
 
-def test_the_plane_is_the_road(export, labelled, truth):
+def test_the_plane_is_the_road(export, labelled, labelled_truth):
     for key, path in files_of(export, ".txt").items():
         if "boxes" in labelled[key].modalities:
             plane = np.array(rows(path.parents[1] / "planes" / path.name)[3], float)
-            up, height = np.split(truth.world_from_camera(key)[2], [3])
+            up, height = np.split(labelled_truth.world_from_camera(key)[2], [3])
             assert plane[:3] == pytest.approx([-up[1], -up[2], up[0]], abs=0.003)
             assert plane[3] == pytest.approx(height[0], abs=0.04)
 

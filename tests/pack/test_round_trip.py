@@ -8,7 +8,7 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit.pack import pixels
-from tests.support import IMAGE_KEY, LIDAR_KEY, file_of
+from tests.support import IMAGE_KEY, LIDAR_KEY, file_of, size_of
 
 VIEWS = {
     "stored": lambda ds: ds,
@@ -40,10 +40,6 @@ def assert_equal_datasets(pack, source):
 def packed(dataset, folder, **options):
     ta.convert(dataset, folder, to="hdf5", **options)
     return ta.open(folder)
-
-
-def size_of(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -17,11 +17,6 @@ def folder(real_data):
 
 
 @pytest.fixture(scope="module")
-def npz(folder):
-    return dict(np.load(file_of(folder, LIDAR_KEY, "lidar", ".npz")))
-
-
-@pytest.fixture(scope="module")
 def lens(folder):
     entry = json.loads((folder / "cams_lidars.json").read_text())["cameras"]["front_center"]
     return [np.array(entry[key]) for key in ("CamMatrixOriginal", "Distortion", "CamMatrix")]

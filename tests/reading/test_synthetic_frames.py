@@ -2,34 +2,30 @@
 
 import cv2
 import numpy as np
-import pytest
 
 import tasnir_a2d2 as ta
 from tests.support import file_of
 
 
-@pytest.fixture(scope="module")
-def truth(labelled_folder):
-    return ta.synthetic.load_truth(labelled_folder)
+def test_every_frame_is_found_once_with_its_time(labelled, labelled_truth):
+    assert labelled.keys() == list(labelled_truth.frames)
+    assert list(labelled.timestamps_us) == [
+        frame.timestamp_us for frame in labelled_truth.frames.values()
+    ]
 
 
-def test_every_frame_is_found_once_with_its_time(labelled, truth):
-    assert labelled.keys() == list(truth.frames)
-    assert list(labelled.timestamps_us) == [frame.timestamp_us for frame in truth.frames.values()]
-
-
-def test_points_have_their_true_sensor_place_and_class(labelled, truth):
+def test_points_have_their_true_sensor_place_and_class(labelled, labelled_truth):
     samples = labelled.select(has="lidar")
     assert len({tuple(sample.lidar().sensor_names) for sample in samples}) > 1
     assert {sample.camera.model for sample in samples} == {"telecam", "fisheye"}
     for sample in samples:
         cloud = sample.lidar("vehicle")
-        found = truth.returns.find(cloud.sensor, cloud.timestamp_us)
-        pose = truth.world_from_vehicle(sample.timestamp_us)
+        found = labelled_truth.returns.find(cloud.sensor, cloud.timestamp_us)
+        pose = labelled_truth.world_from_vehicle(sample.timestamp_us)
         in_world = cloud.xyz @ pose[:3, :3].T + pose[:3, 3]
-        np.testing.assert_allclose(in_world, truth.returns.xyz[found], atol=0.01)
+        np.testing.assert_allclose(in_world, labelled_truth.returns.xyz[found], atol=0.01)
         # A lidar sits beside the camera, and sees a little behind what the label shows.
-        assert (sample.point_labels() == truth.returns.label[found]).mean() > 0.85
+        assert (sample.point_labels() == labelled_truth.returns.label[found]).mean() > 0.85
 
 
 def test_point_labels_ignore_the_view(labelled):

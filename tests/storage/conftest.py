@@ -1,12 +1,12 @@
 import os
 import threading
-from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
 import pytest
 
 import tasnir_a2d2 as ta
 from devkit.storage import s3 as client
+from tests.export import outputs
 
 
 @pytest.fixture(scope="session")
@@ -22,11 +22,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def files_in():
-    def read(folder):
-        paths = (path for path in Path(folder).rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-
-    return read
+    return outputs.contents
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +41,11 @@ def contents():
         return sample.timestamp_us, {name: readers[name]() for name in sample.modalities}
 
     return lambda dataset: {sample.key: read(sample) for sample in dataset}
+
+
+@pytest.fixture(scope="session")
+def clean(data, contents):
+    return contents(ta.open(data))
 
 
 class Server:

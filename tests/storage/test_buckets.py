@@ -49,7 +49,7 @@ def test_a_prefix_lists_only_itself_and_finds_the_calibration_above(mirror, s3, 
     assert outside == {"cams_lidars.json", "camera_lidar/cams_lidars.json"}
 
 
-def test_a_url_beside_a_folder_and_as_the_calibration(mirror, data, a2d2, tmp_path):
+def test_a_url_beside_a_folder_and_as_the_calibration(mirror, data, a2d2):
     mixed = ta.open(data / "camera_lidar_semantic", f"{mirror}/camera_lidar")
     scene = ta.open(data / "camera_lidar_semantic").scenes[0]
     assert mixed.select(scene=scene).scenes == (scene,)

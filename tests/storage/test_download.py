@@ -19,7 +19,7 @@ def image(published):
     return min(k for k in published if f"{DRIVE}/camera/cam_side_left" in k and ".png" in k)
 
 
-def test_the_default_is_all_labelled_frames_once(mirror, data, tmp_path, contents, published, a2d2):
+def test_the_default_is_all_labelled_frames_once(mirror, data, tmp_path, contents, a2d2):
     result = a2d2("download", "-o", tmp_path)
     labelled = ta.open(data).select(scene=set(ta.open(data).scenes) - {DRIVE})
     assert contents(ta.open(tmp_path)) == contents(labelled)
@@ -72,7 +72,7 @@ def test_the_sample_has_complete_frames_of_each_split_and_a_drive(mirror, tmp_pa
     assert len(dataset.select(has=["image", "label", "instances", "lidar", "boxes", "bus"]))
 
 
-def test_the_sample_keeps_to_its_size(mirror, data, tmp_path, monkeypatch):
+def test_the_sample_keeps_to_its_size(mirror, tmp_path, monkeypatch):
     whole = ta.download(tmp_path, sample=True, dry_run=True)
     frames = [e for e in whole.files if f"{DRIVE}/" in e.name and "bus" not in e.name]
     monkeypatch.setattr(sample, "DRIVE_BYTES", budget := sum(e.size for e in frames) // 3)
@@ -144,7 +144,7 @@ def test_no_key_writes_outside_the_target(s3, tmp_path, image, files_in):
 
 
 @pytest.mark.parametrize("name", ["../a", "a/../../b", "/a", "C:a", "a\\b", "a/.. /b", ""])
-def test_a_name_that_leads_outside_is_refused_even_if_it_is_listed(mirror, s3, tmp_path, name):
+def test_a_name_that_leads_outside_is_refused_even_if_it_is_listed(mirror, tmp_path, name):
     with pytest.raises(ta.DataError, match="could lead outside"):
         file.fetch(Bucket.at(mirror), Entry(name, 0, ""), tmp_path / "a" / "b", True, print)
     assert list(tmp_path.iterdir()) == []

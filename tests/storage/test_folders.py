@@ -5,11 +5,6 @@ import pytest
 import tasnir_a2d2 as ta
 
 
-@pytest.fixture(scope="module")
-def clean(data, contents):
-    return contents(ta.open(data))
-
-
 @pytest.fixture
 def copy(data, tmp_path):
     return shutil.copytree(data, tmp_path / "Données d'été [1]")

@@ -8,6 +8,7 @@ import pyproj
 import pytest
 
 from tasnir_a2d2.synthetic import CAMERAS, LIDARS, Misalignment, write_drive
+from tests.support import optical
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +85,9 @@ def test_images_are_undistorted(tmp_path):
     [frame] = truth.frames.values()
     cloud, camera = lidar(truth, frame), truth.rig.cameras["front_right"]
     image = cv2.imread(str(tmp_path / frame.path("camera_lidar", "camera", ".png")))
-    x, y, z = cloud["points"].T
-    optical = np.column_stack([-y, -z, x])[:, None]
+    points = optical(cloud["points"])[:, None]
     raw = cv2.fisheye.projectPoints(
-        optical, np.zeros(3), np.zeros(3), camera.raw_matrix, camera.distortion
+        points, np.zeros(3), np.zeros(3), camera.raw_matrix, camera.distortion
     )[0]
 
     def on_sky(u, v):

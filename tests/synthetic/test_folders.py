@@ -6,14 +6,11 @@ import pytest
 
 from devkit.errors import DataError, MissingError, RequestError
 from tasnir_a2d2 import synthetic
+from tests.export.outputs import contents
 
 drive = partial(synthetic.write_drive, seconds=0.03, scale=0.02, lidar_density=0.01)
 labelled = partial(synthetic.write_labelled, frames=1, scale=0.02, lidar_density=0.01)
 offroad = partial(synthetic.write_offroad, frames=(1, 0, 0), size=(16, 8))
-
-
-def contents(folder, pattern="*"):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob(pattern) if p.is_file()}
 
 
 def test_a_rerun_replaces_its_own_files_and_no_others(tmp_path):

@@ -10,10 +10,10 @@ from PIL import Image
 
 from devkit.taxonomy import taxonomy
 from tasnir_a2d2.synthetic import load_truth, write_labelled
+from tests.support import optical
 
 ROOT = "camera_lidar_semantic"
 HERO, FISHEYE = "20180807_145028/front_center/91", "20181107_133258/front_left/400"
-OPTICAL_FROM_CAMERA = np.array([[0.0, -1, 0], [0, 0, -1], [1, 0, 0]])
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def project(truth, key, xyz, *, raw):
     model = cv2.fisheye if raw and camera["Lens"] == "Fisheye" else cv2
     matrix = np.array(camera["CamMatrixOriginal" if raw else "CamMatrix"])
     distortion = np.array(camera["Distortion"]) * raw
-    points = (np.asarray(xyz) @ OPTICAL_FROM_CAMERA.T)[:, None]
+    points = optical(xyz)[:, None]
     return model.projectPoints(points, np.zeros(3), np.zeros(3), matrix, distortion)[0][:, 0]
 
 

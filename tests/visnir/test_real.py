@@ -10,10 +10,7 @@ import pytest
 from PIL import Image
 
 import tasnir_a2d2 as ta
-
-
-def size_of(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+from tests.support import size_of
 
 
 def test_ndvi_medians_of_the_goose_frame(real_data):
