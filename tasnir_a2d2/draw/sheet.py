@@ -13,6 +13,7 @@ from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import birds_eye
 from tasnir_a2d2.draw.colors import FAR_M, NEAR_M, by_vegetation, on_scale, point_colors
 from tasnir_a2d2.draw.overlays import backdrop, with_boxes, with_label, with_points
+from tasnir_a2d2.draw.read_once import ReadOnce
 
 _SCALES = {"depth": f"depth, {NEAR_M:g} m (red) to {FAR_M:g} m (blue)"}
 
@@ -22,6 +23,7 @@ def sheet(sample: Sample, color: str = "depth", panel_width: int = 960) -> UInt8
     has = set(sample.modalities)
     if not has & {"image", "nir", "label", "instances", "lidar", "boxes"}:
         raise MissingError(f"{sample.key} has nothing to draw.")
+    sample = ReadOnce.of(sample)
     width, height = sample.size
     scale = panel_width / max(width, height)
     small = sample.resized(width=max(1, round(width * scale)), height=max(1, round(height * scale)))
