@@ -33,15 +33,13 @@ def convert(dataset: "Dataset", out: str | Path, *, to: str, **options: Any) -> 
     from tasnir_a2d2.jobs import RunOptions, run
 
     how = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
-    for option in options.keys() - options_of(to):
-        raise unknown(f"{to} option", option, options_of(to))
-    if "scheme" in options_of(to) and not options.get("scheme"):
+    job = _job(to)
+    known = [field.name for field in fields(job)]
+    for option in options.keys() - known:
+        raise unknown(f"{to} option", option, known)
+    if "scheme" in known and not options.get("scheme"):
         options["scheme"] = as_dataset(dataset).scheme
-    return run(_job(to)(**options), dataset, out, **how)
-
-
-def options_of(to: str) -> list[str]:
-    return [field.name for field in fields(_job(to))]
+    return run(job(**options), dataset, out, **how)
 
 
 def _job(to: str) -> "type[Job]":

@@ -1,6 +1,7 @@
 """What the formats with a trajectory share."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class DriveJob(Job):
             object.__setattr__(self, "poses", Path(self.poses).expanduser().absolute())
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "poses": file_digest(self.poses)}
+        return {**super().settings(), "poses": self._poses_digest}
 
     def prepare(self, dataset: Dataset) -> Dataset:
         usable = super().prepare(dataset)
@@ -62,8 +63,12 @@ class DriveJob(Job):
             is_posed = self.poses and in_drive(sample)
             return sample.drive().with_poses(str(self.poses)) if is_posed else sample.drive()
 
-        key = "export drive", sample.scene, self.poses and (self.poses, file_digest(self.poses))
+        key = "export drive", sample.scene, self.poses, self._poses_digest
         return sample.source.remember(key, opened)
+
+    @cached_property
+    def _poses_digest(self) -> str | None:
+        return file_digest(self.poses)
 
 
 def in_drive(sample: Sample) -> bool:

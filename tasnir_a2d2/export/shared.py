@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class SplitJob(Job):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.scheme not in splits.built_in_schemes() and file_digest(self.scheme):
+        if self.scheme not in splits.built_in_schemes() and self._scheme_digest:
             # A cluster's workers have other working folders.
             object.__setattr__(self, "scheme", str(Path(str(self.scheme)).expanduser().absolute()))
 
@@ -39,15 +40,19 @@ class SplitJob(Job):
         return in_key_order(super().prepare(dataset))
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "scheme": file_digest(self.scheme) or self.scheme}
+        return {**super().settings(), "scheme": self._scheme_digest or self.scheme}
 
     def split_of(self, sample: Sample) -> str:
         masks = self.split_masks(sample.source)
         return next((name for name, mask in masks.items() if mask[sample.row]), NO_SPLIT)
 
     def split_masks(self, source: Source) -> dict[str, Bools]:
-        key = "splits", self.scheme, file_digest(self.scheme)
+        key = "splits", self.scheme, self._scheme_digest
         return source.remember(key, lambda: splits.partition(source, self.scheme))
+
+    @cached_property
+    def _scheme_digest(self) -> str | None:
+        return file_digest(self.scheme)
 
 
 def file_digest(path: str | Path | None) -> str | None:
