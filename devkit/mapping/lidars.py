@@ -14,6 +14,7 @@ from devkit.geometry.rig import Rig
 from devkit.geometry.transform import Transform
 from devkit.mapping import icp
 from devkit.mapping.refinement import Refinement, UndeterminedError
+from devkit.mapping.stretches import stretches
 
 REFERENCE = "front_center"
 _SHORTEST_STOP_US, _LONGEST_STOP_US, _SETTLING_US = 200_000, 1_000_000, 150_000
@@ -26,15 +27,14 @@ _LEVER, _LEAST_SUPPORT, _WORST_RESIDUAL = 10.0, 30.0, 0.04
 def standing_cloud(drive: Drive) -> PointCloud:
     """Up to a second from the middle of the longest stop among the selected frames."""
     times = np.arange(drive.start_us, drive.end_us + 1, 10_000)
-    standing = drive.bus["vehicle_speed"].at(times) == 0
-    starts, ends = np.flatnonzero(np.diff(standing, prepend=False, append=False)).reshape(-1, 2).T
-    lengths = times[ends - 1] - times[starts]
+    starts, ends = stretches(times, drive.bus["vehicle_speed"].at(times) == 0).T
+    lengths = ends - starts
     if (usable := lengths.max(initial=0) - 2 * _SETTLING_US) < _SHORTEST_STOP_US:
         raise UndeterminedError(
             f"The vehicle is not stationary for half a second in these frames of {drive.scene}. "
             "Select a stop with --start and --end."
         )
-    middle = times[starts[lengths.argmax()]] + lengths.max() // 2
+    middle = starts[lengths.argmax()] + lengths.max() // 2
     half = min(usable, _LONGEST_STOP_US) // 2
     return drive.accumulate(int(middle - half), int(middle + half), quick=True)
 

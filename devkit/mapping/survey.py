@@ -12,6 +12,7 @@ from devkit.geometry.cloud import PointCloud
 from devkit.geometry.transform import Transform
 from devkit.mapping.icp import as_matrix, moved
 from devkit.mapping.odometry import Step, odometry, sweep_times
+from devkit.mapping.stretches import stretches
 from devkit.mapping.voxels import VoxelMap, one_per_voxel
 
 _SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0
@@ -39,8 +40,7 @@ class Map:
 
     def unconstrained(self) -> list[tuple[int, int]]:
         """The first and last time of each stretch that follows the bus in some direction."""
-        edges = np.flatnonzero(np.diff(self.free > 0, prepend=False, append=False)).reshape(-1, 2)
-        return [(a, b) for a, b in self.trajectory.timestamps_us[edges - (0, 1)].tolist()]
+        return [(a, b) for a, b in stretches(self.trajectory.timestamps_us, self.free > 0).tolist()]
 
 
 def survey(drive: Drive, voxel: float, color: bool) -> Map:
