@@ -33,8 +33,8 @@ class Pack(Job):
     def prepare(self, dataset: Dataset) -> Dataset:
         return in_key_order(dataset)
 
-    def write_task(self, samples: Dataset, first_index: int, output: Output) -> list[Frame]:
-        name = self._shard_name(first_index)
+    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+        name, samples = self._shard_name(span.start), dataset[span]
         with output.file(name) as path, writer.new_shard(path) as shard:
             frames = [attempt(s.key, output, partial(self._add, s, shard)) for s in samples]
         if not any(frame.written for frame in frames):

@@ -58,7 +58,7 @@ class Bag(DriveJob):
         damaged = np.array([sample.row for sample in untimed if _damage(sample)], np.int64)
         return replace(frames, rows=np.concatenate([*ordered, damaged]))
 
-    def write_span(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
         timed = _without_damaged(dataset)
         frames, number = [], span.start // self.frames_per_file
         for scene, group in groupby(enumerate(timed[span], span.start), lambda p: p[1].scene):

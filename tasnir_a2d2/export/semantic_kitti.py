@@ -43,7 +43,7 @@ class SemanticKitti(DriveJob, SplitJob):
     def prepare(self, dataset: Dataset) -> Dataset:
         return sequences.chosen(super().prepare(dataset), self.drive_of).undistorted()
 
-    def write_span(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
         edges, frames = self._edges(dataset), []
         for index in range(span.start, span.stop):
             number = int(edges.searchsorted(index, "right")) - 1

@@ -71,16 +71,12 @@ class Job:
         """Write one frame's files. `index` is its place in the prepared dataset."""
         raise NotImplementedError
 
-    def write_task(self, samples: Dataset, first_index: int, output: Output) -> list[Frame]:
-        """Override this instead where several frames share a file."""
+    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+        """Write a span of the prepared dataset. Override this where frames depend on each other."""
         return [
             attempt(sample.key, output, partial(self.write_frame, sample, index, output))
-            for index, sample in enumerate(samples, first_index)
+            for index, sample in enumerate(dataset[span], span.start)
         ]
-
-    def write_span(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
-        """Override this instead where a task must know its place in the prepared dataset."""
-        return self.write_task(dataset[span], span.start, output)
 
     def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
         """Write what describes the whole. `frames` are in the order of `dataset`.

@@ -22,8 +22,9 @@ class RunOptions(TypedDict, total=False):
 def check(options: RunOptions) -> None:
     for name in options.keys() - RunOptions.__annotations__.keys():
         raise unknown("option", name, RunOptions.__annotations__)
-    if any(n is not None and n < 1 for n in (options.get("limit"), options.get("workers"))):
-        raise RequestError("limit and workers must be 1 or more.")
+    for name, count in ("limit", options.get("limit")), ("workers", options.get("workers")):
+        if count is not None and count < 1:
+            raise RequestError(f"{name} must be 1 or more.")
     if options.get("scheduler") is not None and options.get("workers"):
         raise RequestError("Give workers or a scheduler, not both: a cluster has its own workers.")
     share(options)

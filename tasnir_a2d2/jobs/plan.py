@@ -37,7 +37,7 @@ class Plan:
             )
         stamp, output = self.stamp(number), Output(self.root)
         try:
-            frames = self.job.write_span(self.dataset, self.span(number), output)
+            frames = self.job.write_task(self.dataset, self.span(number), output)
             if any(frame.failed and frame.key in self.at_stake for frame in frames):
                 return Task(number, stamp, {}, frames, withdrawn=True)
             return Task(number, stamp, output.commit(), frames)

@@ -17,7 +17,7 @@ from tasnir_a2d2.jobs.options import RunOptions, check, share
 from tasnir_a2d2.jobs.output import Output
 from tasnir_a2d2.jobs.plan import Plan
 from tasnir_a2d2.jobs.report import FramesFailedError, Report
-from tasnir_a2d2.jobs.workers import cpu_count, run_tasks
+from tasnir_a2d2.jobs.workers import run_tasks, worker_count
 from tasnir_a2d2.progress import progress_bar
 
 _FRAMES_WORTH_A_PROCESS = 12
@@ -105,10 +105,8 @@ def _work(
 def _results(plan: Plan, numbers: list[int], options: RunOptions) -> Iterator[Task]:
     if (scheduler := options.get("scheduler")) is not None:
         return run_on_cluster(plan, numbers, scheduler)
-    if (workers := options.get("workers")) is None:
-        worth = plan.frame_count(numbers) // _FRAMES_WORTH_A_PROCESS
-        workers = min(cpu_count(), worth) if worth > 1 else 1
-    return run_tasks(plan, numbers, max(1, min(workers, len(numbers))))
+    worth = plan.frame_count(numbers) // _FRAMES_WORTH_A_PROCESS
+    return run_tasks(plan, numbers, worker_count(options.get("workers"), len(numbers), worth))
 
 
 def _conclude(plan: Plan, ledger: Ledger, kept: dict[str, str]) -> tuple[dict[str, str], int]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from devkit.dataset import Dataset, require_frames
-from devkit.errors import RequestError
 from devkit.sample import Sample
-from tasnir_a2d2.jobs.workers import cpu_count, run_tasks
+from tasnir_a2d2.jobs.options import check
+from tasnir_a2d2.jobs.workers import run_tasks, worker_count
 from tasnir_a2d2.progress import progress_bar
 
 R = TypeVar("R")
@@ -29,13 +29,11 @@ def survey(
     title: str, read: Callable[[Sample], R], dataset: Dataset, workers: int | None
 ) -> Iterator[tuple[int, R]]:
     """Each frame's place in `dataset` with what `read` gave, in the order that they finish."""
-    if workers is not None and workers < 1:
-        raise RequestError("workers must be 1 or more.")
+    check({"workers": workers})
     require_frames(dataset)
     firsts = range(0, len(dataset), _FRAMES_PER_TASK)
-    if workers is None:
-        workers = min(cpu_count(), worth) if (worth := len(firsts) // _TASKS_WORTH_A_PROCESS) else 1
+    workers = worker_count(workers, len(firsts), worth=len(firsts) // _TASKS_WORTH_A_PROCESS)
     with progress_bar(title, len(dataset)) as advance:
-        for results in run_tasks(_Batches(read, dataset), firsts, min(workers, len(firsts))):
+        for results in run_tasks(_Batches(read, dataset), firsts, workers):
             yield from results
             advance(len(results))

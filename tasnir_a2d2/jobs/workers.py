@@ -25,6 +25,13 @@ def cpu_count() -> int:
     return int(usable())
 
 
+def worker_count(asked: int | None, tasks: int, worth: int) -> int:
+    """Unless `asked`, one for each core, or as many as the work is `worth` starting."""
+    if asked is None:
+        asked = min(cpu_count(), worth) if worth > 1 else 1
+    return max(1, min(asked, tasks))
+
+
 def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) -> Iterator[R]:
     """The results as they come. `work` is sent to each process once."""
     if workers == 1:
