@@ -1,12 +1,18 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
 import tasnir_a2d2 as ta
-from tasnir_a2d2.cli import COMMANDS
 from tests.support import IMAGE_KEY
+
+# Users' scripts rely on these, so they are not taken from the code.
+COMMANDS = [
+    "demo", "info", "stats", "check", "convert", "project", "visualize", "map", "calibrate",
+    "train", "evaluate", "predict", "benchmark", "download",
+]  # fmt: skip
 
 
 def python(code, **options):
@@ -69,13 +75,20 @@ def test_nothing_is_written_into_a_data_set(a2d2, labelled_folder, tmp_path):
         assert "inside the data set" in result.stderr
 
 
+def test_the_help_lists_the_commands(a2d2):
+    listing = a2d2("--help").stdout.partition("Commands:")[2]
+    assert sorted(re.findall(r"^  (\w+)", listing, re.MULTILINE)) == sorted(COMMANDS)
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help(a2d2, name):
-    assert name in a2d2("--help").stdout
+def test_every_command_has_help_and_is_in_the_library(a2d2, name):
     assert a2d2(name, "--help").stdout.startswith("Usage:")
+    assert callable(ta.calibrate_lidars if name == "calibrate" else getattr(ta, name))
 
 
 def test_every_public_name_loads():
+    types = {"Dataset", "Sample", "Camera", "Transform", "PointCloud", "Box", "Taxonomy", "Error"}
+    assert {"open", "baselines", *types} <= set(dir(ta))
     assert all(getattr(ta, name) is not None for name in dir(ta))
 
 

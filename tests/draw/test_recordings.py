@@ -72,6 +72,11 @@ def test_rerun_reads_cameras_cloud_track_and_signals(a2d2, drive_folder, tmp_pat
     assert rows["/world/track"] == 1
 
 
-def test_the_track_as_geojson(a2d2, drive_folder, tmp_path):
+def test_the_track_as_geojson(a2d2, drive_folder, drive_truth, tmp_path):
     a2d2("visualize", drive_folder, "-o", tmp_path / "x.geojson")
-    assert "[11.36" in json.dumps(json.loads((tmp_path / "x.geojson").read_text()))
+    feature = json.loads((tmp_path / "x.geojson").read_text())
+    assert (feature["type"], feature["geometry"]["type"]) == ("Feature", "LineString")
+    line, span = feature["geometry"]["coordinates"], feature["properties"]
+    true = drive_truth.bus(np.array([span["start_us"], span["end_us"]]))
+    ends = np.column_stack([true["longitude_degree"], true["latitude_degree"]])
+    np.testing.assert_allclose([line[0], line[-1]], ends, rtol=0, atol=2e-6)

@@ -36,8 +36,8 @@ def test_their_iou_is_ours(source, request, old_numpy_reader, tmp_path):
     assert {n: s for n, s in theirs["classScores"].items() if s == s} == pytest.approx(ours)
     assert 0 < theirs["classInstScores"]["car"] < 1
     train_ids = np.array([theirs["trainIds"][str(label_id)] for label_id in range(34)])
-    for key, path in files_of(out, "labelTrainIds.png").items():
-        assert np.array_equal(read(path), train_ids[read(files_of(out, "labelIds.png")[key])])
+    for key, path in files_of(out, "labelIds.png").items():
+        assert np.array_equal(read(files_of(out, "labelTrainIds.png")[key]), train_ids[read(path)])
 
 
 def test_instances_keep_their_pixels_and_take_the_label_id(export, labelled):

@@ -27,6 +27,14 @@ def painted(out, kind):
     return found
 
 
+def label_from(classes, sample):
+    label = np.full(sample.size[::-1], ta.IGNORE)
+    for category, mask in classes:
+        assert (label[mask > 0] == ta.IGNORE).all()
+        label[mask > 0] = sample.taxonomy.index(category["name"])
+    return label
+
+
 @pytest.mark.parametrize("source", ["labelled", "real"])
 def test_masks_come_back_equal(source, request, tmp_path):
     dataset = request.getfixturevalue(source).select(has=["image", "label"]).relabeled("a2d2-18")
@@ -36,10 +44,7 @@ def test_masks_come_back_equal(source, request, tmp_path):
     for sample in dataset:
         path, classes = stuff[sample.key]
         assert path.read_bytes() == sample.encoded()
-        label = np.full(sample.size[::-1], ta.IGNORE)
-        for category, mask in classes:
-            label[mask > 0] = dataset.taxonomy.index(category["name"])
-        assert np.array_equal(label, sample.label())
+        assert np.array_equal(label_from(classes, sample), sample.label())
         instances = sample.instances(derived=source == "real")
         values = np.unique(instances[instances > 0])
         for value, (category, mask) in zip(values, things[sample.key][1], strict=True):
@@ -65,6 +70,7 @@ def test_a_view_changes_images_and_masks_together(labelled, tmp_path):
     ((path, classes),) = painted(tmp_path, "stuff").values()
     with Image.open(path) as image:
         assert np.array_equal(image, dataset[0].image())
+    assert classes
     assert all(np.array_equal(m, dataset[0].label() == c["id"] - 1) for c, m in classes)
 
 
@@ -72,11 +78,11 @@ def test_an_image_folder_gives_its_own_classes_and_splits(real_data, tmp_path):
     dataset = ta.open(real_data / "camvid").select(split="val")[:2]
     ta.convert(dataset, tmp_path, to="coco")
     assert [path.name for path in tmp_path.glob("annotations/*.json")] == ["stuff_val.json"]
-    for key, (path, classes) in painted(tmp_path, "stuff").items():
-        assert path.read_bytes() == dataset[key].encoded()
-        for category, mask in classes:
-            class_id = dataset.taxonomy.index(category["name"])
-            assert np.array_equal(mask, dataset[key].label() == class_id)
+    stuff = painted(tmp_path, "stuff")
+    for sample in dataset:
+        path, classes = stuff[sample.key]
+        assert path.read_bytes() == sample.encoded()
+        assert np.array_equal(label_from(classes, sample), sample.label())
 
 
 def test_no_annotations_outlive_their_images(labelled_folder, tmp_path):

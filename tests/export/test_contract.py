@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 
@@ -51,7 +52,8 @@ def assert_unfinished(out, expected):
 def test_the_manifest_names_every_frame_and_nothing_is_left_over(job, labelled, finished, expected):
     record = manifest(finished)
     frames = [frame for task in record["tasks"] for frame in task["frames"]]
-    assert (record["format"], record["complete"], len(record["tasks"]) > 2) == (job.format, 1, 1)
+    assert (record["format"], record["complete"]) == (job.format, True)
+    assert len(record["tasks"]) > 2
     assert sorted(f["key"] for f in frames) == sorted(labelled.select(has=job.needs).keys())
     assert {name for task in record["tasks"] for name in task["sizes"]} < expected.keys()
     assert not list(finished.glob(".*"))
@@ -139,13 +141,16 @@ def test_other_settings_and_foreign_files_are_refused(job, labelled, finished, e
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 
-def test_a_pack_gives_what_its_source_does(job, labelled, expected, tmp_path):
+def test_a_pack_gives_what_its_source_does(job, labelled, finished, expected, tmp_path):
     pack = ta.open(ta.convert(labelled, tmp_path / "pack", to="hdf5").out)
     files = without_manifest(contents(run(job, pack, tmp_path / "out").out))
     assert files.keys() == without_manifest(expected).keys()
     holds_images = (".png", ".mcap", ".h5")  # a pack has the pixels, but not the files
     different = [name for name in files if files[name] != expected[name]]
     assert all(name.endswith(holds_images) for name in different), different
+    for name in (name for name in different if name.endswith(".png")):
+        pixels = (cv2.imread(out / name, -1) for out in (tmp_path / "out", finished))
+        np.testing.assert_array_equal(*pixels, err_msg=name)
 
 
 @pytest.mark.parametrize("to", ["semantic-kitti", "mcap"])

@@ -120,7 +120,9 @@ def test_the_plane_runs_through_real_points(real_frame, tmp_path):
 
 
 def test_lists_and_the_table_of_ids(export, labelled):
-    for row in csv.DictReader((export / "ids.csv").read_text().splitlines()):
+    table = list(csv.DictReader((export / "ids.csv").read_text().splitlines()))
+    assert [row["key"] for row in table] == labelled.select(has="lidar").keys()
+    for row in table:
         assert [row["id"]] in rows(export / f"ImageSets/{row['list']}.txt")
         folder = "testing" if row["list"] == "test" else "training"
         scan = np.fromfile(export / f"{folder}/velodyne/{row['id']}.bin", "<f4").reshape(-1, 4)
