@@ -1,6 +1,8 @@
 import os
 import shutil
+import socket
 from pathlib import Path
+from urllib.request import getproxies_environment
 
 import numpy as np
 import pytest
@@ -14,6 +16,18 @@ from tests.support import LIDAR_KEY, file_of
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["A2D2_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_outside_buckets():
+    """Without the `s3` fixture, an s3:// URL leads to a local port that refuses connections."""
+    with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
+        closed.bind(("127.0.0.1", 0))
+        patch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        direct = getproxies_environment().get("no", "")
+        patch.setenv("no_proxy", direct if direct == "*" else f"127.0.0.1,{direct}")
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,8 @@ def test_a_sheet_needs_no_display_and_no_extra(real_data, tmp_path):
     hide = "import sys; sys.modules.update(open3d=None, matplotlib=None, av=None, rerun=None)"
     code = f"{hide}; from tasnir_a2d2.cli import main; main()"
     arguments = ["visualize", real_data / "a2d2", "-o", tmp_path / "x.png"]
-    subprocess.run([sys.executable, "-c", code, *arguments], check=True, env={})
+    environment = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True, env=environment)
     assert cv2.imread(str(tmp_path / "x.png")).shape[1] > 1900
 
 

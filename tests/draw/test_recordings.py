@@ -1,12 +1,12 @@
 import collections
 import json
-import os
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
+from tests.browser import chromium
 from tests.support import file_of
 
 PAGE = """<video muted src="x.mp4"></video><script>
@@ -17,35 +17,28 @@ video.onerror = () => { say("error"); window.close(); };
 video.play();</script>"""
 
 
-def test_the_video_of_a_drive_plays_in_a_browser(a2d2, drive_folder, tmp_path):
-    av = pytest.importorskip("av")
-    a2d2("visualize", drive_folder, "--start", 0.4, "--end", 0.8, "-o", tmp_path / "x.mp4")
-    with av.open(tmp_path / "x.mp4") as video:
-        frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in video.decode()]
+@pytest.fixture(scope="module")
+def video(a2d2, drive_folder, tmp_path_factory):
+    pytest.importorskip("av")
+    path = tmp_path_factory.mktemp("video") / "x.mp4"
+    a2d2("visualize", drive_folder, "--start", 0.4, "--end", 0.8, "-o", path)
+    return path
+
+
+def test_the_video_of_a_drive_has_a_frame_for_each_sweep(video):
+    with pytest.importorskip("av").open(video) as file:
+        frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in file.decode()]
     assert len(frames) == 4
     assert np.abs(frames[0] - frames[-1]).mean() > 3
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs Chromium")
-    (tmp_path / "x.html").write_text(PAGE)
-    assert "RESULT played 0.4 s" in console_of(chromium, tmp_path / "x.html")
 
 
-def console_of(chromium, page):
-    flags = "headless disable-gpu no-first-run disable-background-networking disable-sync"
-    flags += " disable-component-update disable-quic enable-logging=stderr no-proxy-server"
-    flags += " no-sandbox" * (os.geteuid() == 0)
-    command = [
-        chromium,
-        *(f"--{flag}" for flag in flags.split()),
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
-    command += [f"--user-data-dir={page.parent / 'profile'}", page.as_uri()]
-    with subprocess.Popen(
-        ["timeout", "120", *command], stderr=subprocess.PIPE, text=True
-    ) as browser:
+def test_the_video_plays_in_a_browser(video, tmp_path):
+    (page := video.with_suffix(".html")).write_text(PAGE)
+    command = ["timeout", "120", *chromium(tmp_path), "--enable-logging=stderr", page.as_uri()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as browser:
         line = next((line for line in browser.stderr if "RESULT" in line), "")
         browser.terminate()
-    return line
+    assert "RESULT played 0.4 s" in line
 
 
 def test_a_damaged_frame_is_left_out_of_a_video(a2d2, labelled, labelled_folder, tmp_path):

@@ -44,12 +44,17 @@ def window(display, source):
         assert viewer.wait(60) == 0
     finally:
         viewer.kill()
+        viewer.wait()
 
 
 def wait_for(display, condition):
+    """The screen, once it meets the condition and stands still: a grab may catch it half drawn."""
+    before = None
     for _ in range(600):
-        if condition(screen := np.asarray(ImageGrab.grab(xdisplay=display)).astype(int)):
+        screen = np.asarray(ImageGrab.grab(xdisplay=display)).astype(int)
+        if np.array_equal(screen, before) and condition(screen):
             return screen
+        before = screen
         time.sleep(0.1)
     pytest.fail("the window never showed it")
 
@@ -78,13 +83,13 @@ def test_keys_change_the_colouring_and_the_frame(display, labelled_folder):
 
 
 def test_a_drive_shows_points_behind_the_car_too(display, drive_folder):
-    with window(display, drive_folder) as _:
+    with window(display, drive_folder):
         wait_for(display, lambda screen: is_colorful(screen[600:]))
 
 
 def test_a_ply_cloud_opens(display, labelled, tmp_path):
     ta.project(labelled[:1], tmp_path, kind="points", color="depth")
-    with window(display, next(tmp_path.rglob("*.ply"))) as _:
+    with window(display, next(tmp_path.rglob("*.ply"))):
         wait_for(display, is_colorful)
 
 

@@ -118,7 +118,6 @@ def s3(server, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(client, "RETRY", client.RETRY.new(backoff_factor=0))
     server.reset()
     return server

@@ -10,9 +10,11 @@ from devkit.storage.bucket import Bucket
 from devkit.storage.s3 import Client
 from tasnir_a2d2.fetching import file
 
-# A shell starts background jobs with Ctrl-C ignored.
+# A shell starts background jobs with Ctrl-C ignored. Requests never time out here,
+# so only the signal can end a stalled one.
 COMMAND = (
     "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+    "from devkit.storage import s3; assert s3._TIMEOUT; s3._TIMEOUT = None;"
     "from tasnir_a2d2.cli import main; main()"
 )
 
@@ -33,9 +35,9 @@ def stop_when_stalled(mirror, s3, tmp_path):
         arguments = sys.executable, "-c", COMMAND, "download", "-o", tmp_path, "--limit", "2"
         with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
             try:
-                assert stalled.wait(60)
+                assert stalled.wait(120)
                 process.send_signal(how)
-                return process.communicate(timeout=20)[1]  # a request gives up after 30 s
+                return process.communicate(timeout=120)[1]
             finally:
                 process.kill()
                 released.set()
