@@ -3,9 +3,10 @@
 import subprocess
 import sys
 
-ALL = (
-    "reading commands opening drives exports checking mapping training_crops inference crf peerless"
-)
+ALL = """
+reading commands opening downloading drives exports checking mapping lenses
+training_crops inference gpu crf peerless
+"""
 
 failed = []
 for name in sys.argv[1:] or ALL.split():

@@ -4,60 +4,35 @@ python -m benchmarks.commands [FRAMES [JOB ...]]
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import Row, compare, real_data, report
+from benchmarks.harness import Row, compare, real_data, report, side_by_side
 from benchmarks.real_frames import compose
 
 JOBS = {
-    "info": "info {}",
-    "hdf5": "convert {} --to hdf5 -o {}",
-    "kitti": "convert {} --to kitti -o {}",
-    "semantic-kitti": "convert {} --to semantic-kitti -o {}",
-    "cityscapes": "convert {} --to cityscapes -o {}",
-    "coco": "convert {} --to coco -o {}",
-    "overlay": "project {} --as overlay -o {}",
-    "depth": "project {} --as depth -o {}",
-    "points": "project {} --as points -o {}",
-    "sheet": "visualize {} -o {}/sheet.png",
-    "check": "check {}",
-    "stats": "stats {}",
+    "info": "info {source}",
+    "hdf5": "convert {source} --to hdf5 -o {out}",
+    "kitti": "convert {source} --to kitti -o {out}",
+    "semantic-kitti": "convert {source} --to semantic-kitti -o {out}",
+    "cityscapes": "convert {source} --to cityscapes -o {out}",
+    "coco": "convert {source} --to coco -o {out}",
+    "overlay": "project {source} --as overlay -o {out}",
+    "depth": "project {source} --as depth -o {out}",
+    "points": "project {source} --as points -o {out}",
+    "sheet": "visualize {source} -o {out}/sheet.png",
+    "check": "check {source}",
+    "stats": "stats {source}",
 }
-_MEASURED = """
-import atexit, runpy, sys
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
-runpy.run_module(sys.argv.pop(1), run_name="__main__")
-"""
 
 
-def peak_of(module: str, *arguments: object) -> float:
-    """Run a module in a new process, and return its peak in megabytes."""
-    command = [sys.executable, "-c", _MEASURED, module, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, check=True)
-    return int(result.stdout.split()[-1]) / 1024
-
-
-def job_row(job: str, source: Path, frames: int, scratch: Path) -> Row:
-    peaks = {}
-
-    def ours() -> None:
-        out = Path(tempfile.mkdtemp(dir=scratch), "out")
-        peaks["ours"] = peak_of("tasnir_a2d2", *JOBS[job].format(source, out).split())
-
-    def peer() -> None:
-        out = Path(tempfile.mkdtemp(dir=scratch), "out")
-        peaks["peer"] = peak_of("benchmarks.scripts", job, source, out)
-
-    scratch.mkdir()
-    row = compare(job, ours, peer, rounds=3 if frames == 1 else 1, warm_up=frames == 1)
-    shutil.rmtree(scratch)
-    name = f"`{JOBS[job].replace(' {}', '', 1).partition(' -o')[0]}`, {frames}"
-    return Row(f"{name} ({peaks['ours']:.0f} and {peaks['peer']:.0f} MB)", row.ours, row.peer)
+def job_row(job: str, source: Path, frames: int) -> Row:
+    name = JOBS[job].replace(" {source}", "").partition(" -o")[0]
+    ours, peer = JOBS[job].format(source=source, out="{out}"), f"scripts {job} {source} {{out}}"
+    return side_by_side(f"`{name}`, {frames}", ours, peer, rounds=5 if frames == 1 else 1)
 
 
 def start_up() -> Iterator[Row]:
@@ -77,7 +52,7 @@ def rows(folder: Path, most: int, jobs: list[str]) -> Iterator[Row]:
     sources = {count: compose(real_data(), folder / str(count), count) for count in (1, most)}
     for job in jobs:
         for count, source in sources.items():
-            yield job_row(job, source, count, folder / "out")
+            yield job_row(job, source, count)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ import os
 import platform
 import re
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +16,11 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+_MEASURED = """
+import atexit, runpy, sys
+atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,29 @@ def compare(
     return Row(name, our_time, peer_time, target)
 
 
+def side_by_side(name: str, ours: str, peer: str, rounds: int) -> Row:
+    """A line for `a2d2` against one for a module of the benchmarks. `{out}` is a new folder."""
+    lines = f"tasnir_a2d2 {ours}", f"benchmarks.{peer}"
+    warm_up = rounds > 1
+    runs = [[run_module(line) for line in lines] for _ in range(rounds + warm_up)][warm_up:]
+    (our_time, our_peak), (peer_time, peer_peak) = (
+        map(statistics.median, zip(*side, strict=True)) for side in zip(*runs, strict=True)
+    )
+    return Row(f"{name} ({our_peak:.0f} and {peer_peak:.0f} MB)", our_time, peer_time)
+
+
+def run_module(line: str) -> tuple[float, float]:
+    """Milliseconds and peak megabytes of `python -m LINE`, where `{out}` is a new path."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", _MEASURED, *line.format(out=f"{folder}/out").split()]
+        start = time.perf_counter()
+        result = subprocess.run(command, capture_output=True, text=True)
+        taken = (time.perf_counter() - start) * 1e3
+    if result.returncode:
+        sys.exit(f"{line} failed:\n{result.stderr}")
+    return taken, int(result.stdout.split()[-1]) / 1024
+
+
 def in_new_process(work: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
@@ -73,5 +103,9 @@ def report(conditions: str, rows: Iterable[Row]) -> None:
     for row in rows:
         ratio = row.peer / row.ours
         target = f"{row.target:.3g}{' MISSED' * (ratio < row.target)}" if row.target else ""
-        figures = f"{row.ours:,.1f} {row.unit} | {row.peer:,.1f} {row.unit} | {ratio:.2f}"
+        figures = f"{_figure(row.ours)} {row.unit} | {_figure(row.peer)} {row.unit} | {ratio:.2f}"
         print(f"| {row.name} | {figures} | {target} |", flush=True)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{2 if value < 10 else 1}f}"

@@ -25,16 +25,15 @@ from benchmarks.harness import Row, compare, real_data, report
 from devkit.arrays import Array
 
 
-def as_input(image: Array) -> torch.Tensor:
-    scaled = (torch.from_numpy(image) / 255 - torch.from_numpy(MEAN[:3])) / torch.from_numpy(
-        STD[:3]
-    )
-    return scaled.permute(2, 0, 1)[None].contiguous()
+def as_input(image: Array, device: torch.device | None = None) -> torch.Tensor:
+    pixels, mean, std = (torch.as_tensor(a, device=device) for a in (image, MEAN[:3], STD[:3]))
+    return ((pixels / 255 - mean) / std).permute(2, 0, 1)[None].contiguous()
 
 
 @torch.inference_mode()
 def plain_labels(network: Network, image: Array) -> Array:
-    labels: Array = network(as_input(image))[0][0].argmax(0).numpy()
+    device = next(network.parameters()).device
+    labels: Array = network(as_input(image, device))[0][0].argmax(0).byte().cpu().numpy()
     return labels
 
 

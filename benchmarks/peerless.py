@@ -1,21 +1,19 @@
 """Calls and commands that no short script does, on a synthetic drive and on CamVid."""
 
 import os
-import shutil
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import chdir
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import tasnir_a2d2 as ta
-from benchmarks.commands import peak_of
-from benchmarks.harness import milliseconds, real_data
+from benchmarks.harness import milliseconds, real_data, run_module
 
 COMMANDS = [
+    "demo {out}",
     "convert drive --to csv -o {out}",
     "convert drive --to mcap -o {out}",
     "convert drive --to semantic-kitti -o {out}",
@@ -26,11 +24,13 @@ COMMANDS = [
     "visualize drive -o {out}.rrd",
     "map drive -o {out}",
     "calibrate lidars drive -o {out}",
+    "calibrate cameras moving -o {out}",
     "train camvid --steps 20 --set validate_every=0 -o run",
     "evaluate camvid --checkpoint run --limit 1",
     "evaluate camvid --checkpoint run",
     "predict camvid --checkpoint run --split test -o {out}",
     "benchmark camvid --checkpoint run --limit 10 -o {out}",
+    "demo {out} --baselines",
 ]
 
 
@@ -56,18 +56,16 @@ def calls() -> Iterator[tuple[str, Callable[[], object]]]:
 def main() -> None:
     Path("camvid").symlink_to(real_data() / "camvid")
     ta.synthetic.write_drive("drive", seconds=2, stationary=0.7, scale=0.25, compress=True)
-    print("A synthetic drive of 2 s: six cameras at 480x302, real point counts; two cores\n")
+    ta.synthetic.write_drive("moving", seconds=6, scale=0.25, every=6, compress=True)
+    print("Synthetic drives of 2 s and 6 s: six cameras at 480x302, real point counts\n")
     print("| call | ms |\n|---|---|")
     for name, call in calls():
         print(f"| `{name}` | {statistics.median(milliseconds(call) for _ in range(5)):,.2f} |")
     print("\n| command | s | peak of the main process (MB) |\n|---|---|---|")
-    for number, line in enumerate(COMMANDS):
-        peaks: list[float] = []
-        run = partial(peak_of, "tasnir_a2d2", *line.format(out=f"out/{number}").split())
-        seconds = milliseconds(lambda: peaks.append(run())) / 1e3  # noqa: B023
+    for line in COMMANDS:
+        taken, peak = run_module(f"tasnir_a2d2 {line}")
         name = line.replace("{out}.", "x.").removesuffix(" -o {out}")
-        print(f"| `{name}` | {seconds:.1f} | {peaks[0]:,.0f} |", flush=True)
-        shutil.rmtree("out", ignore_errors=True)
+        print(f"| `{name}` | {taken / 1e3:.1f} | {peak:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,22 +16,29 @@ import torch
 
 import tasnir_a2d2 as ta
 from baselines.data.pixels import MEAN, STD
+from benchmarks.export_peers import color_table
 from benchmarks.harness import Row, compare, real_data, report
 
 
 class ImreadDataset(torch.utils.data.Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    def __init__(self, pairs: list[tuple[Path, Path]], taxonomy: ta.Taxonomy, side: int) -> None:
+    """Random, perhaps mirrored crops; whole frames if `side` is None."""
+
+    def __init__(self, pairs: list[tuple[Path, Path]], taxonomy: ta.Taxonomy, side: int | None):
         self.pairs, self.side, self.random = pairs, side, np.random.default_rng(0)
-        self.ids = np.full(1 << 24, ta.IGNORE, np.uint8)
-        self.ids[np.array(taxonomy.colors) @ [1 << 16, 1 << 8, 1]] = range(len(taxonomy))
+        self.ids = color_table(taxonomy.name)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         image, colors = (np.asarray(cv2.imread(str(file))) for file in self.pairs[index])
-        top, left = self.random.integers(0, np.subtract(image.shape[:2], self.side))
-        window = slice(top, top + self.side), slice(left, left + self.side)
-        image, colors = image[window], colors[window].astype(np.int32)
+        if self.side:
+            top, left = self.random.integers(0, np.subtract(image.shape[:2], self.side))
+            window = slice(top, top + self.side), slice(left, left + self.side)
+            image, colors = image[window], colors[window]
+        colors = colors.astype(np.int32)
         label = self.ids[colors[..., 2] << 16 | colors[..., 1] << 8 | colors[..., 0]]
-        if self.random.random() < 0.5:
+        if self.side and self.random.random() < 0.5:
             image, label = cv2.flip(image, 1), label[:, ::-1]
         rgb = (cv2.cvtColor(image, cv2.COLOR_BGR2RGB) / np.float32(255) - MEAN[:3]) / STD[:3]
         return torch.from_numpy(rgb).permute(2, 0, 1), torch.from_numpy(label.astype(np.int64))
