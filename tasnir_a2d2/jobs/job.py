@@ -1,6 +1,6 @@
 """What a job has to say for itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -84,6 +84,11 @@ class Job:
         Returns what became of anything else that could fail on its own.
         """
         return []
+
+
+def failures(frames: Iterable[Frame]) -> dict[str, str]:
+    """The cause by key."""
+    return {frame.key: frame.failed for frame in frames if frame.failed}
 
 
 def attempt(key: str, output: Output, write: Callable[[], object]) -> Frame:

@@ -63,6 +63,9 @@ class Ledger:
         return all(path.is_file() and path.stat().st_size == size for path, size in paths.items())
 
     def record(self, task: Task) -> None:
+        if task.withdrawn:  # the earlier files stay, and every shard learns why
+            kept = self.tasks[task.number]
+            task = msgspec.structs.replace(task, sizes=kept.sizes, frames=kept.frames)
         with writing(self._journal):
             if earlier := self.tasks.get(task.number):
                 self._remove(earlier.sizes.keys() - task.sizes.keys())

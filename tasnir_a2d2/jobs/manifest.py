@@ -21,8 +21,8 @@ class Task(msgspec.Struct, omit_defaults=True):
     """A digest of the state of its source files."""
     sizes: dict[str, int]
     frames: list[Frame]
-    withdrawn: bool = False
-    """It left the files of an earlier run as they were, rather than lose a frame."""
+    withdrawn: dict[str, str] = {}
+    """By key, the failures for which it left an earlier run's files, rather than lose a frame."""
 
 
 class Manifest(msgspec.Struct):

@@ -13,7 +13,7 @@ from devkit.dataset import Dataset
 from devkit.errors import DataError, if_present
 from devkit.pack.contents import RigEntry
 from devkit.writing import WriteError
-from tasnir_a2d2.jobs.job import Job
+from tasnir_a2d2.jobs.job import Job, failures
 from tasnir_a2d2.jobs.manifest import Task
 from tasnir_a2d2.jobs.output import WORK_FOLDER, Output
 
@@ -38,8 +38,9 @@ class Plan:
         stamp, output = self.stamp(number), Output(self.root)
         try:
             frames = self.job.write_task(self.dataset, self.span(number), output)
-            if any(frame.failed and frame.key in self.at_stake for frame in frames):
-                return Task(number, stamp, {}, frames, withdrawn=True)
+            if not self.at_stake.isdisjoint(failed := failures(frames)):
+                causes = {key: f"{cause} (earlier output is kept)" for key, cause in failed.items()}
+                return Task(number, stamp, {}, frames, withdrawn=causes)
             return Task(number, stamp, output.commit(), frames)
         finally:
             output.discard()

@@ -1,6 +1,6 @@
 """Runs a job over a dataset: in parallel, atomically, and from where it was stopped."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from devkit.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import DataError, MissingError
 from devkit.writing import WriteError, outside
 from tasnir_a2d2.jobs.cluster import run_on_cluster
-from tasnir_a2d2.jobs.job import Frame, Job
+from tasnir_a2d2.jobs.job import Frame, Job, failures
 from tasnir_a2d2.jobs.ledger import Ledger
 from tasnir_a2d2.jobs.manifest import Manifest, Task
 from tasnir_a2d2.jobs.options import RunOptions, check, share
@@ -36,18 +36,15 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
         done = {number for number in mine if _still_good(number, plan, ledger)}
         pending = [number for number in mine if number not in done]
         resumed = plan.frame_count(list(done))
+        guarded = replace(plan, at_stake=_at_stake(ledger, pending))
         with progress_bar(job.format, plan.frame_count(mine), resumed) as advance:
-            kept = _work(
-                replace(plan, at_stake=_at_stake(ledger, pending)),
-                pending,
-                ledger,
-                options,
-                advance,
-            )
-        frames = _frames(ledger, mine)
-        failed_late, awaited = _conclude(plan, ledger, kept)
+            for task in _results(guarded, pending, options):
+                ledger.record(task)
+                advance(len(task.frames))
+        frames, failed = _frames(ledger, mine), _task_failures(ledger, mine)
+        failed_late, awaited = _conclude(plan, ledger, mine)
     skipped = len(dataset) - len(usable) + sum(bool(frame.skipped) for frame in frames)
-    written, failed = sum(frame.written for frame in frames), _failures(frames) | failed_late
+    written, failed = sum(frame.written for frame in frames), failed | failed_late
     report = Report(plan.root, written, resumed, skipped, failed, awaited)
     if failed:
         raise FramesFailedError(report)
@@ -71,7 +68,7 @@ def _prepared(job: Job, dataset: Dataset) -> Dataset:
 def _still_good(number: int, plan: Plan, ledger: Ledger) -> bool:
     if (task := ledger.tasks.get(number)) is None:
         return False
-    all_written = all(frame.written for frame in task.frames)
+    all_written = not task.withdrawn and all(frame.written for frame in task.frames)
     return all_written and ledger.is_whole(task) and task.stamp == plan.stamp(number)
 
 
@@ -81,27 +78,6 @@ def _at_stake(ledger: Ledger, pending: list[int]) -> frozenset[str]:
     return frozenset(frame.key for frame in frames if frame.written)
 
 
-def _work(
-    plan: Plan,
-    numbers: list[int],
-    ledger: Ledger,
-    options: RunOptions,
-    advance: Callable[[int], None],
-) -> dict[str, str]:
-    """Run tasks and record them. Gives the failures of those that kept their earlier output."""
-    kept: dict[str, str] = {}
-    for task in _results(plan, numbers, options):
-        if task.withdrawn:
-            kept |= {
-                k: f"{cause} (earlier output is kept)"
-                for k, cause in _failures(task.frames).items()
-            }
-        else:
-            ledger.record(task)
-        advance(len(task.frames))
-    return kept
-
-
 def _results(plan: Plan, numbers: list[int], options: RunOptions) -> Iterator[Task]:
     if (scheduler := options.get("scheduler")) is not None:
         return run_on_cluster(plan, numbers, scheduler)
@@ -109,18 +85,25 @@ def _results(plan: Plan, numbers: list[int], options: RunOptions) -> Iterator[Ta
     return run_tasks(plan, numbers, worker_count(options.get("workers"), len(numbers), worth))
 
 
-def _conclude(plan: Plan, ledger: Ledger, kept: dict[str, str]) -> tuple[dict[str, str], int]:
+def _conclude(plan: Plan, ledger: Ledger, mine: list[int]) -> tuple[dict[str, str], int]:
     """Finish the job unless other shards are awaited. Gives what failed here, and their frames."""
     with ledger.up_to_date():
-        tasks, everything = ledger.tasks, range(len(plan))
-        awaited = [n for n in everything if n not in tasks or not ledger.is_whole(tasks[n])]
-        frames = _frames(ledger, sorted(tasks))
-        failed = kept if awaited else kept | _failures(_finish(plan, frames, ledger))
-        all_failed = _failures(frames) | failed
+        awaited, recorded = _awaited(plan, ledger, mine), sorted(ledger.tasks)
+        frames = _frames(ledger, recorded)
+        failed = {} if awaited else failures(_finish(plan, frames, ledger))
+        all_failed = _task_failures(ledger, recorded) | failed
         whole = not awaited and not all_failed and any(frame.written for frame in frames)
         ledger.save(complete=whole, failed=all_failed)
         ledger.leave()
     return failed, plan.frame_count(awaited)
+
+
+def _awaited(plan: Plan, ledger: Ledger, mine: list[int]) -> list[int]:
+    """The tasks that are not done, or else those of other shards whose sources have changed."""
+    tasks, everything = ledger.tasks, range(len(plan))
+    if missing := [n for n in everything if n not in tasks or not ledger.is_whole(tasks[n])]:
+        return missing  # stamps ask after every source file, so they wait until they decide
+    return [n for n in sorted(set(everything).difference(mine)) if tasks[n].stamp != plan.stamp(n)]
 
 
 def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> list[Frame]:
@@ -137,5 +120,8 @@ def _frames(ledger: Ledger, numbers: Iterable[int]) -> list[Frame]:
     return [frame for number in numbers for frame in ledger.tasks[number].frames]
 
 
-def _failures(frames: list[Frame]) -> dict[str, str]:
-    return {frame.key: frame.failed for frame in frames if frame.failed}
+def _task_failures(ledger: Ledger, numbers: Iterable[int]) -> dict[str, str]:
+    failed: dict[str, str] = {}
+    for task in (ledger.tasks[number] for number in numbers):
+        failed |= failures(task.frames) | task.withdrawn
+    return failed

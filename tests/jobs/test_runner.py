@@ -11,7 +11,8 @@ from tasnir_a2d2.jobs import run
 from tasnir_a2d2.jobs.ledger import Ledger
 from tasnir_a2d2.jobs.manifest import Manifest
 from tests.export.outputs import contents, manifest
-from tests.jobs.toy import Keys
+from tests.jobs.toy import Images, Keys
+from tests.support import file_of
 
 
 @pytest.mark.parametrize("shard", ["3/2", "0/0", "-1/2", "1", "/2", "a/b", "", (0.5, 2)])
@@ -67,3 +68,30 @@ def test_a_later_releases_folder_is_left_alone(labelled, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest(tmp_path) | {"version": 2}))
     with pytest.raises(ta.RequestError, match="later release"):
         run(Keys(), labelled, tmp_path)
+
+
+def test_a_shard_awaits_the_others_changed_frames(labelled_folder, tmp_path):
+    folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
+    run(Images(), ta.open(folder), out)
+    first, second = (file_of(folder, key, "camera", ".png") for key in ta.open(folder).keys()[:2])
+    shutil.copy(second, first)
+    assert run(Images(), ta.open(folder), out, shard="1/2").awaited == 1
+    assert not manifest(out)["complete"]
+    assert not run(Images(), ta.open(folder), out, shard="0/2").awaited
+    assert contents(out) == contents(run(Images(), ta.open(folder), tmp_path / "fresh").out)
+
+
+def test_a_later_shard_keeps_the_failure_of_a_file_that_went_bad(labelled_folder, tmp_path):
+    folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
+    key = ta.open(folder)[1].key
+    run(Images(), ta.open(folder), out)
+    whole = (path := file_of(folder, key, "camera", ".png")).read_bytes()
+    path.write_bytes(b"")
+    for _ in range(2):
+        with pytest.raises(ta.FramesFailedError, match="earlier output is kept"):
+            run(Images(), ta.open(folder), out, shard="1/2")
+    assert not run(Images(), ta.open(folder), out, shard="0/2").awaited
+    assert (manifest(out)["complete"], list(manifest(out)["failed"])) == (False, [key])
+    path.write_bytes(whole)
+    run(Images(), ta.open(folder), out, shard="1/2")
+    assert manifest(out)["complete"]

@@ -22,6 +22,12 @@ class Keys(Job):
 
 
 @dataclass(frozen=True)
+class Images(Keys):
+    def write_frame(self, sample, index, output):
+        output.write(f"{index}.png", sample.encoded())
+
+
+@dataclass(frozen=True)
 class FatalKitti(Kitti):
     """The first process to stage frame 2 is killed, if it was given a file to sign."""
 
