@@ -84,7 +84,7 @@ def test_keys_change_the_colouring_and_the_frame(display, labelled_folder):
 
 def test_a_drive_shows_points_behind_the_car_too(display, drive_folder):
     with window(display, drive_folder):
-        wait_for(display, lambda screen: is_colorful(screen[600:]))
+        wait_for(display, lambda screen: is_colorful(screen[700:]))  # the rows below the car
 
 
 def test_a_ply_cloud_opens(display, labelled, tmp_path):
