@@ -15,6 +15,12 @@ def file_of(folder, key, kind, suffix):
     return min(folder.rglob(stem + suffix))
 
 
+def touch_frame(folder, scene, number, kind="label", camera="frontcenter", suffix=".png"):
+    """An empty file with an A2D2 name, which is enough to be listed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{scene.replace('_', '')}_{kind}_{camera}_{number:09d}{suffix}").touch()
+
+
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 

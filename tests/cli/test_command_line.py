@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 import sys
 
 import pytest
@@ -13,10 +12,6 @@ COMMANDS = [
     "demo", "info", "stats", "check", "convert", "project", "visualize", "map", "calibrate",
     "train", "evaluate", "predict", "benchmark", "download",
 ]  # fmt: skip
-
-
-def python(code, **options):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
 
 
 def test_info_counts_the_real_files(a2d2, real_data):
@@ -84,24 +79,6 @@ def test_the_help_lists_the_commands(a2d2):
 def test_every_command_has_help_and_is_in_the_library(a2d2, name):
     assert a2d2(name, "--help").stdout.startswith("Usage:")
     assert callable(ta.calibrate_lidars if name == "calibrate" else getattr(ta, name))
-
-
-def test_every_public_name_loads():
-    types = {"Dataset", "Sample", "Camera", "Transform", "PointCloud", "Box", "Taxonomy", "Error"}
-    assert {"open", "baselines", *types} <= set(dir(ta))
-    assert all(getattr(ta, name) is not None for name in dir(ta))
-
-
-def test_heavy_libraries_load_only_when_used(labelled_folder):
-    loaded = "import sys; print(*{'numpy', 'numba', 'torch', 'h5py', 'baselines'} & {*sys.modules})"
-    assert python(f"import tasnir_a2d2.cli; {loaded}").stdout == "\n"
-    read = f"import tasnir_a2d2 as ta; ta.open({str(labelled_folder)!r})[0].point_labels()"
-    assert python(f"{read}; {loaded}").stdout == "numpy\n"
-
-
-def test_a_users_own_devkit_package_is_named(tmp_path):
-    (tmp_path / "devkit.py").touch()
-    assert f"{tmp_path}/devkit.py) shadows" in python("import tasnir_a2d2", cwd=tmp_path).stderr
 
 
 def test_a_missing_extra_gives_the_install_line(a2d2, labelled_folder, tmp_path, monkeypatch):

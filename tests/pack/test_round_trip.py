@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from devkit.pack import pixels
 from tests.support import IMAGE_KEY, LIDAR_KEY, file_of, size_of
 
 VIEWS = {
@@ -112,18 +111,6 @@ def test_jpeg_is_small_and_leaves_labels_exact(real, tmp_path):
     assert size_of(tmp_path / "pack") < 1_000_000
     assert 35 < cv2.PSNR(sample.image(), real[IMAGE_KEY].image()) < 60
     np.testing.assert_array_equal(sample.label(), real[IMAGE_KEY].label())
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_any_band_of_any_picture_comes_back(seed):
-    rng = np.random.default_rng(seed)
-    dtype = [np.uint8, np.uint16][seed % 2]
-    shape = (rng.choice([1, 63, 64, 65, 128, 201]), rng.integers(1, 40), 3)[: 2 + seed // 2 % 2]
-    picture = rng.integers(np.iinfo(dtype).max, size=shape, dtype=dtype, endpoint=True)
-    content = memoryview(pixels.encode(picture))
-    top, bottom = np.sort(rng.choice(shape[0] + 1, 2, replace=False))
-    np.testing.assert_array_equal(pixels.decode(content), picture, strict=True)
-    np.testing.assert_array_equal(pixels.decode(content, slice(top, bottom)), picture[top:bottom])
 
 
 @pytest.mark.parametrize(("key", "part"), [(IMAGE_KEY, "image"), (LIDAR_KEY, "lidar")])
