@@ -1,7 +1,9 @@
 site_name: tasnir-a2d2
 theme: readthedocs
+use_directory_urls: false  # so that site/index.html works without a server
+extra_css: [style.css]
 nav:
-  - index.md
+  - Overview: index.md
   - installing.md
   - getting-data.md
   - conventions.md
@@ -33,6 +35,8 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_bases: false
+            show_labels: false
+            merge_init_into_class: true
             show_if_no_docstring: true
             show_signature_annotations: true
             inherited_members: true
