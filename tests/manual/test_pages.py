@@ -1,6 +1,7 @@
 """Every Python block and `a2d2` line of the manual runs, in the order of its page.
 
-A block after `<!-- not run: WHY -->` needs what a test cannot have, and is only parsed.
+A block after `<!-- not run: WHY -->` needs what a test cannot have, and is only parsed. A TOML
+block that starts with `# NAME.toml` becomes that file, for the code after it.
 """
 
 import re
@@ -11,6 +12,8 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+
+import tasnir_a2d2 as ta
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?```(python|sh|toml)\n(.*?)```", re.DOTALL)
@@ -39,6 +42,8 @@ def test_the_code_on_a_page_runs(page, workspace, a2d2, downloads):
     for not_run, language, code in BLOCK.findall(text):
         if language == "toml":
             assert tomllib.loads(code)
+            if named := re.match(r"# (\S+\.toml)\n", code):
+                Path(named[1]).write_text(code)
         elif language == "python":
             program = compile(code, page.name, "exec")
             if not not_run:
@@ -48,3 +53,14 @@ def test_the_code_on_a_page_runs(page, workspace, a2d2, downloads):
                 parse(words) if not_run else a2d2(*words)
         for output in "results", "predicted", "map", *["run"] * (page.name != "fusion.md"):
             shutil.rmtree(output, ignore_errors=True)  # the next block shows another way there
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    public = {*dir(ta), *dir(ta.baselines), *ta.draw.__all__} - {"baselines", "draw", "synthetic"}
+    assert public <= set(listed)
+
+
+def test_the_overview_names_every_example():
+    overview = (ROOT / "docs/index.md").read_text()
+    assert [p.name for p in ROOT.glob("examples/*.*") if f"`{p.name}`" not in overview] == []
