@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
@@ -109,17 +109,17 @@ class Dataset(Viewable):
         `end` (exclusive) are seconds from the earliest image of each frame's scene. `exclude`
         names keys to leave out, such as `ta.check(ds).error_keys`; they need not be in the data.
         """
-        wanted = modality_bits(_listed(has))
+        wanted = modality_bits(listed(has))
         keep = self.source.catalog.modalities[self.rows] & wanted == wanted
         if split is not None:
             keep &= splits.members(self.source, split)[self.rows]
         if scene is not None:
-            keep &= self._among("scene", _listed(scene))
+            keep &= self._among("scene", listed(scene))
         if camera is not None:
-            keep &= self._among("camera", _listed(camera))
+            keep &= self._among("camera", listed(camera))
         if key is not None:
-            keep &= np.isin(self.rows, self._rows_of(_listed(key)))
-        if unwanted := _listed(exclude):
+            keep &= np.isin(self.rows, self._rows_of(listed(key)))
+        if unwanted := listed(exclude):
             keep &= ~np.isin(self.rows, self._rows_among(unwanted))
         scheme = self.scheme if split is None else splits.scheme_and_name(split)[0]
         kept = replace(self, rows=self.rows[keep], scheme=scheme)
@@ -145,14 +145,14 @@ class Dataset(Viewable):
         numbers = np.flatnonzero(np.bincount(catalog.group_numbers(self.rows)))
         return tuple(sorted({getattr(catalog.groups[n], field) for n in numbers} - {None}))
 
-    def _among(self, field: str, names: list[str]) -> Bools:
+    def _among(self, field: str, names: Sequence[str]) -> Bools:
         catalog = self.source.catalog
         values = [getattr(group, field) for group in catalog.groups]
         for name in set(names).difference(values):
             raise unknown(field, name, sorted(set(values) - {None}))
         return np.array([value in names for value in values])[catalog.group_numbers(self.rows)]
 
-    def _rows_of(self, keys: list[str]) -> Ints:
+    def _rows_of(self, keys: Sequence[str]) -> Ints:
         found = [self.source.catalog.find(key) for key in keys]
         rows = np.array([-1 if row is None else row for row in found], np.int64)
         for place in np.flatnonzero(~np.isin(rows, self.rows)):
@@ -160,7 +160,7 @@ class Dataset(Viewable):
             raise UnknownKeyError(f"There is no frame {keys[place]!r} in this selection.{example}")
         return rows
 
-    def _rows_among(self, keys: list[str]) -> list[int]:
+    def _rows_among(self, keys: Sequence[str]) -> list[int]:
         if keys[0].lower().endswith(".json"):
             raise RequestError(f"exclude takes keys: ta.CheckReport.load({keys[0]!r}).error_keys.")
         return [row for row in map(self.source.catalog.find, keys) if row is not None]
@@ -196,5 +196,5 @@ def require_frames(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def listed(names: Names | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(() if names is None else names)

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self
 
 from devkit.a2d2.scope import SCENE, Scope
-from devkit.dataset import Dataset
+from devkit.dataset import Dataset, listed
 from devkit.errors import RequestError, UnknownKeyError
 
 if TYPE_CHECKING:
@@ -66,10 +66,6 @@ class Deferred(Dataset):
 
 
 def _scope(scene: Any = None, key: Any = None, **others: object) -> Scope:
-    of_keys = [text.partition("/")[0] for text in _listed(key)]
-    scenes = _listed(scene) + (of_keys if all(map(SCENE.fullmatch, of_keys)) else [])
+    of_keys = tuple(text.partition("/")[0] for text in listed(key))
+    scenes = listed(scene) + (of_keys if all(map(SCENE.fullmatch, of_keys)) else ())
     return Scope(frozenset(scenes) or None)
-
-
-def _listed(given: str | list[str] | None) -> list[str]:
-    return [given] if isinstance(given, str) else given or []

@@ -15,6 +15,8 @@ ROAD_Z = -0.82  # in the vehicle frame
 
 @dataclass(frozen=True, repr=False)
 class Rig:
+    """The cameras and lidars, and the transforms between their frames."""
+
     cameras: Mapping[str, Camera]
     """The raw cameras by name, whatever the view of a dataset."""
     mounts: Mapping[str, Transform]
@@ -29,7 +31,8 @@ class Rig:
 
     @property
     def frames(self) -> tuple[str, ...]:
-        return "vehicle", *self.mounts, *(f"optical/{name}" for name in self.cameras)
+        mounted = (name for name in self.cameras if f"camera/{name}" in self.mounts)
+        return "vehicle", *self.mounts, *(f"optical/{name}" for name in mounted)
 
     def transform(self, *, target: str, source: str) -> Transform:
         """`target_from_source`, between any two of `frames`."""

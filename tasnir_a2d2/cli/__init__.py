@@ -1,5 +1,7 @@
 """The `a2d2` command. Each subcommand is a module that parses, calls the library and prints."""
 
+import atexit
+import gc
 from importlib import import_module
 
 import click
@@ -51,3 +53,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="tasnir-a2d2")
 def main() -> None:
     """Read, convert and look at the A2D2 and TAS-NIR driving data sets."""
+    atexit.register(gc.freeze)  # collecting every module's objects would only delay the exit

@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
 from devkit.arrays import Floats, UInt8s
 from devkit.taxonomy import Color
@@ -39,6 +38,8 @@ def fitted(picture: UInt8s, width: int, height: int) -> UInt8s:
 
 @lru_cache(maxsize=512)
 def _glyphs(text: str, size: int) -> UInt8s:
+    from PIL import Image, ImageDraw, ImageFont
+
     font = ImageFont.load_default(size)
     mask = Image.new("L", (int(font.getlength(text)) + 2, round(size * 1.3)))
     ImageDraw.Draw(mask).text((0, 0), text, fill=255, font=font)

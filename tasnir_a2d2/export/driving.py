@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from devkit.arrays import Ints
 from devkit.dataset import Dataset
-from devkit.drive import Drive
 from devkit.errors import RequestError
 from devkit.sample import Sample
 from devkit.source import NO_TIME
 from tasnir_a2d2.export.shared import file_digest
 from tasnir_a2d2.jobs import Job
+
+if TYPE_CHECKING:
+    from devkit.drive import Drive
 
 ESTIMATED_POSES = "A2D2 has no poses: these are estimated from the bus, or come from --poses."
 SWEEP_REACH_US = 250_000  # half a sweep, and the 0.125 s that a file reaches from its image
@@ -56,10 +58,10 @@ class DriveJob(Job):
         drives = [samples.select(scene=name) for name in samples.drives if self.reach_us]
         return np.concatenate([samples.rows, *(_around(part, self.reach_us) for part in drives)])
 
-    def drive_of(self, sample: Sample) -> Drive:
+    def drive_of(self, sample: Sample) -> "Drive":
         """With all cameras, whichever were selected, since each has a part of a sweep."""
 
-        def opened() -> Drive:
+        def opened() -> "Drive":
             is_posed = self.poses and in_drive(sample)
             return sample.drive().with_poses(str(self.poses)) if is_posed else sample.drive()
 

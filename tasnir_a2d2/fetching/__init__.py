@@ -1,9 +1,10 @@
 """Downloading a part of A2D2 from Audi's per-file mirror."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
+from devkit.dataset import Names, listed
 from devkit.errors import RequestError
 from devkit.storage.bucket import Bucket
 from devkit.storage.locations import is_url
@@ -13,16 +14,14 @@ from tasnir_a2d2.fetching.plan import Download
 from tasnir_a2d2.fetching.sample import sample_files
 from tasnir_a2d2.fetching.transfer import fetch_all
 
-Names = str | Iterable[str] | None
-
 
 def download(
     out: str | PathLike[str],
     *,
     subset: str | None = None,
-    scene: Names = None,
-    camera: Names = None,
-    modality: Names = None,
+    scene: Names | None = None,
+    camera: Names | None = None,
+    modality: Names | None = None,
     split: str | None = None,
     limit: int | None = None,
     sample: bool = False,
@@ -43,7 +42,7 @@ def download(
         source: Another bucket, or a folder in one, that is laid out like Audi's.
         announce: Is told the files and their size, before any is fetched.
     """
-    choice = Choice(subset, _listed(scene), _listed(camera), _listed(modality), split, limit)
+    choice = Choice(subset, listed(scene), listed(camera), listed(modality), split, limit)
     if sample and choice != Choice():
         raise RequestError("The sample is a selection of its own; leave out the others.")
     if workers < 1:
@@ -57,7 +56,3 @@ def download(
     if not dry_run:
         fetch_all(bucket, planned, workers, overwrite)
     return planned
-
-
-def _listed(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(() if names is None else names)
