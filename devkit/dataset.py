@@ -155,7 +155,7 @@ class Dataset(Viewable):
     def _rows_of(self, keys: Sequence[str]) -> Ints:
         found = [self.source.catalog.find(key) for key in keys]
         rows = np.array([-1 if row is None else row for row in found], np.int64)
-        for place in np.flatnonzero(~np.isin(rows, self.rows)):
+        for place in np.flatnonzero(~np.isin(rows, self.rows))[:1].tolist():
             example = f" Keys look like {self[0].key!r}." if len(self) else ""
             raise UnknownKeyError(f"There is no frame {keys[place]!r} in this selection.{example}")
         return rows
