@@ -1,4 +1,4 @@
-"""A lens from pictures of a checkerboard, through OpenCV."""
+"""A lens from the corners of a checkerboard, through OpenCV."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,29 +10,13 @@ from devkit.arrays import Array, Floats
 from devkit.geometry.camera import Camera
 from devkit.geometry.lens import Model
 from devkit.geometry.rig import CAMERA_FROM_OPTICAL
-from devkit.images import Size, as_8_bits, as_rgb
+from devkit.images import Size
+from devkit.mapping.corners import Board
 from devkit.mapping.refinement import UndeterminedError
-
-Board = tuple[int, int]
-"""Inner corners along and across."""
 
 _LEAST_VIEWS, _FOLDS, _SAME_POSE = 6, 4, 0.005
 _LEAST_TILT, _LEAST_COVER, _WORST_SHARE, _WORST_FOCAL = np.radians(5), 0.5, 1e-3, 0.005
 _CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-9)
-
-
-def find_corners(picture: Array, board: Board) -> Floats | None:
-    """(N, 2) pixels, row by row, if the whole board is in the picture."""
-    grey = cv2.cvtColor(as_rgb(as_8_bits(picture)), cv2.COLOR_RGB2GRAY)
-    found, corners = cv2.findChessboardCornersSB(grey, board, flags=cv2.CALIB_CB_EXHAUSTIVE)
-    if not found:
-        return None
-    # The detector's own corners are biased on small squares, by enough for 2% of focal length.
-    grid = corners.reshape(board[1], board[0], 2)
-    side = min(np.linalg.norm(np.diff(grid, axis=axis), axis=2).min() for axis in (0, 1))
-    reach = int(np.clip(0.4 * side, 2, 15))
-    corners = cv2.cornerSubPix(grey, corners, (reach, reach), (-1, -1), _CONVERGED)
-    return np.array(corners, np.float64).reshape(-1, 2)
 
 
 def fit_camera(

@@ -12,7 +12,8 @@ from devkit.geometry.rig import ROAD_Z, Rig
 from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
 from devkit.images import as_8_bits, as_rgb
-from devkit.mapping.checkerboards import Board, reprojected
+from devkit.mapping.checkerboards import reprojected
+from devkit.mapping.corners import Board
 from devkit.mapping.refinement import Refinement
 from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import Ground

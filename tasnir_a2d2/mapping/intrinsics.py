@@ -14,7 +14,8 @@ from devkit.errors import DataError, MissingError, RequestError, reading, unknow
 from devkit.geometry.camera import Camera
 from devkit.geometry.lens import Model
 from devkit.geometry.rig import Rig
-from devkit.mapping.checkerboards import Board, find_corners, fit_camera, keeping_field, reprojected
+from devkit.mapping.checkerboards import fit_camera, keeping_field, reprojected
+from devkit.mapping.corners import Board, find_corners
 from devkit.storage.folder import file_at
 from tasnir_a2d2.mapping.calibration import CalibrationResult, finite
 from tasnir_a2d2.mapping.comparisons import lens_picture

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from devkit.mapping.checkerboards import find_corners, fit_camera
+from devkit.mapping.checkerboards import fit_camera
+from devkit.mapping.corners import find_corners
 from tasnir_a2d2.synthetic.rig import nominal_rig
 from tests.mapping.scenes import BOARD, write_boards
 
@@ -57,6 +58,21 @@ def test_a_lens_alone_gives_no_data_set_a_pose(boards, labelled_folder, tmp_path
         ta.calibrate_intrinsics(folder, tmp_path / "2", board=BOARD, camera=name, calibration=path)
 
 
+def test_a_corner_that_the_quick_detector_misplaces_is_found_again(monkeypatch):
+    picture = np.pad(np.kron(np.indices((7, 10)).sum(0) % 2, np.full((40, 40), 255)), 60, "maximum")
+    true = np.float32([(99.5 + 40 * u, 99.5 + 40 * v) for v in range(6) for u in range(9)])
+    misplaced = true.copy()
+    misplaced[22] += 20
+    monkeypatch.setattr(cv2, "findChessboardCorners", lambda *_: (True, misplaced))
+    found = find_corners(picture.astype(np.uint8), BOARD)
+    assert np.sort(found, axis=0) == pytest.approx(np.sort(true, axis=0), abs=0.1)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (2, 3000), (300, 400, 3)])
+def test_a_blank_picture_has_no_board(shape):
+    assert find_corners(np.zeros(shape, np.uint8), BOARD) is None
+
+
 def test_copies_of_one_view_are_refused(boards, tmp_path):
     _, folder, true = boards
     copies = [shutil.copy(folder / "00.png", tmp_path / f"{n}.png") for n in range(6)]
@@ -65,7 +81,7 @@ def test_copies_of_one_view_are_refused(boards, tmp_path):
     assert not (tmp_path / "o").exists()
 
 
-def test_parallel_views_are_refused(tmp_path):
+def test_parallel_views_are_refused():
     """They cover the picture, but cannot tell a near board from a long lens."""
     grid, rng = np.mgrid[:6, :9][::-1].reshape(2, -1).T, np.random.default_rng(0)
     corners = [(u, v) for u in (20, 200, 380) for v in (20, 120, 240)]

@@ -37,11 +37,6 @@ def read_all(path):
     return {f + name: File(store, f + name).read() for f, names in store.walk() for name in names}
 
 
-@pytest.fixture(scope="module")
-def clean(data, contents):
-    return contents(ta.open(data))
-
-
 @pytest.fixture
 def whole(published, tmp_path):
     return write(tmp_path / "a2d2 été.tar", published)
