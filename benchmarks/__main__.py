@@ -1,12 +1,18 @@
 """Runs all benchmarks, or those named, each in a process of its own."""
 
+import compileall
 import subprocess
 import sys
+from pathlib import Path
 
 ALL = """
 reading commands opening downloading drives exports checking mapping lenses
 training_crops inference gpu crf peerless
 """
+
+# As pip leaves an installed package. A checkout may have no bytecode, or be told to write none.
+for package in "tasnir_a2d2", "baselines", "devkit", "benchmarks":
+    compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
 
 failed = []
 for name in sys.argv[1:] or ALL.split():

@@ -3,23 +3,25 @@
     python -m benchmarks.opening [--size 0.01] [--scratch DIR]
 
 The named files are empty; at full size they take 1.4 million inodes, and their tars 0.75 GB.
-The reads are of the real files. Everything is in the page cache.
+The reads are of the real files. All but one case are in the page cache.
 """
 
 import argparse
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tarfile
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, count, islice, product
 from pathlib import Path
 
 import tasnir_a2d2 as ta
 from benchmarks.harness import Row, compare, milliseconds, real_data, report
+from benchmarks.real_frames import compose
 from devkit.a2d2.index import CAMERAS
 from devkit.storage import File
 from devkit.storage.locations import store_at
@@ -78,6 +80,8 @@ def opening(scratch: Path, size: float) -> Iterator[Row]:
     tars = sorted(scratch.glob("*.tar"))
     first, listed = milliseconds(lambda: ta.open(tars)), milliseconds(lambda: list_with_tar(tars))
     yield Row(f"index {len(tars)} tars, once; tar -t", first, listed)
+    bare = milliseconds(lambda: list_with_tarfile(tars))
+    yield Row("the same; their names from Python's tarfile", first, bare)
     cached = compare("", lambda: ta.open(tars), lambda: None, rounds=5).ours
     yield Row("open the tars from their cached indexes; the limit", cached, 1000, target=1)
     if ta.open(tars).keys() != ta.open(folder).keys():
@@ -90,6 +94,30 @@ def opening(scratch: Path, size: float) -> Iterator[Row]:
 def list_with_tar(tars: list[Path]) -> None:
     for path in tars:
         subprocess.run(["tar", "-tf", path], stdout=subprocess.DEVNULL, check=True)
+
+
+def list_with_tarfile(tars: list[Path]) -> None:
+    for path in tars:
+        with tarfile.open(path) as archive:
+            archive.getnames()
+
+
+def from_disk(scratch: Path, frames: int) -> Iterator[Row]:
+    """Between the headers of real tars lie megabytes, so that each header costs a read."""
+
+    def uncached(work: Callable[[], object]) -> float:
+        os.utime(tar)  # which outdates its index
+        with tar.open("rb") as stream:
+            os.fsync(stream)
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return milliseconds(work)
+
+    folder, tar = compose(real_data(), scratch / "frames", frames), scratch / "frames.tar"
+    subprocess.run(["tar", "-chf", tar, "--hard-dereference", "-C", folder, "."], check=True)
+    sides = (lambda: ta.open(tar)), (lambda: list_with_tar([tar]))
+    times = (statistics.median(uncached(side) for _ in range(5)) for side in sides)
+    yield Row(f"index a tar of {frames:,} real frames, from the disk; tar -t", *times)
+    tar.unlink()
 
 
 def reading(scratch: Path, repeats: int) -> Iterator[Row]:
@@ -123,8 +151,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         os.environ["A2D2_CACHE"] = f"{scratch}/cache"
         repeats = max(1, round(200 * options.size))
-        rows = chain(reading(Path(scratch, "reads"), repeats), opening(Path(scratch), options.size))
-        report("Opening and reading, from the page cache", rows)
+        rows = chain(
+            reading(Path(scratch, "reads"), repeats),
+            from_disk(Path(scratch, "disk"), 5 * repeats),
+            opening(Path(scratch), options.size),
+        )
+        report("Opening and reading", rows)
 
 
 if __name__ == "__main__":
