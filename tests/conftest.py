@@ -14,7 +14,8 @@ from tests.support import LIDAR_KEY, file_of
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache_and_no_telemetry(tmp_path_factory):
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["A2D2_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -6,6 +6,8 @@ import numpy as np
 
 IMAGE_KEY = "20181107_133258/front_center/250"
 LIDAR_KEY = "20180810_142822/front_center/15196"
+TINY = {"head_channels": 8, "decoder_channels": 8, "crop_size": (32, 32), "batch_size": 2}
+"""The sizes at which the recipe `quick` takes a moment."""
 
 
 def file_of(folder, key, kind, suffix):

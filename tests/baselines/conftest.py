@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
+from tests.support import TINY
 
 COLORS = np.array([[40, 40, 200], [40, 200, 40], [200, 40, 40]], np.uint8)
 
@@ -48,8 +49,7 @@ def shapes(shapes_folder):
 @pytest.fixture(scope="session")
 def tiny():
     """Overrides that make `quick` take a moment, with no download."""
-    sizes = {"head_channels": 8, "decoder_channels": 8, "crop_size": (32, 32), "batch_size": 2}
-    return {**sizes, "pretrained": False, "steps": 2, "precision": "fp32", "device": "cpu"}
+    return {**TINY, "pretrained": False, "steps": 2, "precision": "fp32", "device": "cpu"}
 
 
 @pytest.fixture(scope="session")

@@ -71,6 +71,7 @@ def test_the_fused_network_computes_the_same(variant, device, dtype, tolerance):
 @pytest.mark.parametrize(("height", "dilation"), [(1, 1), (6, 1), (41, 1), (30, 2), (29, 6)])
 def test_winograd_equals_the_direct_convolution(height, dilation, monkeypatch):
     monkeypatch.setattr("baselines.inference.winograd._BAND_VALUES", 2 * 6 * 9 * 16)
+    torch.manual_seed(0)
     weight, bias = torch.randn(8, 16, 3, 3), torch.randn(8)
     features, shortcut = torch.randn(1, 16, height, 9), torch.randn(1, 8, height, 9)
     direct = nn.functional.conv2d(features, weight, bias, padding=dilation, dilation=dilation)

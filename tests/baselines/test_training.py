@@ -201,6 +201,7 @@ def test_the_schedule_is_torchs_polynomial_after_a_warm_up():
 
 
 def test_the_loss_is_weighted_cross_entropy_plus_dice():
+    torch.manual_seed(0)
     logits, labels = torch.randn(2, 3, 8, 8), torch.randint(0, 2, (2, 8, 8))
     labels[0, :3] = 255
     shares = np.array([0.8, 0.15, 0.05])

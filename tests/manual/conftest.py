@@ -6,10 +6,9 @@ import pytest
 import tasnir_a2d2 as ta
 from devkit.storage.s3 import MIRROR
 from tests.storage.conftest import s3, server  # noqa: F401 (the local S3 server's fixtures)
+from tests.support import TINY
 
 pytest.importorskip("timm")
-
-TINY = {"head_channels": 8, "decoder_channels": 8, "crop_size": (32, 32), "batch_size": 2}
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
+from tests.support import TINY
 
 # Grass and bush look alike, and differ only in NIR.
 COLORS = np.array([[150, 110, 90], [70, 150, 60], [70, 150, 60]], np.uint8)
@@ -53,9 +54,8 @@ def field(field_folder):
 
 @pytest.fixture(scope="session")
 def train_tiny():
-    sizes = {"head_channels": 8, "decoder_channels": 8, "crop_size": (32, 32), "batch_size": 2}
     settings = {"pretrained": False, "learning_rate": 0.03, "precision": "fp32", "device": "cpu"}
-    return lambda data, out, steps=1: ta.train(data, out, steps=steps, **sizes, **settings).out
+    return lambda data, out, steps=1: ta.train(data, out, steps=steps, **TINY, **settings).out
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ def test_the_streamed_bootstrap_matches_scipy():
     ours = Bootstrap(12, 2, [0, 1])
     for matrix in matrices:
         ours.add(np.array([matrix, matrix]))
-    expected = stats.bootstrap([np.arange(12)], miou, n_resamples=3000, method="percentile")
+    expected = stats.bootstrap([np.arange(12)], miou, n_resamples=3000, method="percentile", rng=0)
     first, second = ours.mious()
     assert interval(first) == pytest.approx(tuple(expected.confidence_interval), abs=1)
     assert interval(first - second) == (0, 0)

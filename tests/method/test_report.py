@@ -1,18 +1,13 @@
-import os
-import shutil
 import subprocess
 from html.parser import HTMLParser
 
 import pytest
 
 import tasnir_a2d2 as ta
+from tests.browser import chromium
 
 CLASSES = "<script>document.title=1</script>", '"><img src=x onerror=alert(1)>', "{{7*7}} & Büsche"
 PREFIX = "<u>&amp;"
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --dump-dom"
-)
 
 
 class Page(HTMLParser):
@@ -43,10 +38,7 @@ def page(request, found, tmp_path):
     file = found.out / "report.html"
     if request.param == "file":
         return Page(file.read_text("utf-8"))
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    call = [browser, *FLAGS.split(), *as_root, f"--user-data-dir={tmp_path}", file.as_uri()]
+    call = [*chromium(tmp_path), "--dump-dom", file.as_uri()]
     return Page(subprocess.run(call, capture_output=True, check=True, timeout=120).stdout.decode())
 
 
