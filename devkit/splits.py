@@ -59,7 +59,7 @@ def members(source: Source, split: str) -> Bools:
     mask = partition(source, scheme).get(name)
     if mask is None or not mask.any():
         own = [scheme] if scheme and scheme not in built_in_schemes() else []
-        raise unknown("frame of the split", str(split), available(source, *own))
+        raise unknown("frame in the split", str(split), available(source, *own))
     return mask
 
 

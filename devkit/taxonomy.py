@@ -16,6 +16,7 @@ from devkit.errors import RequestError, reading, unknown
 from devkit.text import parse_toml
 
 IGNORE = 255
+"""The id of a pixel or point that has no class."""
 Color = tuple[int, int, int]
 _BUILT_IN = Path(__file__).parent / "data" / "taxonomies"
 

@@ -91,11 +91,13 @@ class Viewable(Displayed):
         return replace(self, view=replace(self.view, undistort=True))
 
     def cropped(self, *, left: int, top: int, width: int, height: int) -> Self:
+        """With every picture and the camera cut to this rectangle of the present pixels."""
         if not all(isinstance(edge, Integral) and edge >= 0 for edge in (left, top)):
             raise RequestError(f"A crop starts at whole pixels from 0 up, not at ({left}, {top}).")
         return self._with_step(Crop(int(left), int(top), *_checked(width, height)))
 
     def resized(self, *, width: int, height: int) -> Self:
+        """With every picture and the camera at this size. Labels are never blended."""
         return self._with_step(Resize(*_checked(width, height)))
 
     def relabeled(self, to: TaxonomyLike) -> Self:

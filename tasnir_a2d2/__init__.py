@@ -48,11 +48,15 @@ if TYPE_CHECKING:
     from tasnir_a2d2.export import convert as convert
     from tasnir_a2d2.export.projections import project as project
     from tasnir_a2d2.fetching import download as download
+    from tasnir_a2d2.fetching.plan import Download as Download
     from tasnir_a2d2.jobs import FramesFailedError as FramesFailedError
     from tasnir_a2d2.jobs import Report as Report
     from tasnir_a2d2.learning.benchmark import benchmark as benchmark
+    from tasnir_a2d2.learning.benchmark.outcome import Benchmark as Benchmark
+    from tasnir_a2d2.learning.evaluate import Evaluation as Evaluation
     from tasnir_a2d2.learning.evaluate import evaluate as evaluate
     from tasnir_a2d2.learning.predict import predict as predict
+    from tasnir_a2d2.learning.train import Trained as Trained
     from tasnir_a2d2.learning.train import train as train
     from tasnir_a2d2.mapping.calibration import CalibrationResult as CalibrationResult
     from tasnir_a2d2.mapping.extrinsics import calibrate_cameras as calibrate_cameras

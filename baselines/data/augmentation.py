@@ -34,6 +34,8 @@ class Draw:
 
 @dataclass(frozen=True)
 class Augmentation:
+    """The ranges from which crops, scales, flips and tones are drawn."""
+
     crop_size: Size | None = None
     """Width and height of the result; by default the frame's."""
     scale_range: tuple[float, float] = (1.0, 1.0)

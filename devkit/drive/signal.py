@@ -17,6 +17,8 @@ _SLACK_US = 10_000, 100_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Signal:
+    """One bus signal over time."""
+
     timestamps_us: Ints
     """(N,) strictly ascending."""
     values: Floats

@@ -18,6 +18,8 @@ from devkit.geometry.transform import Transform
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trajectory:
+    """The vehicle's poses over time."""
+
     timestamps_us: Ints
     """(N,) strictly ascending."""
     matrices: Floats

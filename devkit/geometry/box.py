@@ -23,6 +23,8 @@ _ALONG_EDGE = np.linspace((1, 0), (0, 1), 33)
 
 @dataclass(frozen=True, eq=False)
 class Box:
+    """An oriented 3D box in a named frame."""
+
     category: str
     center: Floats
     """(3,) the middle of the box, in metres."""

@@ -15,6 +15,8 @@ from devkit.geometry.window import Window
 
 @dataclass(frozen=True, eq=False)
 class Projection:
+    """Where points fall in a picture, in their own order."""
+
     uv: Floats
     """(N, 2) pixels, with the centre of the first at (0, 0). NaN where the lens passes no ray."""
     depth: Floats
@@ -30,6 +32,8 @@ class Projection:
 
 @dataclass(frozen=True, eq=False)
 class Camera:
+    """The lens and pixels of one picture. It projects points, and turns pixels into rays."""
+
     name: str
     model: lens.Model
     width: int

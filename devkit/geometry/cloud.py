@@ -15,6 +15,8 @@ COLUMNS = ("xyz", "reflectance", "timestamp_us", "lidar_clock_us", "sensor_id")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PointCloud:
+    """Lidar returns in a named frame."""
+
     xyz: Floats
     """(N, 3) metres in `frame`."""
     reflectance: UInt8s

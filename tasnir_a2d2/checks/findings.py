@@ -23,6 +23,8 @@ _NAMED_ONE_BY_ONE = 20
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong with a frame or a file."""
+
     key: str
     """The frame; for a file that frames share, `<scene>/bus` or `calibration`."""
     kind: str
@@ -36,6 +38,8 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class CheckReport:
+    """All that `check` found."""
+
     findings: tuple[Finding, ...]
     """In the order of the frames."""
     frames: int = 0

@@ -59,6 +59,7 @@ def dots(picture: UInt8s, uv: Floats, colors: UInt8s | Color, radius: float) -> 
 
 
 def with_label(picture: UInt8s, label: UInt8s, taxonomy: Taxonomy, opacity: float = 0.6) -> UInt8s:
+    """The picture under the colours of its (H, W) class ids."""
     colors = cv2.applyColorMap(label, taxonomy.palette[:, None])
     return np.asarray(cv2.addWeighted(picture, 1 - opacity, colors, opacity, 0), np.uint8)
 

@@ -22,6 +22,8 @@ class Wanted:
 
 @dataclass(frozen=True, repr=False)
 class Download:
+    """The files that a selection needs, and their size."""
+
     out: Path
     frames: int
     files: tuple[Entry, ...]

@@ -10,6 +10,8 @@ _LISTED = 20
 
 @dataclass(frozen=True)
 class Report:
+    """How many frames a job wrote, skipped and failed on."""
+
     out: Path
     written: int
     """Frames in the output, of which an earlier run had finished `resumed`."""

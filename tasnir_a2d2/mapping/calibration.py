@@ -21,6 +21,8 @@ from tasnir_a2d2.mapping.results import save
 
 @dataclass(frozen=True, eq=False)
 class CalibrationResult:
+    """A refined calibration, and how far each sensor changed."""
+
     path: Path
     """The new `cams_lidars.json`, for `ta.open(..., calibration=path)` if `rig` has mounts."""
     rig: Rig

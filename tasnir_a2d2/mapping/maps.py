@@ -20,6 +20,8 @@ _LISTED = 5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MapResult(Map):
+    """A drive's registered trajectory and points, and the folder that holds them, if any."""
+
     folder: Path | None
     notes: tuple[str, ...]
 

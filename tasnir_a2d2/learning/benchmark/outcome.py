@@ -17,6 +17,8 @@ _MOST_CLASS_COLUMNS = 12
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The scores of every row, and the folder that holds the report."""
+
     out: Path
     results: tuple[Results, ...]
     """One for each checkpoint."""
