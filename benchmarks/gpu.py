@@ -1,8 +1,8 @@
 """Training, inference and scoring on a GPU, against plain fp32 PyTorch on the same networks.
 
 The peers keep PyTorch's defaults, so their convolutions use TF32. They have as many loader workers
-as we do, pinned memory and `cudnn.benchmark`. The networks start from random weights, and inference
-uses them as the timed training leaves them.
+as we do, pinned memory, and `cudnn.benchmark` where we have it. The networks start from random
+weights, and inference uses them as the timed training leaves them.
 """
 
 import tempfile
@@ -118,7 +118,6 @@ def scoring(predictor: Predictor, plain: Network, folder: Path, frames: ta.Datas
         target=2,
         rounds=1,
         items=len(frames),
-        warm_up=False,
     )
 
 
@@ -127,11 +126,13 @@ def rows(scratch: Path, team: Team) -> Iterator[Row]:
     frames = ta.open(folder).relabeled("a2d2-18")
     pack = ta.open(ta.convert(frames, scratch / "pack", to="hdf5").out)
     for name in RECIPES:
+        torch.backends.cudnn.benchmark = True  # as in `a2d2 train`
         recipe = load_recipe(name, pretrained=False, background=False)
         trainer = Trainer(recipe, len(frames.taxonomy), Batches(frames, recipe, team), team)
         yield from training(trainer, folder, {"PNG files": frames, "a pack": pack})
         geometry = Geometry.of(frames[0])
         card = Card(recipe=recipe, taxonomy=frames.taxonomy, geometry=geometry, split="", frames=())
+        torch.backends.cudnn.benchmark = False  # as in `a2d2 evaluate`
         predictor = Predictor(trainer.result, card)
         plain = deepcopy(trainer.result).to(memory_format=torch.contiguous_format).eval()
         yield from inference(predictor, plain, frames[0])

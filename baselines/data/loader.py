@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from loky import cpu_count
 
-from devkit.errors import Error
+from devkit.errors import Error, RequestError
 
 _MOST_WORKERS = 16
 
@@ -24,6 +24,8 @@ def read_ahead(
     read: Callable[[int], Any], numbers: range, device: torch.device, workers: int
 ) -> Iterator[Any]:
     """What `read` gives for each number, in order, with its arrays as tensors."""
+    if workers < 0:
+        raise RequestError(f"workers must be 0 or more, not {workers}.")
     for item in torch.utils.data.DataLoader(
         _Items(read), None, sampler=numbers, num_workers=workers, pin_memory=device.type == "cuda"
     ):

@@ -62,9 +62,10 @@ class Predictor:
             )
         return _best_class(self._of_pixels(pixels)[0])
 
-    def pairs(self, frames: Dataset) -> Iterator[tuple[UInt8s, UInt8s]]:
-        """Each frame's own label and its `labels`. For a GPU, other processes read ahead."""
-        workers = min(default_workers(self.device), len(frames) // _FRAMES_WORTH_A_WORKER)
+    def pairs(self, frames: Dataset, workers: int | None = None) -> Iterator[tuple[UInt8s, UInt8s]]:
+        """Each frame's own label and its `labels`. `workers` read ahead, by default for a GPU."""
+        if workers is None:
+            workers = min(default_workers(self.device), len(frames) // _FRAMES_WORTH_A_WORKER)
         read = partial(_input_and_label, self.card, frames)
         for pixels, label in read_ahead(read, range(len(frames)), self.device, workers):
             logits = resize(self._of_pixels(pixels.numpy()), label.shape)[0]

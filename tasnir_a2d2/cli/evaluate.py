@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.networks import loading_options, stages_options, typed_split
+from tasnir_a2d2.cli.networks import loader_option, loading_options, stages_options, typed_split
 from tasnir_a2d2.cli.options import dataset_options, given
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 @click.option("--allow-training-frames", is_flag=True, help="Score frames seen in training.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with the confusion matrix.")
 @stages_options
+@loader_option
 @loading_options
 @dataset_options
 def command(dataset: "Dataset", limit: int | None, as_json: bool, **options: Any) -> None:

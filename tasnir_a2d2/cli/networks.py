@@ -12,6 +12,9 @@ precision_option = click.option(
     type=click.Choice(["auto", "fp32", "bf16", "fp16"]),
     help="auto takes 16 bits where the hardware has them.",
 )
+loader_option = click.option(
+    "--workers", type=click.IntRange(0), help="Loader processes. [default: 0 on a CPU]"
+)
 _trust_option = click.option(
     "--trust-model", is_flag=True, help="Run the code of the plug-in model that the file names."
 )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.networks import device_option, precision_option, typed_split
+from tasnir_a2d2.cli.networks import device_option, loader_option, precision_option, typed_split
 from tasnir_a2d2.cli.options import SIZE, dataset_options, out_folder
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     help="Any other field of the recipe, such as scale_range=[1,2]. Repeatable.",
 )  # fmt: skip
 @device_option
-@click.option("--workers", type=click.IntRange(0), help="Loader processes. [default: 0 on a CPU]")
+@loader_option
 @dataset_options
 def command(
     dataset: "Dataset", out: Path, limit: int | None, fields: tuple[str, ...], **options: Any

@@ -67,6 +67,7 @@ def evaluate(
     device: str | None = None,
     precision: "Precision" = "auto",
     trust_model: bool = False,
+    workers: int | None = None,
 ) -> Evaluation:
     """Per-class IoU and mIoU from one confusion matrix over all frames, at label resolution.
 
@@ -79,6 +80,7 @@ def evaluate(
         stages_from: A benchmark's folder, for its stages instead of those saved with the run.
         allow_other_classes: Score a network with other classes than the data's, by their names.
         allow_training_frames: Score frames that the network or its stages were fitted on.
+        workers: Processes that read ahead for a network without stages; by default none on a CPU.
     """
     split, chosen = choose_split(as_dataset(dataset), split, "test")
     if checkpoint is not None and predictions is None:
@@ -92,7 +94,7 @@ def evaluate(
             run.card.require_unseen(frames)
             if staged:
                 staged.require_unseen(frames)
-        pairs = _pairs(frames, staged.labels) if staged else run.pairs(frames)
+        pairs = _pairs(frames, staged.labels) if staged else run.pairs(frames, workers)
         pairs = _by_name(pairs, run.taxonomy, frames.taxonomy)
         scored = f"{run.file} with the stages {staged.row}" if staged else str(run.file)
     elif predictions is not None and not (checkpoint or stages or stages_from):

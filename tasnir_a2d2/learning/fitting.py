@@ -37,7 +37,7 @@ def fit(
         batches = Batches(frames, card.recipe, team)
         trainer = _trainer(card, batches, team, folder)
         share = _readable(validation[team.rank :: team.size], card) if validation else None
-        monitor = Monitor(card, trainer, share, folder, stack)
+        monitor = Monitor(card, trainer, share, folder, workers, stack)
         for batch in batches.from_step(card.step, workers):
             monitor.after_step(trainer.learn(batch))
         return monitor.card

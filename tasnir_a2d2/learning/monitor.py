@@ -36,9 +36,10 @@ class Monitor:
         trainer: Trainer,
         validation: Dataset | None,
         folder: RunFolder,
+        workers: int | None,
         stack: ExitStack,
     ) -> None:
-        self.card, self._trainer = card, trainer
+        self.card, self._trainer, self._workers = card, trainer, workers
         self._validation, self._folder, self._team = validation, folder, trainer.team
         self._losses: list[Tensor] = []
         self._start = time.monotonic()
@@ -88,7 +89,7 @@ class Monitor:
         team, taxonomy = self._team, self.card.taxonomy
         team.follow_leader(self._trainer.result)
         predictor = Predictor(self._trainer.result, self.card, self.card.recipe.precision)
-        share = summed_confusion(predictor.pairs(frames), len(taxonomy))
+        share = summed_confusion(predictor.pairs(frames, self._workers), len(taxonomy))
         scores = Scores(team.total(torch.from_numpy(share)).numpy(), taxonomy)
         miou = if_present(lambda: scores.miou)
         figures = {"validation/miou": miou, **{f"iou/{n}": iou for n, iou in scores.iou.items()}}

@@ -80,11 +80,16 @@ def test_loader_workers_change_nothing(shapes, small, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "0"), weights(tmp_path / "2"), atol=0, rtol=0)
 
 
-def test_scoring_with_workers_changes_nothing(run, shapes, monkeypatch):
-    alone = ta.evaluate(shapes, run, device="cpu")
+def test_scoring_with_workers_changes_nothing(run, shapes):
+    alone, helped = (ta.evaluate(shapes, run, device="cpu", workers=n).matrix for n in (0, 2))
+    assert (helped == alone).all()
+
+
+def test_no_workers_means_none_for_validation_too(shapes, small, tmp_path, monkeypatch):
     monkeypatch.setattr("baselines.inference.predictor.default_workers", lambda device: 2)
     monkeypatch.setattr("baselines.inference.predictor._FRAMES_WORTH_A_WORKER", 1)
-    assert (ta.evaluate(shapes, run, device="cpu").matrix == alone.matrix).all()
+    monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
+    assert ta.train(shapes, tmp_path, workers=0, **small).card.validation_miou is not None
 
 
 def test_two_processes_under_torchrun_learn_what_one_does(shapes, shapes_folder, tmp_path):
