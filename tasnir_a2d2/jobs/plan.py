@@ -13,7 +13,7 @@ from devkit.dataset import Dataset
 from devkit.errors import DataError, if_present
 from devkit.pack.contents import RigEntry
 from devkit.writing import WriteError
-from tasnir_a2d2.jobs.job import Job, failures
+from tasnir_a2d2.jobs.job import Frame, Job, failures
 from tasnir_a2d2.jobs.manifest import Task
 from tasnir_a2d2.jobs.output import WORK_FOLDER, Output
 
@@ -39,11 +39,16 @@ class Plan:
         try:
             frames = self.job.write_task(self.dataset, self.span(number), output)
             if not self.at_stake.isdisjoint(failed := failures(frames)):
-                causes = {key: f"{cause} (earlier output is kept)" for key, cause in failed.items()}
-                return Task(number, stamp, {}, frames, withdrawn=causes)
+                return Task(number, stamp, {}, frames, withdrawn=self._causes(frames, failed))
             return Task(number, stamp, output.commit(), frames)
         finally:
             output.discard()
+
+    def _causes(self, frames: list[Frame], failed: dict[str, str]) -> dict[str, str]:
+        """Of a withdrawn task, whose sound frames are not written either if they are new."""
+        waiting = (f.key for f in frames if f.written and f.key not in self.at_stake)
+        causes = dict.fromkeys(waiting, f"is sound, but is written together with {min(failed)}")
+        return causes | {key: f"{cause} (earlier output is kept)" for key, cause in failed.items()}
 
     def span(self, number: int) -> slice:
         size = self.job.frames_per_task

@@ -16,6 +16,7 @@ import tasnir_a2d2 as ta
 from tasnir_a2d2.export import FORMATS
 from tasnir_a2d2.jobs import run
 from tests.export.outputs import contents, manifest
+from tests.support import file_of
 
 pytest.importorskip("psutil")
 pytest.importorskip("rosbags")
@@ -129,6 +130,19 @@ def test_output_outlives_a_source_file_that_goes_bad(job, labelled_folder, tmp_p
     with pytest.raises(ta.FramesFailedError, match="earlier output is kept"):
         run(job, ta.open(folder), out)
     assert without_manifest(contents(out)) == before
+
+
+def test_a_mended_frame_is_no_longer_called_broken(labelled_folder, tmp_path):
+    folder = shutil.copytree(labelled_folder, tmp_path / "data")
+    keys = ta.open(folder).select(has="image").keys()[:2]
+    for key in keys:
+        whole = (path := file_of(folder, key, "camera", ".png")).read_bytes()
+        path.write_bytes(b"")
+        with pytest.raises(ta.FramesFailedError) as caught:
+            ta.convert(ta.open(folder).select(key=keys), tmp_path / "pack", to="hdf5")
+        path.write_bytes(whole)
+    assert caught.value.report.failed[keys[0]].startswith("is sound")
+    assert "is empty" in caught.value.report.failed[keys[1]]
 
 
 def test_other_settings_and_foreign_files_are_refused(job, labelled, finished, expected, tmp_path):
