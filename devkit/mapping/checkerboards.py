@@ -38,8 +38,9 @@ def fit_camera(
     _require_variety(camera, board, views)
     if error > max(1, _WORST_SHARE * max(size)):
         raise UndeterminedError(
-            f"No {model} lens fits: the corners stay {error:.1f} px off. Check the lens type, and "
-            "that the pictures are sharp and from one camera, and the board flat."
+            f"No {model} lens fits: the corners stay {error:.1f} px off. Check that the board "
+            f"has {board[0]}x{board[1]} inner corners (--board) and is flat, that the lens type is "
+            "right, and that the pictures are sharp and from one camera."
         )
     _require_steady(camera, board, views, all_terms)
     return camera
