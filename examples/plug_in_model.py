@@ -1,7 +1,9 @@
 """Train and score a model of your own: here a U-Net from segmentation_models.pytorch.
 
-    pip install segmentation-models-pytorch
-    python examples/plug_in_model.py DATA RUN
+    pip install '.[baselines]' segmentation-models-pytorch
+    python examples/plug_in_model.py DATA RUN [STEPS]
+
+It trains for 200 steps by default, which shows the way. The recipe itself has 2,400.
 
 The commands take the same name:
 
@@ -22,18 +24,21 @@ def unet(
     num_classes: int, in_channels: int, pretrained: bool, encoder: str = "resnet18"
 ) -> nn.Module:
     """`encoder` comes from the recipe's `model_options`."""
-    weights = "imagenet" if pretrained else None
+    weights = pretrained or None
     model: nn.Module = smp.Unet(
-        f"tu-{encoder}", encoder_weights=weights, in_channels=in_channels, classes=num_classes
+        f"tu-{encoder}",
+        encoder_weights=weights,
+        in_channels=in_channels,
+        classes=num_classes,
     )
     return model
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
-    data, out = sys.argv[1:]
+    data, out, steps = [*sys.argv[1:], "200"][:3]
     dataset = ta.open(data)
-    run = ta.train(dataset, out, recipe="quick", model=f"{__file__}:unet")
+    run = ta.train(dataset, out, recipe="quick", model=f"{__file__}:unet", steps=int(steps))
     print(ta.evaluate(dataset, run, trust_model=True))
     print(ta.benchmark(dataset, run.out / "benchmark", checkpoint=run, trust_model=True))

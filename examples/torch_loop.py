@@ -1,5 +1,6 @@
 """Your own training loop over any of our datasets.
 
+pip install '.[baselines]'
 python examples/torch_loop.py DATA [EPOCHS]
 """
 

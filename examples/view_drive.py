@@ -19,5 +19,8 @@ print("sweep:", drive.sweep(middle))
 print("speed:", drive.bus["vehicle_speed"].at(middle), "m/s")
 
 first_seconds = drive.dataset.select(end=5)
-for name in "surround.png", "surround.mp4", "recording.rrd":  # the last two need the viz extra
-    print(ta.visualize(first_seconds, out / name))
+try:
+    for name in "surround.png", "surround.mp4", "recording.rrd":  # the last two need the viz extra
+        print(ta.visualize(first_seconds, out / name))
+except ta.Error as error:
+    sys.exit(str(error))

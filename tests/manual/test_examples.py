@@ -9,7 +9,7 @@ RUNS = {
     "export_for_3d_detector.py": (["a2d2", "out"], "kitti/training/label_2/*.txt"),
     "label_points.py": (["a2d2", "out"], "*/*/*.npz"),
     "own_vis_nir_folder.py": (["tas-nir", "out"], "**/*.*"),
-    "plug_in_model.py": (["camvid", "out"], "**/report.html"),
+    "plug_in_model.py": (["camvid", "out", "2"], "**/report.html"),
     "steering_table.py": (["a2d2", "out"], "**/steering.csv"),
     "torch_loop.py": (["camvid", "1"], None),
     "view_drive.py": (["a2d2", "out"], "*.mp4"),
