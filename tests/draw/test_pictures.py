@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -10,9 +11,10 @@ import pytest
 
 import tasnir_a2d2 as ta
 from tasnir_a2d2.draw.moments import Timeline
+from tasnir_a2d2.draw.read_once import ReadOnce
 from tasnir_a2d2.draw.rig import lidars_reaching
 from tasnir_a2d2.draw.surround import surround_page
-from tests.support import LIDAR_KEY, file_of
+from tests.support import IMAGE_KEY, LIDAR_KEY, file_of
 
 
 def count(picture, color):
@@ -34,6 +36,14 @@ def test_every_real_frame_has_a_sheet_with_its_classes_in_the_legend(real):
         shown = {i for i, color in enumerate(real.taxonomy.colors) if count(legend, color) == 225}
         assert len(shown) > 5
         assert shown <= set(np.unique(sample.label()))
+
+
+def test_a_sheet_reads_the_pixels_of_a_crop(real):
+    crop = real[IMAGE_KEY].cropped(left=30, top=200, width=400, height=100)
+    stored = cv2.imread(file_of(Path(real.source.roots[0]), IMAGE_KEY, "camera", ".png"))
+    once = ReadOnce.of(crop)
+    for _ in "decoded", "kept":
+        assert np.array_equal(once.image(), stored[200:300, 30:430, ::-1])
 
 
 def test_boxes_are_drawn_where_the_file_has_them(real, real_data):
