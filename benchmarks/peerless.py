@@ -3,6 +3,7 @@
 import os
 import statistics
 import tempfile
+import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import chdir
 from pathlib import Path
@@ -53,14 +54,23 @@ def calls() -> Iterator[tuple[str, Callable[[], object]]]:
     yield "camera.unproject(a cloud's pixels)", lambda: sample.camera.unproject(uv)
 
 
+def traced_megabytes(call: Callable[[], object]) -> float:
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
 def main() -> None:
     Path("camvid").symlink_to(real_data() / "camvid")
     ta.synthetic.write_drive("drive", seconds=2, stationary=0.7, scale=0.25, compress=True)
     ta.synthetic.write_drive("moving", seconds=6, scale=0.25, every=6, compress=True)
     print("Synthetic drives of 2 s and 6 s: six cameras at 480x302, real point counts\n")
-    print("| call | ms |\n|---|---|")
+    print("| call | ms | peak of its arrays (MB) |\n|---|---|---|")
     for name, call in calls():
-        print(f"| `{name}` | {statistics.median(milliseconds(call) for _ in range(5)):,.2f} |")
+        taken = statistics.median(milliseconds(call) for _ in range(5))
+        print(f"| `{name}` | {taken:.3g} | {traced_megabytes(call):.1f} |")
     print("\n| command | s | peak of the main process (MB) |\n|---|---|---|")
     for line in COMMANDS:
         taken, peak = run_module(f"tasnir_a2d2 {line}")

@@ -1,7 +1,9 @@
 """Each call of the sample API beside a careful script, on one core."""
 
 import tempfile
+import tomllib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import cv2
@@ -13,6 +15,11 @@ from benchmarks.harness import Row, compare, real_data, report
 from benchmarks.real_frames import compose
 
 FRAMES = 8
+IMREAD_MODES = {
+    "image": cv2.IMREAD_COLOR_RGB,
+    "nir": cv2.IMREAD_GRAYSCALE,
+    "label": cv2.IMREAD_UNCHANGED,
+}
 
 
 def whole_frame(sample: ta.Sample) -> object:
@@ -62,8 +69,26 @@ def vis_nir_rows() -> Iterator[Row]:
     yield compare("`ndvi()` of the GOOSE frame", sample.ndvi, ndvi)
 
 
+def folder_row(name: str) -> Row:
+    """Frames that all differ. The peer gives RGB too, but neither maps nor checks label values."""
+    frames = ta.open(folder := real_data() / name)
+    patterns = tomllib.loads((folder / "dataset.toml").read_text())
+    modes = {kind: mode for kind, mode in IMREAD_MODES.items() if kind in patterns}
+
+    def read(sample: ta.Sample, kind: str) -> np.ndarray:
+        split, number = sample.key.split("/")
+        return cv2.imread(folder / patterns[kind].format(split=split, id=number), modes[kind])
+
+    return compare(
+        f"{', '.join(modes)} of {name}'s {len(frames)} frames",
+        lambda: [getattr(sample, kind)().shape for sample in frames for kind in modes],
+        lambda: [read(sample, kind).shape for sample in frames for kind in modes],
+        items=len(frames),
+    )
+
+
 if __name__ == "__main__":
     cv2.setNumThreads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = (row for rows in (a2d2_rows(Path(scratch)), vis_nir_rows()) for row in rows)
+        rows = chain(a2d2_rows(Path(scratch)), vis_nir_rows(), map(folder_row, ("camvid", "cwfid")))
         report("Reading: real files in the page cache, one core, for each frame", rows)
