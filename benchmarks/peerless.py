@@ -74,7 +74,7 @@ def main() -> None:
     print("\n| command | s | peak of the main process (MB) |\n|---|---|---|")
     for line in COMMANDS:
         taken, peak = run_module(f"tasnir_a2d2 {line}")
-        name = line.replace("{out}.", "x.").removesuffix(" -o {out}")
+        name = line.replace("{out}.", "x.").replace(" -o {out}", "").replace(" {out}", "")
         print(f"| `{name}` | {taken / 1e3:.1f} | {peak:,.0f} |", flush=True)
 
 
