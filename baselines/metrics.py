@@ -1,6 +1,7 @@
 """Intersection over union, from one confusion matrix. Needs no torch."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +45,17 @@ def summed_confusion(
     classes: int,
     advance: Callable[[int], None] = lambda frames: None,
 ) -> Ints:
-    """Over each frame's label and prediction."""
-    matrix = np.zeros((classes, classes + 1), np.int64)
-    for label, predicted in pairs:
-        matrix += confusion(label, predicted, classes)
-        advance(1)
-    return matrix
+    """Over each frame's label and prediction. A frame is counted while the next is predicted."""
+    with ThreadPoolExecutor(1) as counter:
+        total = counter.submit(np.zeros, (classes, classes + 1), np.int64)
+        for label, predicted in pairs:
+            total = counter.submit(_plus_confusion, total.result(), label, predicted)
+            advance(1)
+    return total.result()
+
+
+def _plus_confusion(matrix: Ints, label: Array, predicted: Array) -> Ints:
+    return matrix + confusion(label, predicted, len(matrix))
 
 
 def _as_bytes(ids: Array, classes: int) -> Array:

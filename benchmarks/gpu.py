@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import tasnir_a2d2 as ta
 from baselines.card import Card, Geometry
+from baselines.checkpoint import encode_checkpoint
 from baselines.data.loader import default_workers
 from baselines.inference.predictor import Predictor
 from baselines.metrics import summed_confusion
@@ -121,6 +122,13 @@ def scoring(predictor: Predictor, plain: Network, folder: Path, frames: ta.Datas
     )
 
 
+def as_loaded(trainer: Trainer, frames: ta.Dataset, file: Path) -> Predictor:
+    recipe, data = trainer.recipe, {"taxonomy": frames.taxonomy, "split": "", "frames": ()}
+    card = Card(recipe=recipe, geometry=Geometry.of(frames[0]), step=recipe.steps, **data)
+    file.write_bytes(encode_checkpoint(trainer.result.model.state_dict(), card))
+    return ta.baselines.load_run(file)
+
+
 def rows(scratch: Path, team: Team) -> Iterator[Row]:
     folder = compose(real_data(), scratch / "frames", FRAMES)
     frames = ta.open(folder).relabeled("a2d2-18")
@@ -130,10 +138,8 @@ def rows(scratch: Path, team: Team) -> Iterator[Row]:
         recipe = load_recipe(name, pretrained=False, background=False)
         trainer = Trainer(recipe, len(frames.taxonomy), Batches(frames, recipe, team), team)
         yield from training(trainer, folder, {"PNG files": frames, "a pack": pack})
-        geometry = Geometry.of(frames[0])
-        card = Card(recipe=recipe, taxonomy=frames.taxonomy, geometry=geometry, split="", frames=())
         torch.backends.cudnn.benchmark = False  # as in `a2d2 evaluate`
-        predictor = Predictor(trainer.result, card)
+        predictor = as_loaded(trainer, frames, scratch / "model.safetensors")
         plain = deepcopy(trainer.result).to(memory_format=torch.contiguous_format).eval()
         yield from inference(predictor, plain, frames[0])
         yield scoring(predictor, plain, folder, frames)

@@ -21,8 +21,8 @@ def has_onednn(dtype: torch.dtype) -> bool:
 class Convolution:
     """Weights that no longer change, on the device and in the type that they compute in.
 
-    On a CPU, oneDNN adds the shortcut and applies the ReLU while the sums are still in
-    registers, and keeps the weights in its own layout between calls.
+    oneDNN and cuDNN add the shortcut and apply the ReLU while the sums are still in registers.
+    oneDNN also keeps the weights in its own layout between calls.
     """
 
     def __init__(
@@ -44,10 +44,12 @@ class Convolution:
         if features.is_cpu and has_onednn(features.dtype):
             return self._onednn(features, "relu" if relu else "none", shortcut)
         padding, stride, dilation, groups = self._layout
-        sums = functional.conv2d(
-            features, self.weight, self.bias, stride, padding, dilation, groups
-        )
-        return finish(sums, relu, shortcut)
+        rest = self.bias, stride, padding, dilation, groups
+        if not (relu and features.is_cuda and torch.version.hip is None):
+            return finish(functional.conv2d(features, self.weight, *rest), relu, shortcut)
+        if shortcut is None:
+            return torch.cudnn_convolution_relu(features, self.weight, *rest)
+        return torch.cudnn_convolution_add_relu(features, self.weight, shortcut, 1.0, *rest)
 
     def _onednn(self, features: Tensor, activation: str, shortcut: Tensor | None) -> Tensor:
         ops = torch.ops.mkldnn

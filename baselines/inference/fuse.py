@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timm.models.resnet import BasicBlock, Bottleneck
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from baselines.inference.convolution import Convolution
+from baselines.inference.pooling import BinMeans
 from baselines.inference.winograd import Winograd
 from baselines.models import Network
 from baselines.models.backbone import Backbone
@@ -19,11 +20,11 @@ from baselines.models.layers import ConvUnit
 def fused(network: Network, dtype: torch.dtype) -> Network:
     """A copy that computes in `dtype` on the network's device, and can no longer learn."""
     network = deepcopy(network).eval().requires_grad_(False)
-    _rewrite(network, dtype)
+    _rewrite(network, dtype, on_gpu=next(network.parameters()).is_cuda)
     return network
 
 
-def _rewrite(module: Any, dtype: torch.dtype) -> None:
+def _rewrite(module: Any, dtype: torch.dtype, on_gpu: bool) -> None:
     if isinstance(module, Backbone):
         conv, norm, _, pool = module.stem
         module.stem = nn.Sequential(FusedConv(conv, norm, dtype), pool)
@@ -34,8 +35,10 @@ def _rewrite(module: Any, dtype: torch.dtype) -> None:
             setattr(module, name, FusedBlock(child, dtype))
         elif isinstance(child, nn.Conv2d):  # a classifier: 16-bit logits would tie too often
             setattr(module, name, FusedConv(child, None, torch.float32, relu=False))
+        elif isinstance(child, nn.AdaptiveAvgPool2d) and on_gpu:
+            setattr(module, name, BinMeans(cast(int, child.output_size)))
         else:
-            _rewrite(child, dtype)
+            _rewrite(child, dtype, on_gpu)
 
 
 class FusedConv(nn.Module):

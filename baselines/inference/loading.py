@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 import torch
+from torch import Tensor
 
 from baselines.card import Card
 from baselines.checkpoint import checkpoint_file, read_card, read_tensors
@@ -17,6 +18,7 @@ from baselines.hardware import choose_device
 from baselines.inference.predictor import Predictor
 from baselines.models import BUILT_IN_MODELS, Network, build_network
 from baselines.recipes.fields import Precision
+from devkit.arrays import Array
 from devkit.errors import DataError, RequestError, reading
 
 
@@ -26,8 +28,10 @@ class Run(Predictor):
     def __init__(self, file: Path, device: str | None, precision: Precision, trust: bool) -> None:
         self.file = file
         self._arguments = file, device, precision, trust
-        card = read_card(file)
-        super().__init__(_network(file, card, trust).to(choose_device(device)), card, precision)
+        card, place = read_card(file), choose_device(device)
+        if precision == "auto" and place.type == "cuda" and card.recipe.model in BUILT_IN_MODELS:
+            precision = "fp16"  # as fast as bfloat16, which lowers scores by its coarser steps
+        super().__init__(_network(file, card, trust).to(place), card, precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
@@ -37,6 +41,12 @@ class Run(Predictor):
         """Changes when the checkpoint does."""
         with reading(self.file), self.file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+
+    def _of_pixels(self, pixels: Array) -> Tensor:
+        logits = super()._of_pixels(pixels)
+        if self.dtype == torch.float16 and not logits.sum().isfinite():
+            raise RequestError(f"{self.file} overflows in fp16. Use --precision bf16 or fp32.")
+        return logits
 
 
 RunLike = Run | str | PathLike[str]

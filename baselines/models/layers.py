@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -49,4 +50,18 @@ def resize(features: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(features.shape[-2:]) == tuple(size):
         return features
     resized: Tensor = functional.interpolate(features, tuple(size), mode="bilinear")
+    return resized
+
+
+def resize_by_matrices(features: Tensor, size: Sequence[int]) -> Tensor:
+    """The same as two products. On a GPU, `resize`'s gradient took a third of PSPNet's step."""
+    if tuple(features.shape[-2:]) == tuple(size):
+        return features
+    with torch.autocast(features.device.type, enabled=False):
+        identities = (torch.eye(side, device=features.device)[None] for side in features.shape[-2:])
+        rows, columns = (
+            functional.interpolate(identity, side, mode="linear")[0]
+            for identity, side in zip(identities, size, strict=True)
+        )
+        resized: Tensor = rows.T @ features @ columns
     return resized

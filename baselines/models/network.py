@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from baselines.models.layers import resize
+from baselines.models.layers import resize, resize_by_matrices
 from devkit.errors import RequestError
 
 
@@ -29,7 +29,8 @@ class Network(nn.Module):
         if height % self.stride or width % self.stride:
             images = functional.pad(images, (0, -width % self.stride, 0, -height % self.stride))
         heads = self._heads(self.model(images))
-        return [resize(head.float(), images.shape[-2:])[..., :height, :width] for head in heads]
+        enlarge = resize_by_matrices if self.training and images.is_cuda else resize
+        return [enlarge(head.float(), images.shape[-2:])[..., :height, :width] for head in heads]
 
     def _heads(self, output: Any) -> list[Tensor]:
         if isinstance(output, Mapping):

@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 import tasnir_a2d2 as ta
+from baselines.checkpoint import encode_checkpoint
 from baselines.data.pixels import normalised, normalised_on
 from baselines.training.trainer import Trainer
 
@@ -81,6 +82,14 @@ def test_two_processes_share_their_batch_norms(shapes, shapes_folder, tmp_path):
     team = [subprocess.Popen(command, cwd=tmp_path, env=env) for command in commands]
     assert [process.wait(300) for process in team] == [0, 0]
     assert_same_weights(tmp_path / "together", tmp_path / "alone")
+
+
+def test_an_overflow_is_an_error_not_a_score(run, shapes, tmp_path):
+    weights = load_file(run.out / "model.safetensors")
+    weights["detail.norm.weight"] *= 1e6
+    (tmp_path / "model.safetensors").write_bytes(encode_checkpoint(weights, run.card))
+    with pytest.raises(ta.RequestError, match="overflows in fp16"):
+        ta.evaluate(shapes, tmp_path, device="cuda")
 
 
 def test_workers_predict_what_the_cpu_does(run, shapes, tmp_path):

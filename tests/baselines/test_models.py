@@ -10,9 +10,11 @@ from torch import nn
 
 import tasnir_a2d2 as ta
 from baselines.inference.fuse import fused
+from baselines.inference.pooling import BinMeans
 from baselines.inference.winograd import Winograd
 from baselines.models import build_network
 from baselines.models.backbone import Backbone
+from baselines.models.layers import resize_by_matrices
 from baselines.recipes import load_recipe
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -77,6 +79,20 @@ def test_winograd_equals_the_direct_convolution(height, dilation, monkeypatch):
     direct = nn.functional.conv2d(features, weight, bias, padding=dilation, dilation=dilation)
     result = Winograd(weight, bias, dilation)(features, True, shortcut)
     torch.testing.assert_close(result, (direct + shortcut).relu(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("bins", [1, 2, 3, 6])
+@pytest.mark.parametrize("size", [(2, 5), (76, 120)])
+def test_bin_means_equal_adaptive_pooling(bins, size):
+    features = torch.randn(2, 3, *size)
+    torch.testing.assert_close(BinMeans(bins)(features), nn.AdaptiveAvgPool2d(bins)(features))
+
+
+def test_resizing_by_matrices_is_bilinear_and_stays_in_fp32():
+    features = torch.randn(2, 3, 3, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        resized = resize_by_matrices(features, (48, 37))
+    torch.testing.assert_close(resized, nn.Upsample((48, 37), mode="bilinear")(features))
 
 
 @pytest.mark.parametrize("stride", [8, 16])
