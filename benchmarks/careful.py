@@ -1,13 +1,12 @@
 """The peer: what a careful user writes with OpenCV and NumPy, tables and maps made only once."""
 
 import json
+import os
 from functools import cached_property
 from pathlib import Path
 
 import cv2
 import numpy as np
-
-from benchmarks.harness import real_data
 
 
 class Script:
@@ -19,7 +18,8 @@ class Script:
 
     @cached_property
     def table(self) -> np.ndarray:
-        classes = (real_data() / "a2d2/camera_lidar_semantic/class_list.json").read_text()
+        data = Path(os.environ["A2D2_TEST_DATA"])
+        classes = (data / "a2d2/camera_lidar_semantic/class_list.json").read_text()
         table = np.full(1 << 24, 255, np.uint8)
         for number, color in enumerate(json.loads(classes)):
             table[int(color[1:], 16)] = number

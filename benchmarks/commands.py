@@ -31,7 +31,7 @@ JOBS = {
 
 def job_row(job: str, source: Path, frames: int) -> Row:
     name = JOBS[job].replace(" {source}", "").partition(" -o")[0]
-    ours, peer = JOBS[job].format(source=source, out="{out}"), f"scripts {job} {source} {{out}}"
+    ours, peer = JOBS[job].format(source=source, out="{out}"), f"{job} {source}"
     return side_by_side(f"`{name}`, {frames}", ours, peer, rounds=5 if frames == 1 else 1)
 
 

@@ -62,8 +62,8 @@ def compare(
 
 
 def side_by_side(name: str, ours: str, peer: str, rounds: int) -> Row:
-    """A line for `a2d2` against one for a module of the benchmarks. `{out}` is a new folder."""
-    lines = f"tasnir_a2d2 {ours}", f"benchmarks.{peer}"
+    """A line for `a2d2` against a job and source for `scripts`. `{out}` is a new folder."""
+    lines = f"tasnir_a2d2 {ours}", f"benchmarks.scripts {peer} {{out}}"
     warm_up = rounds > 1
     runs = [[run_module(line) for line in lines] for _ in range(rounds + warm_up)][warm_up:]
     (our_time, our_peak), (peer_time, peer_peak) = (

@@ -1,9 +1,13 @@
-"""Careful scripts that do a command's job: `python -m benchmarks.scripts JOB SRC OUT`."""
+"""Careful scripts that do a command's job: `python -m benchmarks.scripts JOB SRC OUT`.
+
+Their start-up is timed, so each imports only what it needs, and none the harness.
+"""
 
 import os
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 
 def info(source: Path, out: Path) -> None:
@@ -67,6 +71,46 @@ def sheet(source: Path, out: Path) -> None:
     panels = image, cv2.addWeighted(image, 0.4, label, 0.6, 0), script.overlay(0), above
     small = [cv2.resize(panel, (960, 604), interpolation=cv2.INTER_AREA) for panel in panels]
     cv2.imwrite(out / "sheet.png", np.vstack([np.hstack(small[:2]), np.hstack(small[2:])]))
+
+
+def intrinsics(source: Path, out: Path) -> None:
+    """It does not judge whether the views determine the lens, and draws nothing."""
+    import cv2
+    import numpy as np
+
+    board, views = (9, 6), []
+    until = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 30, 1e-3
+    for file in source.glob("*.png"):
+        grey = cv2.imread(file, cv2.IMREAD_GRAYSCALE)
+        found, corners = cv2.findChessboardCorners(grey, board)
+        if found:
+            views.append(cv2.cornerSubPix(grey, corners, (11, 11), (-1, -1), until))
+    squares = np.float32([(x, y, 0) for y in range(board[1]) for x in range(board[0])])
+    print(cv2.calibrateCamera([squares] * len(views), views, grey.shape[::-1], None, None)[1])
+
+
+def s3_client() -> Any:
+    """With made-up keys, so that none are looked for."""
+    import boto3
+    from botocore.config import Config
+
+    keys = {"aws_access_key_id": "none", "aws_secret_access_key": "none"}
+    options = Config(region_name="us-east-1", retries={"max_attempts": 0})
+    return boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"], config=options, **keys)
+
+
+def download(source: Path, out: Path) -> None:
+    """`source` names the bucket. It verifies nothing."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def fetch(key: str) -> None:
+        (out / key).parent.mkdir(parents=True, exist_ok=True)
+        s3.download_file(source.name, key, str(out / key))
+
+    s3 = s3_client()
+    pages = s3.get_paginator("list_objects_v2").paginate(Bucket=source.name)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(fetch, pages.search("Contents[].Key")))
 
 
 def main(job: str, source: str, out: str) -> None:
