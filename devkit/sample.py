@@ -14,6 +14,7 @@ from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.depth import depth_map
 from devkit.geometry.transform import Transform
+from devkit.geometry.visibility import hidden_points, project_visible
 from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
 from devkit.images import Size, as_rgb
@@ -138,18 +139,44 @@ class Sample(Viewable):
             else cloud
         )
 
-    def point_labels(self) -> UInt8s:
-        """(N,) class ids in the order of `lidar()`, looked up in the stored label."""
+    def visible(self) -> Bools:
+        """Find the points of `lidar()` that the camera really sees.
+
+        Returns:
+            An (N,) mask of the points that lie in this sample's pixels and that nothing hides.
+        """
+        return project_visible(self.camera, self.lidar(), self.source.rig).visible
+
+    def point_labels(self, *, keep_hidden: bool = False) -> UInt8s:
+        """Give each point of `lidar()` the class of its pixel in the stored label.
+
+        Args:
+            keep_hidden: Give a hidden point the class of what hides it, as a plain projection does.
+
+        Returns:
+            (N,) class ids. A point that is hidden, or lies outside the stored label, has 255.
+        """
         self._require("label", "lidar")
+        cloud = self.lidar()
         if (ids := self.source.point_labels(self.row)) is None:
-            projection = self.source.camera(self.row).project(self.lidar())
-            ids = np.full(len(projection.visible), IGNORE, np.uint8)
+            projection = self.source.camera(self.row).project(cloud)
+            ids = np.full(len(cloud), IGNORE, np.uint8)
             ids[projection.visible] = self._stored("label")[projection.pixels()]
+        if not keep_hidden:
+            ids[hidden_points(cloud, self.source.rig)] = IGNORE
         return self.view.relabel(ids)
 
-    def depth(self) -> Floats32:
-        """(H, W) metres along the optical axis. The nearest return in a pixel wins; 0 is none."""
-        return depth_map(self.camera, self.lidar())
+    def depth(self, *, keep_hidden: bool = False) -> Floats32:
+        """Project the visible points into a depth map.
+
+        Args:
+            keep_hidden: Project the hidden points too.
+
+        Returns:
+            (H, W) metres along the optical axis. The nearest return in a pixel wins; 0 is none.
+        """
+        camera, cloud = self.camera, self.lidar()
+        return depth_map(camera, project_visible(camera, cloud, self.source.rig, keep_hidden))
 
     def boxes(self, frame: str | None = None) -> list[Box]:
         """The 3D boxes; by default in `camera/<name>`, as stored."""

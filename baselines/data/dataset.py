@@ -33,7 +33,9 @@ class TorchDataset(torch.utils.data.Dataset[Item]):
         augment: What to vary at random. Without it, frames come whole and unchanged.
         nir: Add NIR as the image's fourth channel.
         lidar: Add the points of each frame; see docs/baselines.md.
-        boxes: Likewise for its 3D boxes.
+        keep_hidden: Treat the points that are hidden from the camera as visible, with the class
+            of what hides them.
+        boxes: Add the 3D boxes of each frame.
         cache: Decode every frame now, and keep it in memory.
     """
 
@@ -44,11 +46,13 @@ class TorchDataset(torch.utils.data.Dataset[Item]):
         *,
         nir: bool = False,
         lidar: bool = False,
+        keep_hidden: bool = False,
         boxes: bool = False,
         cache: bool = False,
     ) -> None:
         self.dataset, self.augment = dataset, augment
         self.nir, self.lidar, self.boxes = nir, lidar, boxes
+        self.keep_hidden = keep_hidden
         self._cache = [(read_pixels(s, nir), _label(s)) for s in dataset] if cache else None
 
     def __len__(self) -> int:
@@ -73,7 +77,7 @@ class TorchDataset(torch.utils.data.Dataset[Item]):
         return {
             "key": sample.key,
             **_picture_fields(pixels, label, draw),
-            **(lidar_fields(view, draw.flip) if self.lidar else {}),
+            **(lidar_fields(view, draw.flip, self.keep_hidden) if self.lidar else {}),
             **(box_fields(view, draw.flip) if self.boxes else {}),
         }
 

@@ -9,21 +9,24 @@ from devkit.sample import Sample
 from devkit.taxonomy import IGNORE
 
 
-def lidar_fields(sample: Sample, flip: bool) -> dict[str, Any]:
+def lidar_fields(sample: Sample, flip: bool, keep_hidden: bool) -> dict[str, Any]:
     """`points` (N, 4), `points_uv` (N, 2), `points_visible` (N,) and `point_labels` (N,)."""
     cloud, camera = sample.lidar(), sample.camera
     points = np.column_stack([cloud.xyz, cloud.reflectance / 255])
     projection = camera.project(cloud)
+    visible = projection.visible if keep_hidden else sample.visible()
     uv = projection.uv.copy()
     if flip:
         points[:, 1] *= -1
         uv[:, 0] = camera.width - 1 - uv[:, 0]
     labelled = "label" in sample.modalities
-    labels = sample.point_labels() if labelled else np.full(len(cloud), IGNORE)
+    labels = (
+        sample.point_labels(keep_hidden=keep_hidden) if labelled else np.full(len(cloud), IGNORE)
+    )
     return {
         "points": torch.tensor(points, dtype=torch.float32),
         "points_uv": torch.tensor(uv, dtype=torch.float32),
-        "points_visible": torch.tensor(projection.visible),
+        "points_visible": torch.tensor(visible),
         "point_labels": torch.tensor(labels, dtype=torch.int64),
     }
 

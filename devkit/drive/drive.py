@@ -12,11 +12,11 @@ from devkit.drive.motion import Motion
 from devkit.drive.recording import Recording
 from devkit.drive.timeline import Timeline, counted_times
 from devkit.drive.times import as_time, microseconds
-from devkit.drive.visibility import seen_by
 from devkit.errors import MissingError, RequestError, if_present, unknown
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.depth import depth_map
 from devkit.geometry.transform import Transform
+from devkit.geometry.visibility import project_visible
 from devkit.images import as_8_bits
 from devkit.sample import Sample
 
@@ -77,7 +77,7 @@ class Drive(Recording):
         for sample in self.surround(time).values():
             if "image" in sample.modalities:
                 local = cloud.transformed(self._into_camera(sample, time))
-                projection = seen_by(sample.camera, local)
+                projection = project_visible(sample.camera, local, self.dataset.rig)
                 seen = np.flatnonzero(projection.visible)
                 straightness = local.xyz[seen, 0] / np.linalg.norm(local.xyz[seen], axis=1)
                 better = straightness > best[seen]
@@ -85,10 +85,13 @@ class Drive(Recording):
                 best[seen[better]] = straightness[better]
         return rgb, best > 0
 
-    def visible_points(self, sample: Sample, *, seconds: float = 0.0) -> PointCloud:
+    def visible_points(
+        self, sample: Sample, *, seconds: float = 0.0, keep_hidden: bool = False
+    ) -> PointCloud:
         """The returns that a sample's pixels show, in `camera/<name>`, without hidden ones.
 
         They are the sample's own, or with `seconds` all those of so long a time around its image.
+        With `keep_hidden`, only the points outside the image are left out.
         """
         if sample.scene != self.scene:
             raise RequestError(f"{sample.key} is no frame of {self.scene}: use sample.drive().")
@@ -98,14 +101,22 @@ class Drive(Recording):
             cloud = cloud.transformed(self._from_vehicle(sample.camera.frame, time))
         else:
             cloud = sample.lidar()
-        return cloud[seen_by(sample.camera, cloud).visible]
+        return cloud[project_visible(sample.camera, cloud, self.dataset.rig, keep_hidden).visible]
 
-    def depth(self, sample: Sample, *, seconds: float = 0.0, dense: bool = False) -> Floats32:
+    def depth(
+        self,
+        sample: Sample,
+        *,
+        seconds: float = 0.0,
+        dense: bool = False,
+        keep_hidden: bool = False,
+    ) -> Floats32:
         """(H, W) metres along the optical axis from `visible_points`; 0 is none.
 
         `dense` interpolates between returns that are less than 6 degrees apart.
         """
-        sparse = depth_map(sample.camera, self.visible_points(sample, seconds=seconds))
+        cloud = self.visible_points(sample, seconds=seconds, keep_hidden=keep_hidden)
+        sparse = depth_map(sample.camera, sample.camera.project(cloud))
         return interpolated(sparse, sample.camera) if dense else sparse
 
     @cached_property

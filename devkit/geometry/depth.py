@@ -3,13 +3,11 @@
 import numpy as np
 
 from devkit.arrays import Floats32
-from devkit.geometry.camera import Camera
-from devkit.geometry.cloud import PointCloud
+from devkit.geometry.camera import Camera, Projection
 
 
-def depth_map(camera: Camera, cloud: PointCloud) -> Floats32:
+def depth_map(camera: Camera, projection: Projection) -> Floats32:
     """(H, W) metres along the optical axis. The nearest return in a pixel wins; 0 is none."""
-    projection = camera.project(cloud)
     rows, columns = projection.pixels()
     flat, depths = rows * camera.width + columns, projection.depth[projection.visible]
     depth = np.zeros(camera.height * camera.width, np.float32)

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
+from tasnir_a2d2.cli.options import (
+    dataset_options,
+    given,
+    keep_hidden_option,
+    out_folder,
+    print_report,
+    run_options,
+)
 from tasnir_a2d2.export import FORMATS, convert
 
 if TYPE_CHECKING:
@@ -30,6 +37,7 @@ if TYPE_CHECKING:
     help="semantic-kitti, mcap: a refined trajectory, as `a2d2 map` writes it.",
 )  # fmt: skip
 @click.option("--frames-per-file", type=int, help="mcap: where to split a bag. [default: 900]")
+@keep_hidden_option
 @run_options
 @dataset_options
 def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options: Any) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from devkit.arrays import Array, UInt8s
 from devkit.errors import MissingError, unknown
 from devkit.geometry.cloud import PointCloud
+from devkit.geometry.visibility import project_visible
 from devkit.images import as_8_bits
 from devkit.sample import Sample
 from devkit.taxonomy import IGNORE, Color
@@ -49,8 +50,13 @@ def by_height(metres: Array) -> UInt8s:
     return on_scale(metres.clip(-1, HIGH_M - 0.5), LOW_M, HIGH_M)
 
 
-def point_colors(cloud: PointCloud, by: str, sample: Sample | None = None) -> UInt8s:
-    """(N, 3) RGB. With a sample, the cloud is in its camera's frame."""
+def point_colors(
+    cloud: PointCloud, by: str, sample: Sample | None = None, keep_hidden: bool = False
+) -> UInt8s:
+    """Return (N, 3) RGB. With a sample, the cloud is in its camera's frame.
+
+    A hidden point has no class and no image colour, so it is grey unless `keep_hidden` is set.
+    """
     if by == "depth":
         return by_distance(cloud.xyz[:, 0] if sample else np.linalg.norm(cloud.xyz, axis=1))
     if by == "reflectance":  # diffuse surfaces reach 100; only retroreflectors go beyond
@@ -63,17 +69,19 @@ def point_colors(cloud: PointCloud, by: str, sample: Sample | None = None) -> UI
         raise unknown("colouring", by, COLORINGS)
     if sample is None:
         raise MissingError(f"Colouring by {by} needs a sample.")
-    return _by_class(sample) if by == "class" else _by_image(cloud, sample)
+    if by == "class":
+        return _by_class(sample, keep_hidden)
+    return _by_image(cloud, sample, keep_hidden)
 
 
-def _by_class(sample: Sample) -> UInt8s:
+def _by_class(sample: Sample, keep_hidden: bool) -> UInt8s:
     palette = sample.taxonomy.palette
     palette[IGNORE] = UNKNOWN
-    return palette[sample.point_labels()]
+    return palette[sample.point_labels(keep_hidden=keep_hidden)]
 
 
-def _by_image(cloud: PointCloud, sample: Sample) -> UInt8s:
-    projection = sample.camera.project(cloud)
+def _by_image(cloud: PointCloud, sample: Sample, keep_hidden: bool) -> UInt8s:
+    projection = project_visible(sample.camera, cloud, sample.source.rig, keep_hidden)
     colors = np.full((len(cloud), 3), UNKNOWN, np.uint8)
     colors[projection.visible] = as_8_bits(sample.image())[projection.pixels()]
     return colors

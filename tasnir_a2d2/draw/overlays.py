@@ -9,6 +9,7 @@ from devkit.arrays import Floats, UInt8s
 from devkit.geometry.box import Box
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
+from devkit.geometry.visibility import hidden_points
 from devkit.images import as_8_bits
 from devkit.sample import Sample
 from devkit.taxonomy import Color, Taxonomy
@@ -26,10 +27,31 @@ def backdrop(sample: Sample) -> UInt8s:
     return as_8_bits(sample.image()) if "image" in sample.modalities else canvas.blank(*sample.size)
 
 
-def lidar_overlay(sample: Sample, color: str = "depth", cloud: PointCloud | None = None) -> UInt8s:
-    """The sample's lidar on its image, coloured by depth, reflectance, sensor or class."""
+def lidar_overlay(
+    sample: Sample,
+    color: str = "depth",
+    cloud: PointCloud | None = None,
+    *,
+    keep_hidden: bool = False,
+) -> UInt8s:
+    """Draw the points that the camera sees on the sample's image.
+
+    Args:
+        color: `depth`, `reflectance`, `sensor`, `class` or `image`.
+        cloud: Other points than the sample's own, in `camera/<name>`.
+        keep_hidden: Draw the hidden points too.
+    """
     cloud = sample.lidar() if cloud is None else cloud
-    return with_points(backdrop(sample), sample.camera, cloud, point_colors(cloud, color, sample))
+    return with_lidar(backdrop(sample), sample, cloud, color, keep_hidden)
+
+
+def with_lidar(
+    picture: UInt8s, sample: Sample, cloud: PointCloud, color: str, keep_hidden: bool = False
+) -> UInt8s:
+    """Draw a cloud on a picture that has the sample's pixels."""
+    colors = point_colors(cloud, color, sample, keep_hidden=True)
+    shown = slice(None) if keep_hidden else ~hidden_points(cloud, sample.source.rig)
+    return with_points(picture, sample.camera, cloud[shown], colors[shown])
 
 
 def with_points(picture: UInt8s, camera: Camera, cloud: PointCloud, colors: UInt8s) -> UInt8s:

@@ -12,7 +12,7 @@ from devkit.taxonomy import IGNORE
 from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import birds_eye
 from tasnir_a2d2.draw.colors import FAR_M, NEAR_M, by_vegetation, on_scale, point_colors
-from tasnir_a2d2.draw.overlays import backdrop, with_boxes, with_label, with_points
+from tasnir_a2d2.draw.overlays import backdrop, with_boxes, with_label, with_lidar
 from tasnir_a2d2.draw.read_once import ReadOnce
 
 _SCALES = {"depth": f"depth, {NEAR_M:g} m (red) to {FAR_M:g} m (blue)"}
@@ -67,7 +67,7 @@ def _geometry_panels(sample: Sample, image: UInt8s, color: str) -> Iterator[tupl
     vehicle_from_camera = sample.transform_into("vehicle")
     if "lidar" in has:
         cloud = sample.lidar()
-        image = with_points(image, camera, cloud, point_colors(cloud, color, sample))
+        image = with_lidar(image, sample, cloud, color)
         titles.append(f"lidar by {_SCALES.get(color, color)}")
         colors = point_colors(cloud, "class", sample) if "label" in has else None
         cloud = vehicle_from_camera.apply(cloud)

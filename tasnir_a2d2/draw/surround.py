@@ -11,6 +11,7 @@ from devkit.errors import if_present
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import ROAD_Z, Rig
+from devkit.geometry.visibility import hidden_points
 from devkit.sample import Sample
 from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import birds_eye
@@ -74,7 +75,8 @@ def _mosaic(tiles: Tiles, cloud: PointCloud | None, colors: UInt8s | None) -> UI
         sample, picture = tiles[name]
         if cloud and colors is not None:
             seen = sample.transform_into("vehicle").inverse().apply(cloud)
-            picture = with_points(picture, sample.camera, seen, colors)
+            shown = ~hidden_points(seen, sample.source.rig)
+            picture = with_points(picture, sample.camera, seen[shown], colors[shown])
         panels.append(canvas.titled(picture, name))
     return canvas.grid(panels, 3)
 

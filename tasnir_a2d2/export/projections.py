@@ -33,6 +33,7 @@ def project(
     accumulate: float = 0.0,
     dense: bool = False,
     poses: str | Path | None = None,
+    keep_hidden: bool = False,
     **options: Unpack[RunOptions],
 ) -> Report:
     """Write one file for each frame that has lidar, named after its key.
@@ -43,12 +44,20 @@ def project(
         color: `depth`, `reflectance`, `sensor`, `class` or `image`. By default overlays use
             depth, and points the first of image, class and depth that the frame has.
         frame: Of the `points`; by default `camera/<name>`, as stored.
-        accumulate: Seconds of a drive's lidar to gather around each image, less hidden points.
+        accumulate: Seconds of a drive's lidar to gather around each image.
         dense: Interpolate `depth` between the points.
         poses: A TUM file to use instead of the trajectory that the bus gives.
+        keep_hidden: Project the points that are hidden from the camera too. They then take the
+            class and the colour of what hides them.
     """
     job = Projections(
-        poses, kind=kind, color=color, frame=frame, accumulate=float(accumulate), dense=dense
+        poses,
+        kind=kind,
+        color=color,
+        frame=frame,
+        accumulate=float(accumulate),
+        dense=dense,
+        keep_hidden=keep_hidden,
     )
     return run(job, dataset, out, **options)
 
@@ -56,12 +65,14 @@ def project(
 @dataclass(frozen=True, kw_only=True)
 class Projections(DriveJob):
     format = "project"
+    revision = 1
 
     kind: Kind
     color: str | None
     frame: str | None
     accumulate: float
     dense: bool
+    keep_hidden: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +94,12 @@ class Projections(DriveJob):
         return "lidar", *{"class": ["label"], "image": ["image"]}.get(self.color or "", [])
 
     @property
+    def uses(self) -> tuple[str, ...]:
+        pictures = {"overlay": ["image"], "depth": [], "points": ["image", "label"]}[self.kind]
+        is_moved = self.accumulate or self.frame == "world"
+        return *self.needs, *pictures, "info", *["bus"] * bool(is_moved)
+
+    @property
     def reach_us(self) -> int:
         return int(self.accumulate * 5e5) + SWEEP_REACH_US if self.accumulate else 0
 
@@ -97,26 +114,36 @@ class Projections(DriveJob):
         if self.kind == "depth":
             output.write(f"{sample.key}.png", encode_png(_quantised(self._depth(sample))))
         elif self.kind == "overlay":
-            picture = lidar_overlay(sample, self.color or "depth", self._cloud(sample))
+            cloud, color = self._cloud(sample), self.color or "depth"
+            picture = lidar_overlay(sample, color, cloud, keep_hidden=self._is_plain_projection)
             output.write(f"{sample.key}.png", encode_png(picture))
         else:
             output.write(f"{sample.key}.ply", self._points(sample))
 
+    @property
+    def _is_plain_projection(self) -> bool:
+        """An accumulated cloud has lost its hidden points already, and is not tested twice."""
+        return self.keep_hidden or bool(self.accumulate)
+
     def _cloud(self, sample: Sample) -> PointCloud:
         if self.accumulate:
-            return self.drive_of(sample).visible_points(sample, seconds=self.accumulate)
+            return self.drive_of(sample).visible_points(
+                sample, seconds=self.accumulate, keep_hidden=self.keep_hidden
+            )
         return sample.lidar()
 
     def _depth(self, sample: Sample) -> Floats32:
         if self.accumulate or self.dense:
-            return self.drive_of(sample).depth(sample, seconds=self.accumulate, dense=self.dense)
-        return sample.depth()
+            return self.drive_of(sample).depth(
+                sample, seconds=self.accumulate, dense=self.dense, keep_hidden=self.keep_hidden
+            )
+        return sample.depth(keep_hidden=self.keep_hidden)
 
     def _points(self, sample: Sample) -> bytes:
         cloud, has = self._cloud(sample), sample.modalities
         labelled = "label" in has and not self.accumulate
         by = self.color or ("image" if "image" in has else "class" if labelled else "depth")
-        colors = point_colors(cloud, by, sample)
+        colors = point_colors(cloud, by, sample, self._is_plain_projection)
         if self.frame == "world":
             pose = self.drive_of(sample).poses().at(sample.required_time_us())
             cloud = (pose @ sample.transform_into("vehicle")).apply(cloud)
@@ -125,7 +152,7 @@ class Projections(DriveJob):
         columns = {"reflectance": cloud.reflectance, "sensor": cloud.sensor_id}
         comments = [f"frame {cloud.frame}", *_numbered("sensor", cloud.sensor_names)]
         if labelled:
-            columns["label"] = sample.point_labels()
+            columns["label"] = sample.point_labels(keep_hidden=self.keep_hidden)
             comments += _numbered("label", sample.taxonomy.names)
         return encode_ply(cloud.xyz, colors, comments, **columns)
 

@@ -24,10 +24,18 @@ _FRAME_RATE = 30
 class SemanticKitti(DriveJob, SplitJob):
     format = "semantic-kitti"
     frames_per_task = 8  # neighbouring sweeps draw on the same files
+    revision = 1
+
+    keep_hidden: bool = False
+    """Label the points that are hidden from the camera too, with the class of what hides them."""
 
     @property
     def needs(self) -> tuple[str, ...]:
         return ("lidar",)
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        return "image", "label", "instances", "lidar", "bus", "info"
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -81,7 +89,7 @@ class SemanticKitti(DriveJob, SplitJob):
         else:
             cloud = sample.lidar()
             if "label" in sample.modalities:
-                labels = semantic_labels.encoded(sample, cloud)
+                labels = semantic_labels.encoded(sample, cloud, self.keep_hidden)
                 output.write(f"{folder}/labels/{place:06}.label", labels)
         output.write(f"{folder}/velodyne/{place:06}.bin", kitti_files.scan(cloud))
         if "image" in sample.modalities:

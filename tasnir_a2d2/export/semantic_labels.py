@@ -9,19 +9,21 @@ import numpy as np
 
 from devkit.errors import reading
 from devkit.geometry.cloud import PointCloud
+from devkit.geometry.visibility import project_visible
 from devkit.sample import Sample
 from devkit.taxonomy import Taxonomy
 from devkit.view import View
 from tasnir_a2d2.export.masks import best_instances
 
 
-def encoded(sample: Sample, cloud: PointCloud) -> bytes:
+def encoded(sample: Sample, cloud: PointCloud, keep_hidden: bool) -> bytes:
     """The class in the low half of a uint32, and A2D2's instance value in the high."""
     halves = np.zeros((len(cloud), 2), "<u2")
-    halves[:, 0] = sample.point_labels() + np.uint8(1)  # ignore wraps round to 0
+    classes = sample.point_labels(keep_hidden=keep_hidden)
+    halves[:, 0] = classes + np.uint8(1)  # ignore wraps round to 0
     stored = replace(sample, view=View())
     if (instances := best_instances(stored)) is not None:
-        projection = stored.camera.project(cloud)
+        projection = project_visible(stored.camera, cloud, sample.source.rig, keep_hidden)
         halves[projection.visible, 1] = instances[projection.pixels()]
     return halves.tobytes()
 

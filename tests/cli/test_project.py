@@ -18,7 +18,16 @@ def stored_pixels(npz):
 
 
 def test_depth_maps_hold_metres_times_256(a2d2, real_data, npz, tmp_path):
-    result = a2d2("project", real_data / "a2d2", "--as", "depth", "--undistort", "-o", tmp_path)
+    result = a2d2(
+        "project",
+        real_data / "a2d2",
+        "--as",
+        "depth",
+        "--keep-hidden",
+        "--undistort",
+        "-o",
+        tmp_path,
+    )
     assert "1 frame" in result.stdout and "4 skipped" in result.stdout
     depth = read(tmp_path / f"{LIDAR_KEY}.png")
     assert depth.dtype == np.uint16
