@@ -63,7 +63,7 @@ def _opened(
     finder = Finder(stores)
     found: list[Source] = []
     for store in scope.narrow(stores) if scope else stores:
-        finder.warn(*store.notes)
+        finder.report(store)
         if is_pack(store):
             found.append(PackSource(store))
         elif store.has("dataset.toml") or not (finder.add(store) or scope):
@@ -80,4 +80,5 @@ def _opened(
         raise RequestError("calibration and stored apply to A2D2's own files; a pack has its own.")
     source = found[0] if len(found) == 1 else Combined(found)
     source.notes = (*source.notes, *finder.notes)
+    source.damage = finder.damage
     return Dataset.whole(source)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from devkit.a2d2.index import CALIBRATION_NAME, IndexBuilder
 from devkit.a2d2.source import A2D2Source, Stored
-from devkit.errors import Error, MissingError
+from devkit.errors import DataError, Error, MissingError
 from devkit.storage import File, Store
 from devkit.storage.locations import store_at, tars_in
 from devkit.storage.tar import Tar
@@ -15,6 +15,7 @@ class Finder:
     def __init__(self, named: Sequence[Store]) -> None:
         self.stores: list[Store] = []
         self.notes: list[str] = []
+        self.damage: dict[str, str] = {}
         self._builder = IndexBuilder()
         self._named_tars = {store.path for store in named if isinstance(store, Tar)}
 
@@ -30,11 +31,18 @@ class Finder:
                 self.notes.append(f"{path} is not read, since {root} is there. Name it too.")
                 continue
             try:
-                self.warn(*(tar := store_at(path)).notes)
+                self.report(tar := store_at(path))
                 self.add(tar)
             except Error as error:
                 self.warn(f"Left out: {error}")
+                if isinstance(error, DataError):
+                    self.damage[str(path)] = error.cause
         return len(self.stores) > stores or not self._named_tars.isdisjoint(tars)
+
+    def report(self, store: Store) -> None:
+        """Pass on what a store knows to be missing or damaged."""
+        self.warn(*store.notes)
+        self.damage |= store.damage
 
     def warn(self, *notes: str) -> None:
         """Say at once that data is missing. With no handler, it goes to standard error."""

@@ -41,6 +41,11 @@ class Store(ABC):
         """What users should know, such as that files are missing."""
         return ()
 
+    @property
+    def damage(self) -> dict[str, str]:
+        """The cause by file, for damage that hides other files from `walk`."""
+        return {}
+
     def runs(self) -> Iterator[Run | str]:
         """The files of `walk`: the numbered ones in runs, and the others by path."""
         return (run for folder, names in self.walk() for run in runs_in(folder, names))

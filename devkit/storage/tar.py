@@ -46,7 +46,12 @@ class Tar(Store):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return tuple(f"{self.path} {fault}." for fault in self._table.faults)
+        faults = self._table.cut, self._table.lost_links
+        return tuple(f"{self.path} {fault}." for fault in faults if fault)
+
+    @property
+    def damage(self) -> dict[str, str]:
+        return {str(self.path): self._table.cut} if self._table.cut else {}
 
     def runs(self) -> Iterator[Run | str]:
         return self._table.runs()

@@ -19,13 +19,17 @@ _MOST_PADDING = 4 << 20
 _MEGABYTE = 1_000_000
 
 
-def scan(path: Path, size: int) -> tuple[Spans, list[str]]:
-    """The whole, visible files, and what is wrong with the tar. Of two namesakes the later wins."""
+def scan(path: Path, size: int) -> tuple[Spans, str | None, str | None]:
+    """List a tar's whole, visible files. Of two with the same name, the later wins.
+
+    Returns:
+        The files, a message if the tar is cut off, and a message if it has links to nothing.
+    """
     spans: Spans = {}
     links: dict[str, str | None] = {}
     with reading(path, "a tar"), path.open("rb") as stream, _opened(stream, path) as archive:
         end, name = 0, ""
-        for member in _members(archive, path.name, size):
+        for member in _members(archive, stream, path.name, size):
             name, end = _normal(member.name), archive.offset
             spans.pop(name, None)
             links.pop(name, None)
@@ -39,9 +43,9 @@ def scan(path: Path, size: int) -> tuple[Spans, list[str]]:
         stream.seek(min(end, size))
         if len(rest := stream.read(_MOST_PADDING)) == _MOST_PADDING:
             spans.pop(name, None)  # a download that reserved its space may have stopped inside it
-        faults = [_bad_end(rest, min(end, size)), _follow(links, spans)]
+        lost_links = _follow(links, spans)
     visible = {name: span for name, span in spans.items() if _is_visible(name)}
-    return visible, list(filter(None, faults))
+    return visible, _bad_end(rest, min(end, size)), lost_links
 
 
 def _opened(stream: BinaryIO, path: Path) -> tarfile.TarFile:
@@ -51,16 +55,30 @@ def _opened(stream: BinaryIO, path: Path) -> tarfile.TarFile:
         raise DataError(path, f"is no tar, or cut off at its start ({error})") from error
 
 
-def _members(archive: tarfile.TarFile, name: str, size: int) -> Iterator[tarfile.TarInfo]:
+def _members(
+    archive: tarfile.TarFile, stream: BinaryIO, name: str, size: int
+) -> Iterator[tarfile.TarInfo]:
     title, done = f"Indexing {name} once, in MB", 0
     with progress.bar(title, size // _MEGABYTE) as advance, suppress(tarfile.ReadError):
-        while member := archive.next():  # it stops at a bad header, which `_bad_end` tells
+        # It stops at a bad header, which `_bad_end` tells.
+        while member := archive.next() or _first_of_next_tar(archive, stream):
             archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
             yield member
             if steps := member.offset // _MEGABYTE - done:
                 advance(steps)
                 done += steps
         advance(size // _MEGABYTE - done)
+
+
+def _first_of_next_tar(archive: tarfile.TarFile, stream: BinaryIO) -> tarfile.TarInfo | None:
+    """Go on after the closing zeros, since tars that were joined with `cat` follow each other."""
+    stream.seek(archive.offset)
+    rest = stream.read(_MOST_PADDING)
+    blocks = (len(rest) - len(rest.lstrip(b"\0"))) // tarfile.BLOCKSIZE
+    if blocks < 2 or blocks * tarfile.BLOCKSIZE == len(rest):
+        return None
+    archive.offset += blocks * tarfile.BLOCKSIZE
+    return archive.next()
 
 
 def _bad_end(rest: bytes, end: int) -> str | None:

@@ -17,7 +17,7 @@ from devkit.errors import DataError, reading
 from devkit.storage.names import Run, runs_in, split
 from devkit.storage.tar_scan import Spans, scan
 
-_LAYOUT = 1
+_LAYOUT = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +31,12 @@ class Table:
     spans: Ints
     """(N, 2) start and size."""
     others: Spans
-    faults: list[str]
+    cut: str | None
+    """A message, if the tar is cut off."""
+    lost_links: str | None
 
     @classmethod
-    def of(cls, spans: Spans, faults: list[str]) -> Self:
+    def of(cls, spans: Spans, cut: str | None, lost_links: str | None) -> Self:
         tops = {name.partition("/")[0] for name in spans}
         top = f"{tops.pop()}/" if len(tops) == 1 and tops.isdisjoint(spans) else ""
         numbered, others, rows = {}, {}, 0
@@ -47,7 +49,8 @@ class Table:
                 numbered[run.head, run.suffix] = rows, (rows := rows + len(run.numbers))
                 numbers.append(run.numbers)
                 columns.append(np.array([spans[top + path] for path in run.paths()]))
-        return cls(top, numbered, np.concatenate(numbers), np.concatenate(columns), others, faults)
+        arrays = np.concatenate(numbers), np.concatenate(columns)
+        return cls(top, numbered, *arrays, others, cut, lost_links)
 
     def runs(self) -> Iterator[Run | str]:
         for (head, suffix), (start, stop) in self.numbered.items():
@@ -83,7 +86,8 @@ def by_folder(paths: Iterable[str]) -> list[tuple[str, list[str]]]:
 
 
 def _saved(table: Table) -> bytes:
-    text = json.dumps([table.top, list(table.numbered.items()), table.others, table.faults])
+    runs = list(table.numbered.items())
+    text = json.dumps([table.top, runs, table.others, table.cut, table.lost_links])
     content = BytesIO()
     np.savez(content, text=np.bytes_(text), numbers=table.numbers, spans=table.spans)
     return content.getvalue()
@@ -91,6 +95,6 @@ def _saved(table: Table) -> bytes:
 
 def _loaded(file: Path) -> Table:
     with file.open("rb") as stream, np.load(stream) as arrays:  # zip checks each array's CRC
-        top, runs, others, faults = json.loads(arrays["text"].item())
+        top, runs, others, *faults = json.loads(arrays["text"].item())
         numbered = {tuple(pattern): tuple(rows) for pattern, rows in runs}
-        return Table(top, numbered, arrays["numbers"], arrays["spans"], others, faults)
+        return Table(top, numbered, arrays["numbers"], arrays["spans"], others, *faults)
