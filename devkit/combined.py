@@ -43,7 +43,7 @@ class Combined(Source):
     lidar, boxes, audit = _forwarded("lidar"), _forwarded("boxes"), _forwarded("audit")
     timestamp_us, point_labels = _forwarded("timestamp_us"), _forwarded("point_labels")
 
-    derived_instances = _forwarded("derived_instances")
+    derived_instances, present = _forwarded("derived_instances"), _forwarded("present")
 
     @property
     def rig(self) -> Rig:

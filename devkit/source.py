@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from devkit.arrays import Array, Bools, Floats, Ints, UInt8s, UInt16s
-from devkit.catalog import Catalog
+from devkit.catalog import Catalog, modality_names
 from devkit.errors import DataError, MissingError
 from devkit.geometry.box import Box
 from devkit.geometry.camera import Camera
@@ -70,6 +71,8 @@ class Source(ABC):
     """What the user said that the pictures are."""
     notes: tuple[str, ...] = ()
     """What users should know about how the files were read, such as those left out."""
+    damage: Mapping[str, str] = MappingProxyType({})
+    """The cause by file, for damage that hides frames from the catalog, such as a cut-off tar."""
 
     @abstractmethod
     def size(self, row: int) -> Size:
@@ -89,6 +92,11 @@ class Source(ABC):
     @abstractmethod
     def stamp(self, row: int) -> str:
         """A text that changes when the frame's files do."""
+
+    def present(self, row: int) -> tuple[str, ...]:
+        """List the frame's modalities, and `info` if it has the metadata that gives its time."""
+        timed = self.timestamp_us(row) is not None
+        return *modality_names(int(self.catalog.modalities[row])), *["info"] * timed
 
     def nir_mask(self, row: int) -> Bools | None:
         """Where NIR has a pixel, in the image's size, if that is not everywhere."""
@@ -113,7 +121,7 @@ class Source(ABC):
         return None
 
     def derived_instances(self, row: int) -> UInt16s | None:
-        """Likewise for the instances that its sub-colours gave."""
+        """Return the stored derived instances, or None if they must be derived from the label."""
         return None
 
     def boxes(self, row: int) -> list[Box]:

@@ -16,7 +16,7 @@ from devkit.a2d2.index import CALIBRATION_NAME, PARTS, Index
 from devkit.a2d2.lidar import read_cloud
 from devkit.a2d2.refined import moved_boxes, moved_cloud, moves_lidars
 from devkit.arrays import Array
-from devkit.catalog import modality_bits
+from devkit.catalog import modality_bits, modality_names
 from devkit.colors import ids_from_colors
 from devkit.errors import DataError, MissingError
 from devkit.geometry.box import Box
@@ -129,6 +129,10 @@ class A2D2Source(Source):
 
     def is_drive(self, scene: str) -> bool:
         return scene in _DRIVES or self.remember(("drive", scene), lambda: self._is_drive(scene))
+
+    def present(self, row: int) -> tuple[str, ...]:
+        has_info = self._index.file(row, "info") is not None
+        return *modality_names(int(self.catalog.modalities[row])), *["info"] * has_info
 
     def stamp(self, row: int) -> str:
         files = [self._index.file(row, part) for part in PARTS]

@@ -1,5 +1,6 @@
 """`pack.json`: all that opening a pack has to read. docs/pack-format.md describes it."""
 
+import zlib
 from typing import Self
 from urllib.parse import quote
 
@@ -15,6 +16,8 @@ from devkit.taxonomy import Color, Taxonomy
 NAME = "pack.json"
 FORMAT = "tasnir-a2d2 pack"
 VERSION = 1
+CHECKSUM = "crc32"
+"""The attribute of each part in a shard that holds its checksum."""
 Matrix = list[list[float]]
 
 
@@ -106,3 +109,9 @@ class Contents(Header):
     origins_us: dict[str, int | None]
     failed: list[str]
     groups: list[GroupEntry]
+    crc32: int | None = None
+    """The value of `checksum()` when the pack was written. Release 0.1 wrote none."""
+
+    def checksum(self) -> int:
+        """Return the CRC-32 of the compact JSON, with `crc32` itself set to null."""
+        return zlib.crc32(msgspec.json.encode(msgspec.structs.replace(self, crc32=None)))

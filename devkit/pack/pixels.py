@@ -33,10 +33,12 @@ def encode(pixels: Array, level: int = 1) -> bytes:
 
 def decode(content: memoryview, rows: slice = slice(None)) -> Array:
     _, height, width, channels, itemsize, band_rows = _HEADER.unpack_from(content)
-    if height * width > MAX_PIXELS or channels not in (1, 3) or itemsize not in (1, 2):
+    if not 0 < height * width <= MAX_PIXELS or channels not in (1, 3) or itemsize not in (1, 2):
         raise ValueError("a picture's header is damaged")
     lengths = np.frombuffer(content, "<u4", -(-height // band_rows), _HEADER.size)
     offsets = np.cumsum([_HEADER.size + lengths.nbytes, *lengths.tolist()]).tolist()
+    if offsets[-1] != len(content):
+        raise ValueError("a picture's header is damaged")
     top, bottom, _ = rows.indices(height)
     first, last = top // band_rows, -(-bottom // band_rows)
     start = first * band_rows
@@ -44,7 +46,10 @@ def decode(content: memoryview, rows: slice = slice(None)) -> Array:
     decompressor = zstandard.ZstdDecompressor()
     for number, (begin, end) in enumerate(pairwise(offsets[first : last + 1])):
         band = pixels[number * band_rows : (number + 1) * band_rows]
-        if decompressor.stream_reader(content[begin:end]).readinto(band.data) != band.nbytes:
+        if zstandard.frame_content_size(content[begin:end]) != band.nbytes:
+            raise ValueError("a picture's header is damaged")
+        reader = decompressor.stream_reader(content[begin:end])
+        if reader.readinto(band.data) != band.nbytes or reader.read(1):  # the checksum comes last
             raise ValueError("a picture is cut off")
     for row in range(1, band_rows):  # the same row of every band at once
         below = pixels[row::band_rows]

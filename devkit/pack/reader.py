@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from isal import isal_zlib
 
 from devkit import images
 from devkit.arrays import Array, Bools, UInt8s, UInt16s
@@ -22,6 +24,8 @@ from devkit.view import View
 
 T = TypeVar("T")
 _SHARD, _TIME, _WIDTH, _HEIGHT, _CAMERA = range(5)
+_IMAGE_FILE_STARTS = b"\x89P", b"\xff\xd8", b"II", b"MM"  # PNG, JPEG and TIFF
+_REPAIR = "Run the convert that wrote the pack again to repair it"
 _NO_CALIBRATION = (
     "calibration, since its source had none. For A2D2, pack it again with --calibration"
 )
@@ -92,15 +96,13 @@ class PackSource(Source):
         return None if (time := int(self._facts[row, _TIME])) == NO_TIME else time
 
     def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
-        def decode(content: memoryview) -> Array:
-            if content[:4] == pixels.MAGIC:
-                return pixels.decode(content, band)
-            return images.decode(bytes(content), self._shard(row))[band]
-
-        return self._read(row, modality, decode)
+        return self._read(row, modality, lambda part: _picture(part, self._shard(row), band))
 
     def encoded(self, row: int, modality: str) -> bytes | None:
-        return self._read(row, modality, lambda c: None if c[:4] == pixels.MAGIC else bytes(c))
+        def as_file(content: memoryview) -> bytes | None:
+            return bytes(content) if content[:2] in _IMAGE_FILE_STARTS else None
+
+        return self._read(row, modality, as_file)
 
     def nir_mask(self, row: int) -> Bools | None:
         return self.pixels(row, "nir_mask") != 0 if self._has(row, "nir_mask") else None
@@ -113,7 +115,8 @@ class PackSource(Source):
         return self._read(row, "point_labels", records.decode_ids) if stored else None
 
     def derived_instances(self, row: int) -> UInt16s | None:
-        stored = self._has(row, "derived_instances")
+        # Release 0.1, which wrote no checksums, stored each piece of an object as an instance.
+        stored = self._has(row, "derived_instances", with_checksum=True)
         return self.pixels(row, "derived_instances") if stored else None
 
     def origin_us(self, scene: str) -> int | None:
@@ -139,25 +142,58 @@ class PackSource(Source):
     def _shard(self, row: int) -> File:
         return File(self._store, self._shards[self._facts[row, _SHARD]])
 
-    def _has(self, row: int, part: str) -> bool:
+    def _has(self, row: int, part: str, with_checksum: bool = False) -> bool:
+        name = contents.entry_name(self.catalog.key(row), part)
         with reading(shard := self._shard(row), "a shard"):
-            return contents.entry_name(self.catalog.key(row), part) in self._opened(shard)
+            if name not in (opened := self._opened(shard)):
+                return False
+            return not with_checksum or contents.CHECKSUM in opened[name].attrs
 
     def _read(self, row: int, part: str, decode: Callable[[memoryview], T]) -> T:
         return self._read_entry(self._shard(row), self.catalog.key(row), part, decode)
 
     def _read_entry(self, shard: File, key: str, part: str, decode: Callable[[memoryview], T]) -> T:
         with reading(shard, f"the {part} of {key}"):
-            return decode(self._opened(shard)[contents.entry_name(key, part)][()].data)
+            return decode(_checked(self._opened(shard)[contents.entry_name(key, part)]))
 
     def _opened(self, shard: File) -> Any:
         import h5py
 
-        # A forked worker opens its own handles. Shards never change, so they need no lock.
+        # A forked worker opens its own handles. Shards are replaced whole, so they need no lock.
         key = "shard", os.getpid(), shard.path
         if isinstance(shard.store, Folder):
             return self.remember(key, lambda: h5py.File(str(shard), "r", locking=False))
         return self.remember(key, lambda: h5py.File(shard.store.open(shard.path), "r"))
+
+
+def verify_shard(path: Path) -> None:
+    """Decode every part of a shard of frames.
+
+    Raises:
+        DataError: The shard is damaged.
+    """
+    import h5py
+
+    with reading(path, "a shard"), h5py.File(path, "r", locking=False) as shard:
+        for name in shard:
+            if name.endswith((".lidar", ".point_labels", ".boxes")):
+                records.unpack(_checked(shard[name]))
+            else:
+                _picture(_checked(shard[name]), path)
+
+
+def _checked(entry: Any) -> memoryview:
+    """Return a part's bytes. Those of release 0.1 have only the checksums of their codecs."""
+    content: memoryview = entry[()].data
+    if entry.attrs.get(contents.CHECKSUM) not in (None, isal_zlib.crc32(content)):
+        raise ValueError(f"it is damaged. {_REPAIR}")
+    return content
+
+
+def _picture(content: memoryview, shard: object, band: slice = ALL_ROWS) -> Array:
+    if content[:4] == pixels.MAGIC:
+        return pixels.decode(content, band)
+    return images.decode(bytes(content), shard)[band]
 
 
 def _read_contents(file: File) -> contents.Contents:
@@ -169,4 +205,7 @@ def _read_contents(file: File) -> contents.Contents:
             f"is version {header.version} of {header.format!r}, but this release reads version "
             f"{contents.VERSION} of {contents.FORMAT!r}. Upgrade tasnir-a2d2",
         )
-    return msgspec.json.decode(content, type=contents.Contents)
+    table = msgspec.json.decode(content, type=contents.Contents)
+    if table.crc32 not in (None, table.checksum()):
+        raise DataError(file, f"was changed or damaged after it was written. {_REPAIR}")
+    return table

@@ -100,7 +100,12 @@ def _encode(value: object) -> bytes:
     return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(packed)
 
 
-def _decode(content: memoryview, kind: type[T]) -> T:
+def unpack(content: memoryview) -> bytes:
+    """Return the MessagePack inside a record, after checking it against its checksum."""
     if zstandard.frame_content_size(content) > MAX_BUS_BYTES:
         raise ValueError("a record's header is damaged")
-    return msgspec.msgpack.decode(zstandard.decompress(content), type=kind)
+    return zstandard.decompress(content)
+
+
+def _decode(content: memoryview, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(unpack(content), type=kind)

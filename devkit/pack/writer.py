@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from isal import isal_zlib
 
 from devkit import images
 from devkit.arrays import Array
@@ -49,7 +50,7 @@ def _from_first_label(sample: Sample) -> dict[str, bytes]:
     source, row, parts = sample.source, sample.row, {}
     ids, derived = source.point_labels(row), source.derived_instances(row)
     if not sample.is_as_stored:
-        ids = if_present(sample.point_labels)
+        ids = if_present(lambda: sample.point_labels(keep_hidden=True))
         derived = if_present(lambda: sample.instances(derived=True))
     if ids is not None:
         parts["point_labels"] = records.encode_ids(ids)
@@ -72,15 +73,18 @@ class Shard:
     def add(self, key: str, parts: Mapping[str, bytes]) -> None:
         for part, content in parts.items():
             data = np.frombuffer(content, np.uint8)
-            self._file.create_dataset(contents.entry_name(key, part), data=data, track_times=False)
+            name = contents.entry_name(key, part)
+            entry = self._file.create_dataset(name, data=data, track_times=False)
+            entry.attrs[contents.CHECKSUM] = np.uint32(isal_zlib.crc32(content))
 
 
 @contextmanager
 def new_shard(path: Path) -> Iterator[Shard]:
     import h5py
 
-    # Through a Python stream, a full disk is an ordinary OSError.
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    # Through a Python stream, a full disk is an ordinary OSError. From the format of HDF5 1.8 on,
+    # the names and places of the parts have checksums of their own.
+    with path.open("w+b") as stream, h5py.File(stream, "w", libver=("v108", "v108")) as file:
         file.attrs["format"], file.attrs["version"] = contents.FORMAT, contents.VERSION
         yield Shard(file)
 
@@ -132,6 +136,7 @@ class ContentsBuilder:
             list(failed),
             [contents.GroupEntry(g.scene, g.camera, g.split, rows) for g, rows in groups.items()],
         )
+        table.crc32 = table.checksum()
         return msgspec.json.encode(table)
 
 

@@ -13,6 +13,7 @@ from devkit.dataset import Dataset
 from devkit.drive import Bus
 from devkit.errors import RequestError
 from devkit.sample import Sample
+from tasnir_a2d2.export.shared import as_text
 from tasnir_a2d2.jobs import Frame, Job, Output, attempt
 
 NAME = "steering.csv"
@@ -46,6 +47,10 @@ class SteeringTable(Job):
     @property
     def needs(self) -> tuple[str, ...]:
         return ("bus",)
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        return "bus", "info"
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -84,14 +89,9 @@ def _rows(frames: Sequence[Frame], bus: Bus, columns: Sequence[Column]) -> Itera
             values[:, place] = bus[name].at(times + round(horizon * 1e6))
     for frame, row, known in zip(frames, values.tolist(), np.isfinite(values), strict=True):
         cells = (f"{value:.12g}" if k else "" for value, k in zip(row, known, strict=True))
-        yield [*map(_as_text, [frame.key, *frame.key.split("/")]), frame.record, *cells]
+        yield [*map(as_text, [frame.key, *frame.key.split("/")]), frame.record, *cells]
 
 
 def _title(column: Column) -> str:
     name, horizon = column
-    return _as_text(f"{name}_in_{horizon:.10g}s" if horizon else name)
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return as_text(f"{name}_in_{horizon:.10g}s" if horizon else name)

@@ -17,6 +17,7 @@ from tasnir_a2d2.jobs import Job
 
 if TYPE_CHECKING:
     from devkit.drive import Drive
+    from devkit.drive.timeline import Timeline
 
 ESTIMATED_POSES = "A2D2 has no poses: these are estimated from the bus, or come from --poses."
 SWEEP_REACH_US = 250_000  # half a sweep, and the 0.125 s that a file reaches from its image
@@ -87,7 +88,16 @@ def _around(frames: Dataset, reach_us: int) -> Ints:
     times = times_of(frames)
     if not (times := times[times != NO_TIME]).size:
         return frames.rows
-    drive = frames[0].drive().dataset.select(has="lidar")
-    others = times_of(drive)
-    near = drive.rows[(others >= times.min() - reach_us) & (others <= times.max() + reach_us)]
-    return np.intersect1d(near[:, None] + _UNTIMED_NEIGHBOURS, drive.rows)
+    drive = frames[0].drive
+    rows, timeline = frames.source.remember(("lidar", frames[0].scene), lambda: _lidar_of(drive()))
+    near = timeline.between(times.min() - reach_us, times.max() + reach_us + 1).rows
+    wanted = np.unique(near[:, None] + _UNTIMED_NEIGHBOURS)
+    return wanted[rows.searchsorted(wanted, "right") > rows.searchsorted(wanted)]
+
+
+def _lidar_of(drive: "Drive") -> tuple[Ints, "Timeline"]:
+    """Return a drive's rows with lidar in ascending order, and those with a time by time."""
+    from devkit.drive.timeline import Timeline
+
+    frames = drive.dataset.select(has="lidar")
+    return frames.rows, Timeline.of(frames.rows, times_of(frames))

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import msgspec
 
 from devkit.dataset import Dataset
-from devkit.errors import RequestError
+from devkit.errors import DataError, RequestError
 from devkit.pack import contents, records, writer
+from devkit.pack.reader import verify_shard
 from devkit.sample import Sample
 from tasnir_a2d2.export.shared import in_key_order
 from tasnir_a2d2.jobs import Frame, Job, Output, attempt
@@ -33,6 +35,13 @@ class Pack(Job):
     def prepare(self, dataset: Dataset) -> Dataset:
         return in_key_order(dataset)
 
+    def is_intact(self, path: Path) -> bool:
+        try:
+            verify_shard(path)
+        except DataError:
+            return False
+        return True
+
     def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
         name, samples = self._shard_name(span.start), dataset[span]
         with output.file(name) as path, writer.new_shard(path) as shard:
@@ -53,9 +62,8 @@ class Pack(Job):
             if frame.written:
                 facts = msgspec.convert(frame.record, writer.FrameFacts)
                 table.add(dataset[index], self._shard_name(index), facts)
-        output.write(
-            contents.NAME, table.build(f.key for f in (*frames, *buses.values()) if f.failed)
-        )
+        failed = [part.key for part in (*frames, *buses.values()) if part.failed]
+        output.write(contents.NAME, table.build([*failed, *dataset.source.damage]))
         return list(buses.values())
 
     def _add(self, sample: Sample, shard: writer.Shard) -> writer.FrameFacts:

@@ -1,5 +1,6 @@
 """KITTI's object layout, for OpenPCDet and MMDetection3D."""
 
+import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from devkit.dataset import Dataset
 from devkit.sample import Sample
 from tasnir_a2d2.export import kitti_files
 from tasnir_a2d2.export.kitti_labels import labels, road_plane
-from tasnir_a2d2.export.shared import SplitJob, png_file
+from tasnir_a2d2.export.shared import SplitJob, as_text, png_file
 from tasnir_a2d2.jobs import Frame, Output
 
 
@@ -23,6 +24,10 @@ class Kitti(SplitJob):
     @property
     def needs(self) -> tuple[str, ...]:
         return "image", "lidar"
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        return "image", "lidar", "boxes"
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -53,14 +58,15 @@ class Kitti(SplitJob):
 
     def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
         lists: dict[str, list[str]] = {"train": [], "val": [], "test": []}
-        table = ["id,list,key\n"]
+        table = [["id", "list", "key"]]
         for index, (sample, frame) in enumerate(zip(dataset, frames, strict=True)):
             if frame.written:
                 lists.setdefault(name := self._list_of(sample), []).append(f"{index:06}\n")
-                table.append(f"{index:06},{name},{frame.key}\n")
+                table.append([f"{index:06}", as_text(name), as_text(frame.key)])
         for name, ids in lists.items():
             output.write(f"ImageSets/{name}.txt", "".join(ids))
-        output.write("ids.csv", "".join(table))
+        with output.file("ids.csv") as path, path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, lineterminator="\n").writerows(table)
         return []
 
     def _list_of(self, sample: Sample) -> str:

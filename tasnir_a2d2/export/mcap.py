@@ -36,6 +36,10 @@ class Bag(DriveJob):
         return self.frames_per_file
 
     @property
+    def uses(self) -> tuple[str, ...]:
+        return "image", "lidar", "bus", "info"
+
+    @property
     def losses(self) -> tuple[str, ...]:
         return (
             "Labels, boxes and frames without a time are left out.",

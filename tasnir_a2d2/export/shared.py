@@ -15,6 +15,7 @@ from devkit.errors import reading
 from devkit.png import PNG_SIGNATURE, encode_png
 from devkit.sample import Sample
 from devkit.source import Source
+from devkit.storage.folder import file_at
 from tasnir_a2d2.jobs import Job
 
 NO_SPLIT = "other"
@@ -59,8 +60,12 @@ def file_digest(path: str | Path | None) -> str | None:
     """For settings, so that a run is not resumed with an edited file."""
     if path is None or not (file := Path(path).expanduser()).is_file():
         return None  # whatever reads the file says what is wrong
-    with reading(path):
-        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    return hashlib.sha256(file_at(file).read()).hexdigest()[:16]
+
+
+def as_text(cell: str) -> str:
+    """Escape a CSV cell that starts like a formula, which a spreadsheet would run."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def in_key_order(dataset: Dataset) -> Dataset:

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 from devkit.errors import Error, RequestError, needs_extra
 from tasnir_a2d2.jobs.workers import few_at_a_time
 
+T = TypeVar("T")
 R = TypeVar("R")
 _TASKS_IN_FLIGHT = 2048  # enough for a thousand cores, and no burden on the scheduler
 _RESUME = "Run the same command again to resume."
 _this_thread = threading.local()
 
 
-def run_on_cluster(work: Callable[[int], R], numbers: Iterable[int], address: str) -> Iterator[R]:
+def run_on_cluster(work: Callable[[T], R], tasks: Iterable[T], address: str) -> Iterator[R]:
     """The results as they come. Dask repeats the tasks of a worker that dies."""
     with needs_extra("cluster"):
         from distributed import KilledWorker
@@ -27,7 +28,7 @@ def run_on_cluster(work: Callable[[int], R], numbers: Iterable[int], address: st
         pickled = client.submit(bytes, pickle.dumps(work), pure=False)
         submit = partial(client.get_executor(pure=False).submit, _call, uuid.uuid4().hex, pickled)
         try:
-            yield from few_at_a_time(submit, numbers, _TASKS_IN_FLIGHT)
+            yield from few_at_a_time(submit, tasks, _TASKS_IN_FLIGHT)
         except KilledWorker as error:
             cause = "A task ended several workers, perhaps for lack of memory."
             raise Error(f"{cause} {_RESUME}") from error
@@ -50,8 +51,8 @@ def _connect(address: str) -> Any:
         raise Error(f"No Dask scheduler answers at {address}: {error}") from error
 
 
-def _call(run: str, pickled: bytes, number: int) -> Any:
+def _call(run: str, pickled: bytes, task: object) -> Any:
     """Each thread has a copy of its own, since a source's caches are not locked."""
     if getattr(_this_thread, "run", None) != run:
         _this_thread.work, _this_thread.run = pickle.loads(pickled), run
-    return _this_thread.work(number)
+    return _this_thread.work(task)

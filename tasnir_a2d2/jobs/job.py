@@ -1,13 +1,15 @@
-"""What a job has to say for itself."""
+"""Base class of resumable jobs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
 
 from devkit.arrays import Ints
+from devkit.catalog import MODALITIES
 from devkit.dataset import Dataset
 from devkit.errors import Error, MissingError
 from devkit.sample import Sample
@@ -36,6 +38,8 @@ class Job:
 
     format: ClassVar[str]
     frames_per_task: ClassVar[int] = 1
+    revision: ClassVar[int] = 0
+    """Raise it when a release corrects the output, so that a rerun writes older output anew."""
 
     def __post_init__(self) -> None:
         """Check and normalise the settings."""
@@ -46,9 +50,25 @@ class Job:
         return ()
 
     @property
+    def uses(self) -> tuple[str, ...]:
+        """The parts of a frame that go into its output: modalities, and `info` for its JSON.
+
+        A rerun keeps the earlier output of a frame that has lost one of them.
+        """
+        return *MODALITIES, "info"
+
+    @property
     def losses(self) -> tuple[str, ...]:
         """What the output cannot hold, for the manifest."""
         return ()
+
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        """Say what users should know about the output for these frames."""
+        return ()
+
+    def is_intact(self, path: Path) -> bool:
+        """Check a file of release 0.1, whose manifest has only its size and no checksum."""
+        return True
 
     def settings(self) -> dict[str, Any]:
         return asdict(self)

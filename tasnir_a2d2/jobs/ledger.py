@@ -23,7 +23,8 @@ class Ledger:
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self.root, self._manifest = root, manifest
         self.tasks: dict[int, Task] = {}
-        self._summaries: list[str] = []
+        self.summaries: list[str] = []
+        self.summaries_lack: list[str] = []
         self._work = root / WORK_FOLDER
         self._journal = self._work / f"{uuid.uuid4().hex}.journal"
         # Held while this run lives; the system frees it even after a kill.
@@ -58,31 +59,20 @@ class Ledger:
         finally:
             lock.release()
 
-    def is_whole(self, task: Task) -> bool:
-        paths = {self.root / name: size for name, size in task.sizes.items()}
-        return all(path.is_file() and path.stat().st_size == size for path, size in paths.items())
-
     def record(self, task: Task) -> None:
-        if task.withdrawn:  # the earlier files stay, and every shard learns why
-            kept = self.tasks[task.number]
-            task = msgspec.structs.replace(task, sizes=kept.sizes, frames=kept.frames)
+        if (earlier := self.tasks.get(task.number)) == task:
+            return
         with writing(self._journal):
-            if earlier := self.tasks.get(task.number):
+            if earlier:
                 self._remove(earlier.sizes.keys() - task.sizes.keys())
             with self._journal.open("ab") as journal:
                 journal.write(msgspec.json.encode(task) + b"\n")
         self.tasks[task.number] = task
 
-    def record_summaries(self, names: list[str]) -> None:
-        """Those of an earlier run would describe frames that are gone."""
-        with writing(self.root):
-            self._remove(set(self._summaries).difference(names))
-        self._summaries = names
-
     def save(self, **state: object) -> None:
         tasks = [self.tasks[number] for number in sorted(self.tasks)]
-        state |= {"tasks": tasks, "summaries": self._summaries}
-        msgspec.structs.replace(self._manifest, **state).save(self.root)
+        summaries = {"summaries": self.summaries, "summaries_lack": self.summaries_lack}
+        msgspec.structs.replace(self._manifest, tasks=tasks, **summaries, **state).save(self.root)
 
     def leave(self) -> None:
         """After `save`, and within `up_to_date`. The last run to go tidies up."""
@@ -102,7 +92,8 @@ class Ledger:
         if (earlier := self._manifest.earlier_in(self.root)) is None:
             shutil.rmtree(self._work, ignore_errors=True)
         self._work.mkdir(exist_ok=True)
-        self._summaries = earlier.summaries if earlier else []
+        self.summaries = earlier.summaries if earlier else []
+        self.summaries_lack = (earlier and earlier.summaries_lack) or []
         self.tasks = {task.number: task for task in (earlier.tasks if earlier else [])}
         for journal in sorted(self._work.glob("*.journal"), key=lambda p: p.stat().st_mtime_ns):
             for line in journal.read_bytes().splitlines():

@@ -16,24 +16,40 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", WORK_FOLDER, 
 
 
 class Task(msgspec.Struct, omit_defaults=True):
+    """The record of a span of frames, whose files were written together."""
+
     number: int
     stamp: str
     """A digest of the state of its source files."""
     sizes: dict[str, int]
     frames: list[Frame]
+    checksums: dict[str, int] = {}
+    """The CRC-32 of each file. Release 0.1 recorded none."""
+    inputs: list[str] | None = None
+    """For each frame, the parts of the source that it was written from. Release 0.1 has None."""
+    frames_read: int = 0
+    """The number of source frames that it drew on. A drive's sweep draws on its neighbours."""
+    revision: int = 0
     withdrawn: dict[str, str] = {}
-    """By key, the failures for which it left an earlier run's files, rather than lose a frame."""
+    """The causes by key, if a rerun would have written less and so left these files alone."""
+
+    def has_sizes_in(self, root: Path) -> bool:
+        paths = {root / name: size for name, size in self.sizes.items()}
+        return all(path.is_file() and path.stat().st_size == size for path, size in paths.items())
 
 
 class Manifest(msgspec.Struct):
     format: str
     settings: dict[str, Any]
     losses: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     version: int = VERSION
     complete: bool = False
     failed: dict[str, str] = {}
     summaries: list[str] = []
     """The files that describe the whole, and belong to no task."""
+    summaries_lack: list[str] | None = None
+    """The keys, such as a scene's bus, that could not be read when those files were written."""
     tasks: list[Task] = []
 
     def save(self, root: Path) -> None:
@@ -51,6 +67,7 @@ class Manifest(msgspec.Struct):
         if not (names := {path.name for path in root.glob("*")} - _CLUTTER):
             return None
         earlier = _read(root, example=min(names))
+        _fill_in(earlier, self.settings)
         old, new = ({"format": m.format, **m.settings} for m in (earlier, self))
         if old == new:
             return earlier
@@ -61,6 +78,14 @@ class Manifest(msgspec.Struct):
             f"{root} was written with other settings ({changed}; see its {MANIFEST}). "
             "Choose a new folder, or delete this one."
         )
+
+
+def _fill_in(manifest: Manifest, settings: dict[str, Any]) -> None:
+    """Add what release 0.1 did not record."""
+    if manifest.summaries_lack is None:
+        manifest.summaries_lack = list(manifest.failed)
+    if "keep_hidden" in settings:  # its tasks have an older revision, so either choice redoes them
+        manifest.settings.setdefault("keep_hidden", settings["keep_hidden"])
 
 
 def _read(root: Path, example: str) -> Manifest:

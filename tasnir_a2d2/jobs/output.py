@@ -36,13 +36,10 @@ class Output:
         for name in list(self.staged)[keep:]:
             self.staged.pop(name).unlink(missing_ok=True)
 
-    def commit(self) -> dict[str, int]:
-        """Give the files their names, and return their sizes."""
-        sizes = {}
+    def commit(self) -> None:
+        """Give the files their names."""
         for name in list(self.staged):
             with writing(path := self.root / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                sizes[name] = self.staged[name].stat().st_size
                 self.staged[name].replace(path)
             del self.staged[name]
-        return sizes

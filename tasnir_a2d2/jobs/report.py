@@ -43,5 +43,8 @@ class FramesFailedError(Error):
         lines = [f"  {key}: {cause}" for key, cause in list(failed.items())[:_LISTED]]
         if len(failed) > _LISTED:
             lines.append(f"  ... manifest.json lists all {len(failed):,}")
-        advice = "Mend the files and run the same command again; finished frames are kept."
+        advice = (
+            "Mend or restore the files and run the same command again; finished frames are kept. "
+            "To write only what the source has now, choose a new folder."
+        )
         return "\n".join([f"{len(failed):,} failed:", *lines, advice])

@@ -1,5 +1,6 @@
 """Runs a job over a dataset: in parallel, atomically, and from where it was stopped."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,15 +13,16 @@ from devkit.writing import WriteError, outside
 from tasnir_a2d2.jobs.cluster import run_on_cluster
 from tasnir_a2d2.jobs.job import Frame, Job, failures
 from tasnir_a2d2.jobs.ledger import Ledger
-from tasnir_a2d2.jobs.manifest import Manifest, Task
+from tasnir_a2d2.jobs.manifest import Manifest
 from tasnir_a2d2.jobs.options import RunOptions, check, share
 from tasnir_a2d2.jobs.output import Output
-from tasnir_a2d2.jobs.plan import Plan
+from tasnir_a2d2.jobs.plan import KEPT, Assignment, Outcome, Plan
 from tasnir_a2d2.jobs.report import FramesFailedError, Report
 from tasnir_a2d2.jobs.workers import run_tasks, worker_count
 from tasnir_a2d2.progress import progress_bar
 
 _FRAMES_WORTH_A_PROCESS = 12
+_log = logging.getLogger("tasnir_a2d2")
 
 
 def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOptions]) -> Report:
@@ -32,14 +34,15 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
     usable = _prepared(job, dataset := as_dataset(dataset))
     plan = Plan(job, usable[: options.get("limit")], outside(dataset.source.roots, out))
     mine = list(range(len(plan))[share(options)])
-    with Ledger(plan.root, Manifest(job.format, plan.settings(), job.losses)) as ledger:
-        done = {number for number in mine if _still_good(number, plan, ledger)}
-        pending = [number for number in mine if number not in done]
-        resumed = plan.frame_count(list(done))
-        guarded = replace(plan, at_stake=_at_stake(ledger, pending))
-        with progress_bar(job.format, plan.frame_count(mine), resumed) as advance:
-            for task in _results(guarded, pending, options):
+    notes, resumed = job.notes(plan.dataset), 0
+    with Ledger(plan.root, Manifest(job.format, plan.settings(), job.losses, notes)) as ledger:
+        for note in notes:
+            _log.warning(note)
+        assignments = [Assignment(number, ledger.tasks.get(number)) for number in mine]
+        with progress_bar(job.format, plan.frame_count(mine)) as advance:
+            for task, was_done in _outcomes(plan, assignments, options):
                 ledger.record(task)
+                resumed += was_done * len(task.frames)
                 advance(len(task.frames))
         frames, failed = _frames(ledger, mine), _task_failures(ledger, mine)
         failed_late, awaited = _conclude(plan, ledger, mine)
@@ -65,24 +68,12 @@ def _prepared(job: Job, dataset: Dataset) -> Dataset:
     return usable
 
 
-def _still_good(number: int, plan: Plan, ledger: Ledger) -> bool:
-    if (task := ledger.tasks.get(number)) is None:
-        return False
-    all_written = not task.withdrawn and all(frame.written for frame in task.frames)
-    return all_written and ledger.is_whole(task) and task.stamp == plan.stamp(number)
-
-
-def _at_stake(ledger: Ledger, pending: list[int]) -> frozenset[str]:
-    tasks = [task for number in pending if (task := ledger.tasks.get(number))]
-    frames = (frame for task in tasks if ledger.is_whole(task) for frame in task.frames)
-    return frozenset(frame.key for frame in frames if frame.written)
-
-
-def _results(plan: Plan, numbers: list[int], options: RunOptions) -> Iterator[Task]:
+def _outcomes(plan: Plan, assignments: list[Assignment], options: RunOptions) -> Iterator[Outcome]:
     if (scheduler := options.get("scheduler")) is not None:
-        return run_on_cluster(plan, numbers, scheduler)
-    worth = plan.frame_count(numbers) // _FRAMES_WORTH_A_PROCESS
-    return run_tasks(plan, numbers, worker_count(options.get("workers"), len(numbers), worth))
+        return run_on_cluster(plan, assignments, scheduler)
+    worth = plan.frame_count([number for number, _ in assignments]) // _FRAMES_WORTH_A_PROCESS
+    workers = worker_count(options.get("workers"), len(assignments), worth)
+    return run_tasks(plan, assignments, workers)
 
 
 def _conclude(plan: Plan, ledger: Ledger, mine: list[int]) -> tuple[dict[str, str], int]:
@@ -90,7 +81,9 @@ def _conclude(plan: Plan, ledger: Ledger, mine: list[int]) -> tuple[dict[str, st
     with ledger.up_to_date():
         awaited, recorded = _awaited(plan, ledger, mine), sorted(ledger.tasks)
         frames = _frames(ledger, recorded)
-        failed = {} if awaited else failures(_finish(plan, frames, ledger))
+        failed = dict(plan.dataset.source.damage)
+        if not awaited and any(frame.written for frame in frames):
+            failed |= _finish(plan, frames, ledger)
         all_failed = _task_failures(ledger, recorded) | failed
         whole = not awaited and not all_failed and any(frame.written for frame in frames)
         ledger.save(complete=whole, failed=all_failed)
@@ -99,21 +92,44 @@ def _conclude(plan: Plan, ledger: Ledger, mine: list[int]) -> tuple[dict[str, st
 
 
 def _awaited(plan: Plan, ledger: Ledger, mine: list[int]) -> list[int]:
-    """The tasks that are not done, or else those of other shards whose sources have changed."""
-    tasks, everything = ledger.tasks, range(len(plan))
-    if missing := [n for n in everything if n not in tasks or not ledger.is_whole(tasks[n])]:
+    """The tasks that are not done, or else those of other shards that are out of date."""
+    tasks = ledger.tasks
+    settled = {n for n, task in tasks.items() if task.withdrawn or task.has_sizes_in(plan.root)}
+    if missing := [number for number in range(len(plan)) if number not in settled]:
         return missing  # stamps ask after every source file, so they wait until they decide
-    return [n for n in sorted(set(everything).difference(mine)) if tasks[n].stamp != plan.stamp(n)]
+    others = [tasks[n] for n in sorted(settled.difference(mine)) if not tasks[n].withdrawn]
+    fresh = replace(plan)  # it has not remembered any file's state
+    return [
+        task.number
+        for task in others
+        if (task.stamp, task.revision) != (fresh.describe(task.number).stamp, plan.job.revision)
+    ]
 
 
-def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> list[Frame]:
-    output, any_written = Output(plan.root), any(frame.written for frame in frames)
+def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> dict[str, str]:
+    """Write the files that describe the whole, unless earlier ones hold more. Gives failures."""
+    present = [name for name in ledger.summaries if (plan.root / name).is_file()]
+    is_less = any(task.withdrawn for task in ledger.tasks.values())
+    if is_less and present and present == ledger.summaries:
+        return {}
+    output = Output(plan.root)
     try:
-        others = plan.job.finish(plan.dataset, frames, output) if any_written else []
-        ledger.record_summaries(list(output.commit()))
+        others = plan.job.finish(plan.dataset, frames, output)
+        lacking = {part.key: part.failed or part.skipped for part in others if not part.written}
+        lost = {key: cause for key, cause in lacking.items() if key not in ledger.summaries_lack}
+        gone = [name for name in present if name not in output.staged]
+        lost = lost or dict.fromkeys(gone, "can no longer be made from the source")
+        if not (present and (is_less or lost)):
+            ledger.summaries, ledger.summaries_lack = list(output.staged), list(lacking)
+            output.commit()
+            return failures(others)
+        for name in output.staged.keys() & present:
+            output.staged.pop(name).unlink()
+        ledger.summaries = [*present, *output.staged]
+        output.commit()
+        return failures(others) | {key: f"{cause} {KEPT}" for key, cause in lost.items()}
     finally:
         output.discard()
-    return others
 
 
 def _frames(ledger: Ledger, numbers: Iterable[int]) -> list[Frame]:

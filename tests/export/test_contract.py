@@ -1,5 +1,6 @@
 """What every format promises."""
 
+import re
 import resource
 import shutil
 import signal
@@ -37,6 +38,13 @@ def finished(job, labelled, tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(finished):
     return contents(finished)
+
+
+@pytest.fixture(scope="module")
+def small_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    ta.synthetic.write_labelled(folder, frames=3, scale=0.05, lidar_density=0.05)
+    return folder
 
 
 def without_manifest(files):
@@ -122,14 +130,86 @@ def test_a_bad_frame_costs_only_itself_until_it_is_mended(job, labelled_folder, 
     assert without_manifest(contents(out)) == without_manifest(expected)
 
 
-def test_output_outlives_a_source_file_that_goes_bad(job, labelled_folder, tmp_path):
-    folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
-    before = without_manifest(contents(run(job, ta.open(folder), out).out))
-    ending = "json" if job.format == "csv" else "png"
-    next(folder.rglob(f"*_camera_frontcenter_000000730.{ending}")).write_bytes(b"")
-    with pytest.raises(ta.FramesFailedError, match="earlier output is kept"):
-        run(job, ta.open(folder), out)
+SOURCE_FILES = {
+    "image": "*_camera_*_000001204.png",
+    "camera JSON": "*_camera_*_000001204.json",
+    "label": "*_label_*_000001204.png",
+    "instances": "*_instance_*_000001204.png",
+    "lidar": "*_lidar_*_000001204.npz",
+    "boxes": "*_label3D_*_000001204.json",
+    "bus": "20181108141609_bus_signals.json",
+}
+
+
+def assert_reruns_lose_nothing(rerun, out, spoil, restore):
+    """A rerun succeeds only if a new folder would get the same files, and it never changes any."""
+    before = without_manifest(contents(rerun(out).out))
+    spoil()
+    try:
+        is_unaffected = without_manifest(contents(rerun(out.with_name("new")).out)) == before
+    except ta.Error:
+        is_unaffected = False
+    for _ in range(2):
+        try:
+            rerun(out)
+            assert is_unaffected
+        except ta.Error as error:
+            assert re.search("earlier output is kept|other settings .selection", str(error))
+        assert without_manifest(contents(out)) == before
+    restore()
+    assert manifest(rerun(out).out)["complete"]
     assert without_manifest(contents(out)) == before
+
+
+@pytest.mark.parametrize("fate", ["deleted", "emptied"])
+@pytest.mark.parametrize("part", SOURCE_FILES)
+def test_a_rerun_never_replaces_output_with_less(job, small_folder, part, fate, tmp_path):
+    folder = shutil.copytree(small_folder, tmp_path / "data")
+    files = {path: path.read_bytes() for path in folder.rglob(SOURCE_FILES[part])}
+    assert files
+    assert_reruns_lose_nothing(
+        lambda out: run(job, ta.open(folder), out),
+        tmp_path / "out",
+        lambda: [path.unlink() if fate == "deleted" else path.write_bytes(b"") for path in files],
+        lambda: [path.write_bytes(content) for path, content in files.items()],
+    )
+
+
+@pytest.mark.parametrize("gone", ["lidar/cam_front_left", "camera/cam_front_left", "bus"])
+@pytest.mark.parametrize("to", ["semantic-kitti", "mcap"])
+def test_a_drives_sweeps_outlive_the_files_that_they_drew_on(to, gone, drive_folder, tmp_path):
+    folder = shutil.copytree(drive_folder, tmp_path / "data")
+    path, elsewhere = next(folder.rglob(gone)), tmp_path / "elsewhere"
+    assert_reruns_lose_nothing(
+        lambda out: run(JOBS[to], ta.open(folder).select(camera="front_center"), out, limit=2),
+        tmp_path / "out",
+        lambda: path.rename(elsewhere),
+        lambda: elsewhere.rename(path),
+    )
+
+
+def test_files_that_a_job_does_not_use_may_go(small_folder, tmp_path):
+    folder = shutil.copytree(small_folder, tmp_path / "data")
+    ta.convert(ta.open(folder), tmp_path / "out", to="coco")
+    for path in folder.rglob("*.npz"):
+        path.unlink()
+    assert manifest(ta.convert(ta.open(folder), tmp_path / "out", to="coco").out)["complete"]
+
+
+def test_a_rerun_repairs_a_flipped_bit(job, labelled, finished, expected, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "out")
+    for name, content in without_manifest(expected).items():
+        if content:
+            (out / name).write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert contents(run(job, labelled, out).out) == expected
+
+
+def test_a_cut_off_tar_gives_no_complete_output(job, small_folder, tmp_path):
+    tar = Path(shutil.make_archive(tmp_path / "data", "tar", small_folder))
+    tar.write_bytes(tar.read_bytes().rstrip(b"\0")[:-100])
+    with pytest.raises(ta.FramesFailedError, match=r"data\.tar: is cut off"):
+        run(job, ta.open(tar, calibration=small_folder), tmp_path / "out")
+    assert not manifest(tmp_path / "out")["complete"]
 
 
 def test_a_mended_frame_is_no_longer_called_broken(labelled_folder, tmp_path):
@@ -141,7 +221,7 @@ def test_a_mended_frame_is_no_longer_called_broken(labelled_folder, tmp_path):
         with pytest.raises(ta.FramesFailedError) as caught:
             ta.convert(ta.open(folder).select(key=keys), tmp_path / "pack", to="hdf5")
         path.write_bytes(whole)
-    assert caught.value.report.failed[keys[0]].startswith("is sound")
+    assert caught.value.report.failed[keys[0]].startswith(f"was not written, because {keys[1]}")
     assert "is empty" in caught.value.report.failed[keys[1]]
 
 

@@ -143,3 +143,10 @@ def test_frames_are_listed_by_the_scheme_that_selected_them(labelled, tmp_path):
     ta.convert(labelled.select(split="xmuda/test"), tmp_path, to="kitti")
     assert not (tmp_path / "ImageSets/train.txt").read_text()
     assert (tmp_path / "ImageSets/test_labelled.txt").read_text()
+
+
+def test_a_split_that_is_named_like_a_formula_stays_text(labelled, tmp_path):
+    (scheme := tmp_path / "splits.toml").write_text('["=SUM(1,2)"]\nrest = true')
+    ta.convert(labelled.select(has="boxes")[:1], tmp_path / "out", to="kitti", scheme=scheme)
+    with (tmp_path / "out/ids.csv").open(newline="") as file:
+        assert [row["list"] for row in csv.DictReader(file)] == ["'=SUM(1,2)"]

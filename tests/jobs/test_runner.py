@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -95,3 +96,16 @@ def test_a_later_shard_keeps_the_failure_of_a_file_that_went_bad(labelled_folder
     path.write_bytes(whole)
     run(Images(), ta.open(folder), out, shard="1/2")
     assert manifest(out)["complete"]
+
+
+def test_resuming_looks_at_each_frame_of_a_drive_a_few_times_only(drive_folder, tmp_path):
+    def project(dataset):
+        frames = dataset.select(camera="front_center")
+        return ta.project(frames, tmp_path, kind="depth", accumulate=0.3, workers=1)
+
+    written = project(ta.open(drive_folder)).written
+    source = (dataset := ta.open(drive_folder)).source
+    source.stamp, source.timestamps_us = Mock(wraps=source.stamp), Mock(wraps=source.timestamps_us)
+    assert project(dataset).resumed == written > 20
+    assert source.stamp.call_count <= len(dataset)
+    assert sum(len(call.args[0]) for call in source.timestamps_us.mock_calls) < 3 * len(dataset)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import cv2
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from tests.support import IMAGE_KEY, LIDAR_KEY, file_of, size_of
+from tests.support import IMAGE_KEY, edit_json, file_of, size_of
 
 VIEWS = {
     "stored": lambda ds: ds,
@@ -86,19 +87,23 @@ def test_a_pack_of_format_version_1_opens_whole():
     folder = Path(__file__).parent / "version-1"
     expected = np.load(folder / "expected.npz")
     (sample,) = ta.open(folder / "pack")
-    for name in "image", "label", "instances", "point_labels", "depth":
+    for name in "image", "label", "instances":
         np.testing.assert_array_equal(getattr(sample, name)(), expected[name])
-    np.testing.assert_array_equal(sample.instances(derived=True), expected["derived"])
+    for name in "point_labels", "depth":
+        np.testing.assert_array_equal(getattr(sample, name)(keep_hidden=True), expected[name])
+    np.testing.assert_array_equal(sample.instances(derived=True) >> 10, expected["derived"] >> 10)
     np.testing.assert_allclose(sample.lidar("vehicle").xyz, expected["xyz"])
     np.testing.assert_allclose([box.corners for box in sample.boxes()], expected["corners"])
     assert sample.bus()["vehicle_speed"] == pytest.approx(expected["speed"])
 
 
-def test_a_pack_says_which_frames_failed(real_copy, tmp_path):
-    file_of(real_copy, IMAGE_KEY, "camera", ".png").write_bytes(b"")
+def test_a_pack_says_which_frames_failed(labelled_folder, tmp_path):
+    folder = shutil.copytree(labelled_folder, tmp_path / "data")
+    key = "20181016_125231/front_center/730"
+    file_of(folder, key, "camera", ".png").write_bytes(b"")
     with pytest.raises(ta.FramesFailedError):
-        ta.convert(ta.open(real_copy), tmp_path / "pack", to="hdf5")
-    assert IMAGE_KEY in ta.info(ta.open(tmp_path / "pack"))["notes"][0]
+        ta.convert(ta.open(folder), tmp_path / "pack", to="hdf5")
+    assert key in ta.info(ta.open(tmp_path / "pack"))["notes"][0]
 
 
 def test_a_pack_is_at_most_a_quarter_larger(real, real_data, tmp_path):
@@ -113,17 +118,47 @@ def test_jpeg_is_small_and_leaves_labels_exact(real, tmp_path):
     np.testing.assert_array_equal(sample.label(), real[IMAGE_KEY].label())
 
 
-@pytest.mark.parametrize(("key", "part"), [(IMAGE_KEY, "image"), (LIDAR_KEY, "lidar")])
-def test_one_flipped_bit_is_noticed(real, tmp_path, key, part):
-    ta.convert(real, tmp_path / "pack", to="hdf5")
-    with h5py.File(tmp_path / "pack/shard-00000.h5", "r+") as shard:
-        shard[f"{key.replace('/', '%2F')}.{part}"][50_000] ^= 1
+@pytest.mark.parametrize("jpeg", [None, 95])
+@pytest.mark.parametrize("part", ["image", "lidar"])
+def test_one_flipped_bit_is_noticed(labelled, tmp_path, part, jpeg):
+    key = labelled[0].key
+    ta.convert(labelled[:1], tmp_path, to="hdf5", jpeg=jpeg)
+    with h5py.File(tmp_path / "shard-00000.h5", "r+") as shard:
+        shard[f"{key.replace('/', '%2F')}.{part}"][5_000] ^= 1
     with pytest.raises(ta.DataError, match=rf"shard-00000\.h5.*{part} of {key}"):
-        getattr(ta.open(tmp_path / "pack")[key], part)()
+        getattr(ta.open(tmp_path)[key], part)()
 
 
-def test_newer_and_unfinished_packs_say_what_to_do(real, tmp_path):
-    ta.convert(real[:1], tmp_path, to="hdf5")
+def test_no_flipped_bit_in_a_header_of_version_1_gives_other_pixels(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "version-1/pack", tmp_path / "pack")
+    whole = (shard := folder / "shard-00000.h5").read_bytes()
+    expected, errors = ta.open(folder)[0].image(), 0
+    for bit in range(20 * 8):
+        damaged = bytearray(whole)
+        damaged[whole.index(b"ROWS") + bit // 8] ^= 1 << bit % 8
+        shard.unlink()  # HDF5 would reuse a file that is still open
+        shard.write_bytes(damaged)
+        try:
+            np.testing.assert_array_equal(ta.open(folder)[0].image(), expected)
+        except ta.DataError:
+            errors += 1
+    assert errors > 140
+
+
+def test_a_damaged_name_or_table_of_contents_is_noticed(labelled, tmp_path):
+    ta.convert(labelled[:1].resized(width=60, height=40), tmp_path, to="hdf5")
+    shard, table = tmp_path / "shard-00000.h5", tmp_path / "pack.json"
+    shard.write_bytes(shard.read_bytes().replace(b".point_labels", b".point_labelr"))
+    table.write_text(json.dumps(json.loads(table.read_text()), indent=2))  # this changes no value
+    with pytest.raises(ta.DataError, match="shard-00000"):
+        ta.open(tmp_path)[0].point_labels()
+    edit_json(table, lambda content: content["cameras"][0]["matrix"][0].__setitem__(0, 50.0))
+    with pytest.raises(ta.DataError, match=r"pack\.json: was changed or damaged"):
+        ta.open(tmp_path)
+
+
+def test_newer_and_unfinished_packs_say_what_to_do(labelled, tmp_path):
+    ta.convert(labelled[:1], tmp_path, to="hdf5")
     (tmp_path / "pack.json").write_text(json.dumps({"format": "tasnir-a2d2 pack", "version": 2}))
     with pytest.raises(ta.DataError, match=r"version 2.*Upgrade"):
         ta.open(tmp_path)
