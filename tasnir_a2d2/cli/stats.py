@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _ORIGINS = {
     "label": "labels",
     "instances": "instance files",
-    "derived_instances": "label regions as instances (each piece of a hidden object counts)",
+    "derived_instances": "instances derived from the label (crowd regions are not counted)",
     "boxes": "boxes",
 }
 

@@ -12,7 +12,7 @@ from devkit.dataset import Dataset
 from devkit.errors import reading
 from devkit.sample import Sample
 from devkit.taxonomy import IGNORE
-from tasnir_a2d2.export.masks import DERIVED_INSTANCES, best_instances
+from tasnir_a2d2.export.masks import DERIVED_INSTANCES, instance_masks
 from tasnir_a2d2.export.rle import masks
 from tasnir_a2d2.export.shared import SplitJob, image_file
 from tasnir_a2d2.jobs import Frame, Output
@@ -63,9 +63,12 @@ def _part(index: int) -> str:
 
 def _annotations(sample: Sample) -> dict[str, list[Json]]:
     kinds = {"stuff": [{"category_id": i + 1, **m} for i, m in masks(sample.label(), IGNORE)]}
-    if (instances := best_instances(sample)) is not None:
-        objects = [{"category_id": i >> INDEX_BITS, **m} for i, m in masks(instances, 0)]
-        kinds["instances"] = [o for o in objects if o["category_id"] in INSTANCE_CLASSES.values()]
+    if instances := instance_masks(sample):
+        kinds["instances"] = [
+            {"category_id": value >> INDEX_BITS, "iscrowd": int(instances.is_crowd(value)), **mask}
+            for value, mask in masks(instances.values, 0)
+            if value >> INDEX_BITS in INSTANCE_CLASSES.values()
+        ]
     return kinds
 
 

@@ -52,7 +52,7 @@ def _draw(figure: Any, statistics: dict[str, Any]) -> None:
     for title in bars.keys() & panels.keys():
         _bars(panels[title], title, bars[title])
     if statistics["instances"] and statistics["frames_with"]["derived_instances"]:
-        panels["Instances"].set_title("Instances by class (label regions, an upper bound)")
+        panels["Instances"].set_title("Instances by class (derived, without crowd regions)")
     if boxes:
         _curves(panels["distances"], boxes, "distances", statistics["distance_edges_m"])
         _curves(panels["azimuths"], boxes, "azimuths", statistics["azimuth_edges_deg"])

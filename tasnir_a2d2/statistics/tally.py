@@ -1,12 +1,13 @@
 """Counts that add up over frames. All are whole numbers, so their order does not matter."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from devkit.a2d2.instances import INDEX_BITS, derive_instances
-from devkit.arrays import Array
+from devkit.a2d2.instances import INDEX_BITS, derive_instances, is_crowd, remnants_as_crowd
+from devkit.arrays import Array, UInt8s, UInt16s
 from devkit.errors import DataError, if_present
 from devkit.geometry.box import Box
 from devkit.runs import Runs
@@ -36,7 +37,7 @@ def tally_frame(sample: Sample) -> Tally:
         if "label" in sample.modalities:
             _count_label(sample, tally)
         if "instances" in sample.modalities:
-            _count_instances(sample.instances(), "instances", tally)
+            _count_objects(_areas(sample.instances()), "instances", tally)
         if "boxes" in sample.modalities:
             _count_boxes(sample.source.boxes(sample.row), tally)
     except DataError as error:
@@ -53,13 +54,21 @@ def _count_label(sample: Sample, tally: Tally) -> None:
     tally.counts["frames with class"].update(tally.counts["pixels"].keys())
     tally.counts["frames"]["label"] += 1
     if "instances" not in sample.modalities:
-        instances = if_present(lambda: derive_instances(label, sample.stored_taxonomy))
-        if instances is not None:
-            _count_instances(instances, "derived_instances", tally)
+        derived = if_present(lambda: _derived_instances(sample, label))
+        if derived is not None:
+            objects = (value for value in _areas(remnants_as_crowd(derived)) if not is_crowd(value))
+            _count_objects(objects, "derived_instances", tally)
 
 
-def _count_instances(instances: Array, origin: str, tally: Tally) -> None:
-    tally.counts["instances"].update(value >> INDEX_BITS for value in _areas(instances) if value)
+def _derived_instances(sample: Sample, label: UInt8s) -> UInt16s:
+    """They come from the whole stored label. If `label` is that one, it is not decoded again."""
+    if sample.is_as_stored and sample.source.derived_instances(sample.row) is None:
+        return derive_instances(label, sample.stored_taxonomy)
+    return sample.instances(derived=True)
+
+
+def _count_objects(values: Iterable[int], origin: str, tally: Tally) -> None:
+    tally.counts["instances"].update(value >> INDEX_BITS for value in values if value)
     tally.counts["frames"][origin] += 1
 
 

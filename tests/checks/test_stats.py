@@ -6,22 +6,20 @@ from collections import Counter
 import cv2
 import numpy as np
 import pytest
-from scipy import ndimage
 
 import tasnir_a2d2 as ta
 from tests.checks.damage import KEY
 from tests.support import file_of
 
 
-def test_real_pixels_and_regions(real, real_data):
+def test_real_pixels(real, real_data):
     root = real_data / "a2d2/camera_lidar_semantic"
-    pixels, frames, cars = Counter(), Counter(), 0
+    pixels, frames = Counter(), Counter()
     for path in root.rglob("*_label_*.png"):
         packed, here = cv2.imread(path) @ np.array([1, 1 << 8, 1 << 16], np.int32), Counter()
         for color, name in json.loads((root / "class_list.json").read_text()).items():
             mask = packed == int(color[1:], 16)
             here[name.rstrip(" 1234")] += int(np.count_nonzero(mask))
-            cars += ndimage.label(mask, np.ones((3, 3)))[1] if name.startswith("Car") else 0
         pixels.update(here)
         frames.update(list(+here))
     stats = ta.stats(real)
@@ -29,7 +27,25 @@ def test_real_pixels_and_regions(real, real_data):
         name: {"pixels": count, "share": count / (4 * 1920 * 1208), "frames": frames[name]}
         for name, count in pixels.items()
     }
-    assert (stats["instances"]["Car"], stats["frames_with"]["derived_instances"]) == (cars, 4)
+    assert stats["frames_with"]["derived_instances"] == 4
+
+
+def test_real_trucks_behind_a_guard_rail_count_once(real):
+    stats = ta.stats(real["20181108_141609/front_center/11097"])
+    assert stats["instances"]["Truck"] == 4
+
+
+@pytest.mark.parametrize("width", [480, 160])
+def test_derived_objects_are_those_of_the_coco_export(frames, tmp_path, width):
+    shutil.rmtree(frames / "camera_lidar_semantic_instance")
+    view = ta.open(frames).resized(width=width, height=302)
+    ta.convert(view, tmp_path / "coco", to="coco")
+    files = [json.loads(path.read_text()) for path in tmp_path.glob("coco/*/instances_*.json")]
+    crowd = Counter(annotation["iscrowd"] for file in files for annotation in file["annotations"])
+    counted = ta.stats(view)["instances"]
+    assert crowd[1] > 0 and sum(counted.values()) == crowd[0]
+    ta.convert(view, tmp_path / "pack", to="hdf5")
+    assert ta.stats(ta.open(tmp_path / "pack"))["instances"] == counted
 
 
 def test_boxes_and_instances(labelled, labelled_folder):

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -50,6 +52,18 @@ def test_instances_keep_their_pixels_and_take_the_label_id(export, labelled):
             assert np.array_equal(ids == ids[stored == value][0], stored == value)
             seen += 1
     assert seen > 10
+
+
+def test_derived_crowd_regions_have_the_bare_label_id(labelled_folder, tmp_path):
+    shutil.copytree(labelled_folder, tmp_path / "data", ignore=shutil.ignore_patterns("*_instance"))
+    dataset = ta.open(tmp_path / "data")[:1]
+    out = ta.convert(dataset, tmp_path / "out", to="cityscapes").out
+    ids, label = (read(*files_of(out, f"{k}Ids.png").values()) for k in ("instance", "label"))
+    derived = dataset[0].instances(derived=True)
+    crowd = (derived > 0) & (derived & 1023 == 0)
+    assert crowd.any() and np.array_equal(ids[crowd], label[crowd]) and label[crowd].min() >= 24
+    car = derived == (1 << 10) + 1
+    assert ids[car][0] // 1000 == 26 and np.array_equal(ids == ids[car][0], car)
 
 
 def test_images_are_the_stored_files_under_names_that_tell_cameras_apart(export, labelled_truth):

@@ -1,5 +1,6 @@
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -8,8 +9,10 @@ import tasnir_a2d2 as ta
 from tasnir_a2d2.export.coco import Coco
 from tasnir_a2d2.export.rle import masks
 from tasnir_a2d2.jobs import run
+from tests.support import file_of
 
 coco = pytest.importorskip("pycocotools.coco")
+cocoeval = pytest.importorskip("pycocotools.cocoeval")
 rle = pytest.importorskip("pycocotools.mask")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -25,6 +28,12 @@ def painted(out, kind):
             pairs = [(reader.cats[a["category_id"]], reader.annToMask(a)) for a in annotations]
             found[image["key"]] = out / "images" / image["file_name"], pairs
     return found
+
+
+@pytest.fixture(scope="module")
+def without_instance_files(labelled_folder, tmp_path_factory):
+    folder, skipped = tmp_path_factory.mktemp("coco") / "data", shutil.ignore_patterns("*_instance")
+    return ta.open(shutil.copytree(labelled_folder, folder, ignore=skipped))
 
 
 def label_from(classes, sample):
@@ -49,6 +58,56 @@ def test_masks_come_back_equal(source, request, tmp_path):
         values = np.unique(instances[instances > 0])
         for value, (category, mask) in zip(values, things[sample.key][1], strict=True):
             assert category["id"] == value >> 10 and np.array_equal(mask, instances == value)
+
+
+def instance_reader(dataset, out):
+    ta.convert(dataset, out, to="coco")
+    (path,) = out.glob("annotations/instances_*.json")
+    return coco.COCO(path)
+
+
+def test_pycocotools_ignores_detections_in_crowd_regions(without_instance_files, tmp_path):
+    sample = without_instance_files[0]
+    reader = instance_reader(without_instance_files[:1], tmp_path)
+    crowds = reader.loadAnns(reader.getAnnIds(iscrowd=True))
+    derived = sample.instances(derived=True)
+    in_crowd = sum(reader.annToMask(crowd) for crowd in crowds)
+    assert crowds and in_crowd[(derived > 0) & (derived & 1023 == 0)].all()
+    found = [
+        {key: annotation[key] for key in ("image_id", "category_id", "segmentation")}
+        | {"score": 0.5 + 0.4 * annotation["iscrowd"]}
+        for annotation in reader.anns.values()
+    ]
+    evaluation = cocoeval.COCOeval(reader, reader.loadRes(found), "segm")
+    evaluation.evaluate()
+    judged = [result for result in evaluation.evalImgs if result and result["aRng"] == [0, 1e10]]
+    assert sum(result["dtIgnore"][0].sum() for result in judged) == len(crowds)
+    evaluation.accumulate()
+    evaluation.summarize()
+    assert evaluation.stats[0] == pytest.approx(1)
+
+
+def test_a_view_leaves_no_objects_of_a_few_pixels(without_instance_files, tmp_path):
+    whole = without_instance_files[:1]
+    derived = whole[0].instances(derived=True)
+    v, u = (int(axis[0]) for axis in np.nonzero(derived == (1 << 10) + 1))
+    corner = whole.cropped(left=0, top=0, width=u + 2, height=v + 2)
+    for name, view in {"crop": corner, "resize": whole.resized(width=120, height=76)}.items():
+        reader, derived = instance_reader(view, tmp_path / name), view[0].instances(derived=True)
+        assert np.unique(derived[derived & 1023 > 0], return_counts=True)[1].min() < 16
+        annotations = reader.anns.values()
+        assert all(a["iscrowd"] or a["area"] >= 16 for a in annotations)
+        classes = sum(reader.annToMask(a) * a["category_id"] for a in annotations)
+        assert np.array_equal(classes, derived >> 10)
+
+
+def test_a_stored_index_of_0_is_an_object(labelled_folder, tmp_path):
+    folder = shutil.copytree(labelled_folder, tmp_path / "data")
+    path = file_of(folder, ta.open(folder)[0].key, "instance", ".png")
+    stored = cv2.imread(path, -1)
+    cv2.imwrite(path, stored - (stored > 0))
+    reader = instance_reader(ta.open(folder)[:1], tmp_path / "out")
+    assert len(reader.getAnnIds(iscrowd=False)) == len(reader.anns) == len(np.unique(stored)) - 1
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (40, 30), (1208, 1920)])
