@@ -68,7 +68,7 @@ class PanopticQuality:
 
     def class_mean(self, *, strict: bool) -> float:
         """PQ averaged over the classes, as COCO reports it."""
-        return float(np.mean([self._quality(sums, strict) for sums in self.by_class.values()]))
+        return float(np.nanmean([self._quality(sums, strict) for sums in self.by_class.values()]))
 
     def crowd_share(self) -> float:
         total = sum(self.by_class.values(), Counter())
@@ -77,16 +77,16 @@ class PanopticQuality:
     @staticmethod
     def _quality(sums: Counter[str], strict: bool) -> float:
         """COCO ignores an unmatched object that lies mostly in a crowd. `strict` counts it."""
-        return 200 * sums["iou"] / (sums["true"] + sums["found"] - sums["in crowd"] * (not strict))
+        objects = sums["true"] + sums["found"] - sums["in crowd"] * (not strict)
+        return 200 * sums["iou"] / objects if objects else np.nan
 
 
 def connected_regions(label: np.ndarray) -> np.ndarray:
     """Each connected region of one sub-colour as an object."""
     instances, count = np.zeros(label.shape, np.uint16), 0
     for label_id, name in enumerate(CLASSES.names):
-        if (kind := INSTANCE_CLASSES.get(name.rstrip(" 1234"))) and (
-            mask := label == label_id
-        ).any():
+        kind = INSTANCE_CLASSES.get(name.rstrip(" 1234"))
+        if kind and (mask := label == label_id).any():
             found, regions = cv2.connectedComponents(mask.view(np.uint8))
             instances[mask] = regions[mask] + count + (kind << 10)
             count += found - 1

@@ -27,8 +27,8 @@ INSTANCE_CLASSES = {
     "Tractor": 7,
 }
 _LAST_INDEX = (1 << INDEX_BITS) - 1
-# As a share of the label: 100 pixels at full size, below which Cityscapes ignores objects too.
-_MIN_OBJECT_SHARE = 100 / (1920 * 1208)
+# The smallest object in a label of full size. Cityscapes ignores objects below the same area.
+_MIN_PIXELS, _FULL_SIZE = 100, 1920 * 1208
 _MIN_PIXELS_IN_VIEW = 16
 _BACKGROUND = {
     "Buildings",
@@ -72,7 +72,8 @@ def derive_instances(label: UInt8s, taxonomy: Taxonomy) -> UInt16s:
         (H, W) `class << 10 | index` in each pixel of an instance class, and 0 elsewhere. Objects
         count from 1 in each class, the largest first. Index 0 is the class's crowd region. It has
         the pieces that may or may not belong to a larger object, whatever is smaller than 100
-        pixels at 1920x1208, and the objects past the 1,023rd.
+        pixels at 1920x1208 (the limit scales with the label's area), and the objects past the
+        1,023rd.
 
     Raises:
         MissingError: The taxonomy has no sub-colours.
@@ -82,7 +83,7 @@ def derive_instances(label: UInt8s, taxonomy: Taxonomy) -> UInt16s:
     roles, instances = _roles(taxonomy), np.zeros(label.shape, np.uint16)
     if band := _rows_with_objects(label, roles):
         pieces = Pieces(label[band], roles)
-        instances[band] = pieces.painted(_values(pieces, _MIN_OBJECT_SHARE * label.size))
+        instances[band] = pieces.painted(_values(pieces, _MIN_PIXELS * label.size / _FULL_SIZE))
     return instances
 
 
@@ -154,8 +155,8 @@ def _side_by_side(pieces: Pieces) -> _Verdict:
     # Two people would be wider than this, so one piece is an arm or a leg.
     is_limb = np.isin(pieces.instance_class[pairs.smaller], _UPRIGHT) & (width < 0.4 * height)
     # An object that meets the ground lower in the image is nearer. What shows on both of its
-    # sides is one object as often as two.
-    flanks = pairs.across_own_class & (pairs.between >= 0) & (pairs.gap < 1.5 * height)
+    # sides may be one object or two.
+    flanks = pairs.across_own_class & (pairs.between >= 0) & (width < 3 * height)
     flanks &= pieces.bottom[pairs.between] > pieces.bottom[pairs.both].max(axis=0)
     flanks &= pairs.hidden_lines >= _CONTINUOUS * pieces.height[pairs.smaller]
     joined = (continuity >= _CONTINUOUS) | is_limb
@@ -192,9 +193,8 @@ def _continuity(pieces: Pieces, pairs: Neighbours, extent: Ints) -> Floats:
     alternate along a row of parked cars.
     """
     size = np.sqrt(pieces.area[pairs.both].sum(axis=0))
+    widest = np.maximum(size, 1.75 * pairs.hidden_lines)
     # Vegetation counts as an occluder only in the shape of a trunk.
-    widest = np.where(
-        pairs.across_ambiguous, 0.9 * pairs.hidden_lines, np.maximum(size, pairs.hidden_lines)
-    )
+    widest = np.where(pairs.across_ambiguous, 0.9 * pairs.hidden_lines, widest)
     share = pairs.hidden_lines / extent[pairs.both].min(axis=0)
     return np.where((pairs.gap <= widest) & ~pairs.across_own_class, share, 0)

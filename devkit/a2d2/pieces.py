@@ -22,7 +22,7 @@ class Roles:
     is_background: Bools
     """Never in front of an object, like the road."""
     is_ambiguous: Bools
-    """In front of an object as often as behind it, like vegetation."""
+    """Either in front of an object or behind it, like vegetation."""
 
 
 @dataclass(frozen=True)

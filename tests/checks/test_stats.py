@@ -32,7 +32,7 @@ def test_real_pixels(real, real_data):
 
 def test_real_trucks_behind_a_guard_rail_count_once(real):
     stats = ta.stats(real["20181108_141609/front_center/11097"])
-    assert stats["instances"]["Truck"] == 4
+    assert stats["instances"]["Truck"] == 5  # three behind the rail and two ahead
 
 
 @pytest.mark.parametrize("width", [480, 160])

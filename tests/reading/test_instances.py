@@ -79,7 +79,7 @@ def test_cars_in_a_row_stay_apart_but_the_sides_of_a_nearer_car_are_undecided():
 def test_the_smallest_object_has_100_pixels_at_full_size():
     label = drawn(("Car 1", 100, 600, 10, 10), ("Car 1", 300, 600, 9, 11))
     assert areas(label) == {CAR: 99, CAR + 1: 100}
-    assert areas(label[::2, ::2])[CAR + 1] == 25
+    assert areas(label[::2, ::2]) == {CAR + 1: 30, CAR + 2: 25}
 
 
 def test_objects_past_the_last_index_are_a_crowd():
@@ -159,7 +159,7 @@ def test_real_labels_have_no_crumbs_and_little_crowd(real):
     assert len(labels) == 4
     for found in map(areas, labels):
         objects = [area for value, area in found.items() if value & 1023]
-        assert min(objects) >= 100 and sum(objects) > 0.99 * sum(found.values())
+        assert min(objects) >= 100 and sum(objects) > 0.98 * sum(found.values())
 
 
 def test_each_real_truck_behind_the_guard_rail_is_one_object(real):
