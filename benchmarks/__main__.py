@@ -7,7 +7,7 @@ from pathlib import Path
 
 ALL = """
 reading commands opening downloading drives exports checking mapping lenses
-training_crops inference gpu crf peerless
+training_crops inference gpu crf peerless visibility instances
 """
 
 # As pip leaves an installed package. A checkout may have no bytecode, or be told to write none.

@@ -78,13 +78,18 @@ def derive_instances(label: UInt8s, taxonomy: Taxonomy) -> UInt16s:
     Raises:
         MissingError: The taxonomy has no sub-colours.
     """
-    if taxonomy.name != "a2d2-55":
+    if not has_sub_colors(taxonomy):
         raise MissingError(f"Instances come from A2D2's sub-colours, which {taxonomy.name} lacks.")
     roles, instances = _roles(taxonomy), np.zeros(label.shape, np.uint16)
     if band := _rows_with_objects(label, roles):
         pieces = Pieces(label[band], roles)
         instances[band] = pieces.painted(_values(pieces, _MIN_PIXELS * label.size / _FULL_SIZE))
     return instances
+
+
+def has_sub_colors(taxonomy: Taxonomy) -> bool:
+    """Whether instances can be derived from labels with these classes."""
+    return taxonomy.name == "a2d2-55"
 
 
 def is_crowd(derived: int) -> bool:

@@ -12,7 +12,7 @@ from devkit.png import encode_png
 from devkit.runs import Runs
 from devkit.sample import Sample
 from devkit.taxonomy import taxonomy
-from tasnir_a2d2.export.masks import DERIVED_INSTANCES, best_instances
+from tasnir_a2d2.export.masks import best_instances, derivation_notes
 from tasnir_a2d2.export.shared import SplitJob, png_file
 from tasnir_a2d2.jobs import Output
 
@@ -26,14 +26,22 @@ _IDS_A_CLASS = 1000
 @dataclass(frozen=True)
 class Cityscapes(SplitJob):
     format = "cityscapes"
+    revision = 1
 
     @property
     def needs(self) -> tuple[str, ...]:
         return "image", "label"
 
     @property
+    def uses(self) -> tuple[str, ...]:
+        return "image", "label", "instances"
+
+    @property
     def losses(self) -> tuple[str, ...]:
-        return "Classes are merged into Cityscapes' 19, or ignored.", DERIVED_INSTANCES
+        return ("Classes are merged into Cityscapes' 19, or ignored.",)
+
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        return derivation_notes(dataset)
 
     def prepare(self, dataset: Dataset) -> Dataset:
         usable = super().prepare(dataset)

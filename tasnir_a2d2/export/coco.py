@@ -12,7 +12,7 @@ from devkit.dataset import Dataset
 from devkit.errors import reading
 from devkit.sample import Sample
 from devkit.taxonomy import IGNORE
-from tasnir_a2d2.export.masks import DERIVED_INSTANCES, instance_masks
+from tasnir_a2d2.export.masks import derivation_notes, instance_masks
 from tasnir_a2d2.export.rle import masks
 from tasnir_a2d2.export.shared import SplitJob, image_file
 from tasnir_a2d2.jobs import Frame, Output
@@ -24,14 +24,22 @@ _INFO = {"description": "Written by tasnir-a2d2. The licence of the source data 
 @dataclass(frozen=True)
 class Coco(SplitJob):
     format = "coco"
+    revision = 1
 
     @property
     def needs(self) -> tuple[str, ...]:
         return "image", "label"
 
     @property
+    def uses(self) -> tuple[str, ...]:
+        return "image", "label", "instances"
+
+    @property
     def losses(self) -> tuple[str, ...]:
-        return "Only images, labels and instances are kept.", DERIVED_INSTANCES
+        return ("Only images, labels and instances are kept.",)
+
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        return derivation_notes(dataset)
 
     def write_frame(self, sample: Sample, index: int, output: Output) -> list[str]:
         """Annotations wait in a file for each image, so that memory need not hold them all."""
@@ -39,6 +47,8 @@ class Coco(SplitJob):
         (ending, content), (width, height) = image_file(sample), sample.size
         image = {"id": index + 1, "file_name": f"{index + 1:06}-{name}.{ending}", "key": sample.key}
         kinds = _annotations(sample)
+        if "instances" in kinds and "instances" not in sample.modalities:
+            image["derived_instances"] = True
         output.write(f"images/{image['file_name']}", content)
         whole = {"image": image | {"width": width, "height": height}, **kinds}
         output.write(_part(index), msgspec.json.encode(whole))

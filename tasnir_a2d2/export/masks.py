@@ -2,15 +2,11 @@
 
 from dataclasses import dataclass
 
-from devkit.a2d2.instances import is_crowd, remnants_as_crowd, without_crowds
+from devkit.a2d2.instances import has_sub_colors, is_crowd, remnants_as_crowd, without_crowds
 from devkit.arrays import UInt16s
+from devkit.dataset import Dataset
 from devkit.errors import if_present
 from devkit.sample import Sample
-
-DERIVED_INSTANCES = (
-    "Without an instance file, instances are derived from the label. Very small objects, and "
-    "pieces that cannot be assigned to an object, belong to no instance (a crowd region)."
-)
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,19 @@ def instance_masks(sample: Sample) -> InstanceMasks | None:
         return InstanceMasks(sample.instances(), derived=False)
     derived = if_present(lambda: sample.instances(derived=True))
     return None if derived is None else InstanceMasks(remnants_as_crowd(derived), derived=True)
+
+
+def derivation_notes(dataset: Dataset) -> tuple[str, ...]:
+    """Say how many frames get derived instances, if any do."""
+    labelled = dataset.select(has="label")
+    count = len(labelled) - len(labelled.select(has="instances"))
+    if not count or not has_sub_colors(labelled.stored_taxonomy):
+        return ()
+    return (
+        f"The instances of {count:,} of {len(labelled):,} labelled frames are derived from the "
+        "label, because they have no instance file. Very small objects and undecided pieces "
+        "become crowd regions. A2D2's own instances are in camera_lidar_semantic_instance.",
+    )
 
 
 def best_instances(sample: Sample) -> UInt16s | None:

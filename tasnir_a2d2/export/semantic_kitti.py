@@ -13,7 +13,7 @@ from devkit.errors import if_present
 from devkit.source import NO_TIME
 from tasnir_a2d2.export import kitti_files, semantic_labels, sequences
 from tasnir_a2d2.export.driving import ESTIMATED_POSES, DriveJob, in_drive, times_of
-from tasnir_a2d2.export.masks import DERIVED_INSTANCES
+from tasnir_a2d2.export.masks import derivation_notes
 from tasnir_a2d2.export.shared import SplitJob, png_file
 from tasnir_a2d2.jobs import Frame, Output, attempt
 
@@ -43,10 +43,12 @@ class SemanticKitti(DriveJob, SplitJob):
             kitti_files.UNDISTORTED,
             kitti_files.BARE_POINTS,
             "Point labels are those of the image's pixels, and instances are not tracked.",
-            DERIVED_INSTANCES,
             "A drive keeps the images of one camera, at the lidars' 10 Hz.",
             ESTIMATED_POSES,
         )
+
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        return derivation_notes(dataset)
 
     def prepare(self, dataset: Dataset) -> Dataset:
         return sequences.chosen(super().prepare(dataset), self.drive_of).undistorted()

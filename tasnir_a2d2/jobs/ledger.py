@@ -64,7 +64,7 @@ class Ledger:
             return
         with writing(self._journal):
             if earlier:
-                self._remove(earlier.sizes.keys() - task.sizes.keys())
+                self.remove(earlier.sizes.keys() - task.sizes.keys())
             with self._journal.open("ab") as journal:
                 journal.write(msgspec.json.encode(task) + b"\n")
         self.tasks[task.number] = task
@@ -83,7 +83,7 @@ class Ledger:
                 with suppress(PermissionError):  # Windows removes it on release instead
                     (self.root / LOCK).unlink(missing_ok=True)
 
-    def _remove(self, names: Iterable[str]) -> None:
+    def remove(self, names: Iterable[str]) -> None:
         for path in (self.root / name for name in names):
             if path.resolve().is_relative_to(self.root.resolve()):
                 path.unlink(missing_ok=True)

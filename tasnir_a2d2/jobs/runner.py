@@ -118,10 +118,12 @@ def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> dict[str, str]:
         lacking = {part.key: part.failed or part.skipped for part in others if not part.written}
         lost = {key: cause for key, cause in lacking.items() if key not in ledger.summaries_lack}
         gone = [name for name in present if name not in output.staged]
-        lost = lost or dict.fromkeys(gone, "can no longer be made from the source")
+        if not lost and not failures(frames):  # else they describe frames that the user deleted
+            lost = dict.fromkeys(gone, "can no longer be made from the source")
         if not (present and (is_less or lost)):
             ledger.summaries, ledger.summaries_lack = list(output.staged), list(lacking)
             output.commit()
+            ledger.remove(gone)
             return failures(others)
         for name in output.staged.keys() & present:
             output.staged.pop(name).unlink()

@@ -9,6 +9,7 @@ import tasnir_a2d2 as ta
 from tasnir_a2d2.export.coco import Coco
 from tasnir_a2d2.export.rle import masks
 from tasnir_a2d2.jobs import run
+from tests.export.outputs import files_of
 from tests.support import file_of
 
 coco = pytest.importorskip("pycocotools.coco")
@@ -150,9 +151,8 @@ def test_no_annotations_outlive_their_images(labelled_folder, tmp_path):
     assert (out / "annotations/stuff_val.json").exists()
     for path in folder.rglob("20181108141609_camera_*.png"):
         path.write_bytes(b"damaged")
-    for path in out.glob("images/**/*"):
-        if "141609" in str(path) and path.is_file():
-            path.unlink()
+    for ending in ".png", ".json":
+        files_of(out, ending)["20181108_141609/front_center/1204"].unlink()
     with pytest.raises(ta.FramesFailedError):
         ta.convert(ta.open(folder), out, to="coco")
     assert [path.exists() for path, _ in painted(out, "stuff").values()] == [True] * 5

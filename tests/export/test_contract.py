@@ -280,3 +280,12 @@ def test_a_replaced_lidar_file_redoes_the_sweeps_that_drew_on_it(to, drive_folde
     assert 0 < report.resumed < report.written
     assert before != without_manifest(contents(report.out))
     assert contents(report.out) == contents(export("fresh").out)
+
+
+@pytest.mark.parametrize("to", ["coco", "cityscapes", "semantic-kitti"])
+def test_an_export_says_when_it_derives_instances(to, small_folder, tmp_path, caplog):
+    ta.convert(ta.open(small_folder), tmp_path / "stored", to=to)
+    assert "derived" not in caplog.text + str(manifest(tmp_path / "stored"))
+    ta.convert(ta.open(small_folder / "camera_lidar_semantic"), tmp_path / "derived", to=to)
+    assert manifest(tmp_path / "derived")["notes"] == caplog.messages
+    assert "instances of 3 of 3 labelled frames are derived" in caplog.text
