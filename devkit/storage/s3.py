@@ -2,11 +2,12 @@
 
 import os
 import re
+from base64 import b64encode
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, Self
-from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+from urllib.parse import quote, unquote_plus, unquote_to_bytes, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 from xml.etree import ElementTree
 
@@ -100,11 +101,17 @@ def _pool(endpoint: str, process: int) -> urllib3.PoolManager:
     """One for each process, since a forked worker must not share its parent's connections."""
     address = urlsplit(endpoint)
     if (proxy := getproxies().get(address.scheme)) and not proxy_bypass(address.netloc):
-        proxy = proxy if "://" in proxy else f"http://{proxy}"
-        login = unquote_plus(urllib3.util.parse_url(proxy).auth or "") or None
-        headers = urllib3.make_headers(proxy_basic_auth=login)
-        return urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=64)
+        return _through_proxy(proxy)
     return urllib3.PoolManager(maxsize=64)
+
+
+def _through_proxy(url: str) -> urllib3.ProxyManager:
+    """urllib3 gets no login in its URL, since it would quote the password in its errors."""
+    scheme, _, rest = (url if "://" in url else f"http://{url}").partition("://")
+    login, _, host = rest.rpartition("@")
+    encoded = b64encode(unquote_to_bytes(login)).decode()
+    headers = {"Proxy-Authorization": f"Basic {encoded}"} if login else {}
+    return urllib3.ProxyManager(f"{scheme}://{host}", proxy_headers=headers, maxsize=64)
 
 
 def _refusal(response: urllib3.BaseHTTPResponse) -> str:
