@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BytesIO
-from typing import TYPE_CHECKING
+from io import SEEK_END, BytesIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import cv2
 import kornia_rs
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 """Width and height."""
 
+_PNG_HEADER_BYTES = 26  # up to the colour type
 _PLAIN_PNG_MODES = {
     b"\x08\x00": "mono",
     b"\x08\x02": "rgb",
@@ -36,7 +37,7 @@ def decode(content: bytes, file: object) -> Array:
     Palettes are looked up and alpha is dropped. Gamma and orientation tags are not applied.
     """
     with reading(file, "an image"):
-        width, height = _checked_size(content, file)
+        width, height = _checked_size(BytesIO(content), file)
         if mode := plain_png_mode(content):
             # Three times as fast as OpenCV, and all that A2D2's files need.
             read_png = getattr(kornia_rs.io, f"decode_image_png_u{content[24]}")
@@ -72,9 +73,9 @@ def read_intact(file: File) -> bytes:
 
 def read_size(file: File) -> Size:
     """The size alone, from the header."""
+    file.check_size()
     with reading(file, "an image"), file.store.open(file.path) as stream:
-        head = stream.read(32)
-        return _checked_size(head if head.startswith(PNG_SIGNATURE) else head + stream.read(), file)
+        return _checked_size(stream, file)
 
 
 def as_rgb(pixels: Array) -> Array:
@@ -94,24 +95,27 @@ def encode_jpeg(pixels: Array, quality: int = 95) -> bytes:
     return cv2.imencode(".jpg", ordered, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
 
 
-def _checked_size(content: bytes, file: object) -> Size:
-    if content.startswith(PNG_SIGNATURE) and len(content) >= 26:
-        width, height = struct.unpack_from(">II", content, 16)
+def _checked_size(stream: BinaryIO, file: object) -> Size:
+    head = stream.read(_PNG_HEADER_BYTES)
+    if head.startswith(PNG_SIGNATURE) and len(head) == _PNG_HEADER_BYTES:
+        width, height = struct.unpack_from(">II", head, 16)
     else:
-        with opened(content, file) as image:
+        with opened(stream, file) as image:
             width, height = image.size
     require_within(file, width * height, MAX_PIXELS, "pixels")
     return width, height
 
 
 @contextmanager
-def opened(content: bytes, file: object) -> Iterator["ImageFile"]:
+def opened(content: bytes | BinaryIO, file: object) -> Iterator["ImageFile"]:
     """The file in Pillow, which reads headers lazily and keeps palette indices."""
     from PIL import Image, UnidentifiedImageError
 
+    stream = BytesIO(content) if isinstance(content, bytes) else content
     try:
-        with Image.open(BytesIO(content), formats=["PNG", "JPEG", "TIFF"]) as image:
+        with Image.open(stream, formats=["PNG", "JPEG", "TIFF"]) as image:
             yield image
     except UnidentifiedImageError:
-        cause = "is empty" if not content else "is cut off, or no PNG, JPEG or TIFF image"
+        is_empty = stream.seek(0, SEEK_END) == 0
+        cause = "is empty" if is_empty else "is cut off, or no PNG, JPEG or TIFF image"
         raise DataError(file, cause) from None

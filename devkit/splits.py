@@ -12,7 +12,9 @@ import numpy as np
 from devkit.a2d2.index import CAMERAS
 from devkit.arrays import Bools
 from devkit.errors import DataError, RequestError, reading, unknown
+from devkit.limits import MAX_SPLIT_BYTES
 from devkit.source import Source
+from devkit.storage.folder import file_at, names_a_file
 from devkit.text import parse_toml
 
 _BUILT_IN = Path(__file__).parent / "data" / "splits"
@@ -97,14 +99,14 @@ def partition(source: Source, scheme: str | None = None) -> dict[str, Bools]:
 def _scheme_file(scheme: str) -> Path:
     if scheme in built_in_schemes():
         return _BUILT_IN / f"{scheme}.toml"
-    if (path := Path(scheme).expanduser()).is_file():
+    if names_a_file(path := Path(scheme).expanduser()):
         return path
     raise unknown("split scheme", scheme, [*built_in_schemes(), "the path of a TOML file"])
 
 
 def _read_rules(path: Path, source: Source) -> dict[str, _Rule]:
     with reading(path, "a split scheme"):
-        rules = parse_toml(path.read_bytes(), dict[str, _Rule])
+        rules = parse_toml(file_at(path).read(MAX_SPLIT_BYTES), dict[str, _Rule])
     if not rules:
         raise DataError(path, "defines no split")
     is_a2d2 = any(group.scene for group in source.catalog.groups)

@@ -13,6 +13,8 @@ import numpy as np
 
 from devkit.arrays import UInt8s
 from devkit.errors import RequestError, reading, unknown
+from devkit.limits import MAX_SETTINGS_BYTES
+from devkit.storage.folder import file_at, names_a_file
 from devkit.text import parse_toml
 
 IGNORE = 255
@@ -118,7 +120,7 @@ def taxonomy(which: TaxonomyLike) -> Taxonomy:
     if not isinstance(which, str | PathLike):
         raise RequestError(f"{which!r} is no taxonomy. Make one with ta.Taxonomy(name, names).")
     path = Path(which).expanduser()
-    if not path.is_file():
+    if not names_a_file(path):
         raise unknown("taxonomy", str(which), [*built_in_taxonomies(), "the path of a TOML file"])
     return _read(path)
 
@@ -130,7 +132,7 @@ def _built_in(name: str) -> Taxonomy:
 
 def _read(path: Path) -> Taxonomy:
     with reading(path, "a taxonomy"):
-        return parse_taxonomy(path.stem, path.read_bytes())
+        return parse_taxonomy(path.stem, file_at(path).read(MAX_SETTINGS_BYTES))
 
 
 def parse_taxonomy(name: str, content: bytes) -> Taxonomy:

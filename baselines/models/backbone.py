@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from baselines.recipes import Recipe
 from devkit.errors import MissingError, reading
+from devkit.limits import MAX_WEIGHTS_BYTES
+from devkit.storage.folder import file_at
 
 _EPSILON = 1e-5  # of the batch norms
 
@@ -54,6 +56,7 @@ def _resnet(recipe: Recipe) -> Any:
     if not recipe.pretrained:
         return timm.create_model(name, **options)
     if recipe.weights:
+        file_at(recipe.weights).check_size(MAX_WEIGHTS_BYTES)
         with reading(recipe.weights, f"{recipe.backbone}'s weights"):
             overlay = {"file": str(Path(recipe.weights).expanduser().resolve(strict=True))}
             return timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)

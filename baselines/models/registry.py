@@ -15,6 +15,8 @@ from baselines.models.network import Network
 from baselines.models.pspnet import PSPNet
 from baselines.recipes import Recipe
 from devkit.errors import Error, RequestError, unknown
+from devkit.limits import MAX_SETTINGS_BYTES
+from devkit.storage.folder import file_at
 
 BUILT_IN_MODELS = {"deeplabv3plus": DeepLabV3Plus, "pspnet": PSPNet}
 ENTRY_POINT_GROUP = "tasnir_a2d2.models"
@@ -54,6 +56,7 @@ def _plug_in(recipe: Recipe, outputs: int) -> nn.Module:
 def _factory(name: str) -> Any:
     source, _, function = name.rpartition(":")
     if source.endswith(".py"):
+        file_at(source).check_size(MAX_SETTINGS_BYTES)
         return runpy.run_path(source)[function]
     if source:
         if str(Path.cwd()) not in sys.path:  # a console script does not look there by itself

@@ -9,6 +9,8 @@ import msgspec
 
 from baselines.recipes.fields import Recipe
 from devkit.errors import DataError, RequestError, reading, unknown
+from devkit.limits import MAX_SETTINGS_BYTES
+from devkit.storage.folder import file_at, names_a_file
 from devkit.text import parse_toml
 
 __all__ = ["Recipe", "RecipeLike", "built_in_recipes", "load_recipe"]
@@ -33,10 +35,10 @@ def load_recipe(which: RecipeLike = "quick", **overrides: Any) -> Recipe:
 def _read(which: str | PathLike[str]) -> Recipe:
     built_in = which in built_in_recipes()
     path = _BUILT_IN / f"{which}.toml" if built_in else Path(which).expanduser()
-    if not path.is_file():
+    if not names_a_file(path):
         raise unknown("recipe", str(which), [*built_in_recipes(), "the path of a TOML file"])
     with reading(path, "a recipe"):
-        fields = parse_toml(path.read_bytes(), dict[str, Any])
+        fields = parse_toml(file_at(path).read(MAX_SETTINGS_BYTES), dict[str, Any])
         if not fields:
             raise DataError(path, 'sets no field. Start it with a line such as: base = "quick"')
         base = fields.pop("base", None)

@@ -2,6 +2,8 @@
 
 import json
 import math
+from io import BytesIO, TextIOWrapper
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from devkit.arrays import Floats, Ints
 from devkit.drive.rotations import rigid, to_quaternions, to_rotations
 from devkit.errors import reading
+from devkit.limits import MAX_TRAJECTORY_BYTES
 from devkit.storage.folder import file_at
 from devkit.writing import write_file
 
@@ -18,12 +21,12 @@ _TUM_COLUMNS = "timestamp tx ty tz qx qy qz qw"
 def read_tum(path: str | Path) -> tuple[Ints, Floats]:
     """Times and matrices. Lines may be in any order, and a line may be repeated."""
     with reading(file := file_at(path), "a TUM trajectory"):
-        content = file.read()
-        lines = content.decode(json.detect_encoding(content), "replace").splitlines()
-        rows = [row for number, line in enumerate(lines, 1) if (row := _tum_row(number, line))]
-        if not rows:
+        content = file.read(MAX_TRAJECTORY_BYTES)
+        lines = TextIOWrapper(BytesIO(content), json.detect_encoding(content), "replace")
+        rows = (row for number, line in enumerate(lines, 1) if (row := _tum_row(number, line)))
+        table = np.unique(np.fromiter(chain.from_iterable(rows), float).reshape(-1, 8), axis=0)
+        if not len(table):
             raise ValueError("it has no poses")
-        table = np.unique(rows, axis=0)
         times = np.round(table[:, 0] * 1e6).astype(np.int64)
         for time in table[1:, 0][np.diff(times) == 0][:1]:
             raise ValueError(f"it has two different poses for the time {time:.6f}")
@@ -49,7 +52,7 @@ def _line(numbers: list[float]) -> str:
 
 
 def _tum_row(number: int, line: str) -> list[float]:
-    words = line.partition("#")[0].replace(",", " ").split()
+    words = line.partition("#")[0].replace(",", " ").split(maxsplit=8)
     if not words or words == _TUM_COLUMNS.split():
         return []
     try:
@@ -57,7 +60,8 @@ def _tum_row(number: int, line: str) -> list[float]:
     except ValueError:
         row = []
     if len(row) != 8 or not all(map(math.isfinite, row)):
-        raise ValueError(f"line {number} is not the 8 numbers `{_TUM_COLUMNS}`: {line[:80]!r}")
+        start = line[:80].rstrip()
+        raise ValueError(f"line {number} is not the 8 numbers `{_TUM_COLUMNS}`: {start!r}")
     if not 0 <= row[0] < 1e10:
         raise ValueError(f"line {number} has the time {words[0]}, but times are in seconds")
     if abs(math.hypot(*row[4:]) - 1) > 0.02:

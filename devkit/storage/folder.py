@@ -1,30 +1,46 @@
 """A folder on disk."""
 
+import logging
 import os
+import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from devkit.errors import reading
+from devkit.errors import DataError, reading
 from devkit.storage.names import SYSTEM_FOLDERS
 from devkit.storage.store import File, Store
 
 _LEVELS_ABOVE = 5  # from a camera's folder up to the top of a download
+_LISTED_LINKS = 5
 
 
 @dataclass(frozen=True)
 class Folder(Store):
     root: Path
+    _notes: list[str] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def __str__(self) -> str:
         return str(self.root)
 
-    def walk(self) -> Iterator[tuple[str, list[str]]]:
-        return self._walk("", frozenset())
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The links that cannot be followed. They are known once the folder has been walked."""
+        return tuple(self._notes)
 
-    def _walk(self, folder: str, parents: frozenset[object]) -> Iterator[tuple[str, list[str]]]:
+    def walk(self) -> Iterator[tuple[str, list[str]]]:
+        """A link that cannot be followed counts as a file, so that a frame which needs it fails."""
+        broken_links: list[str] = []
+        yield from self._walk("", frozenset(), broken_links)
+        if broken_links and (note := _describe_links(sorted(broken_links))) not in self._notes:
+            self._notes.append(note)
+            logging.getLogger("tasnir_a2d2").warning(note)
+
+    def _walk(
+        self, folder: str, parents: frozenset[object], broken_links: list[str]
+    ) -> Iterator[tuple[str, list[str]]]:
         path = f"{self.root}/{folder}"
         with reading(path):
             status = os.stat(path)  # noqa: PTH116
@@ -35,11 +51,16 @@ class Folder(Store):
             children: list[str] = []
             with os.scandir(path) as entries:
                 for entry in entries:
-                    if (name := entry.name)[0] != ".":
+                    if (name := entry.name)[0] == ".":
+                        continue
+                    if entry.is_symlink() and not _can_follow(entry):
+                        broken_links.append(entry.path)
+                        names.append(name)
+                    else:
                         (children if entry.is_dir() else names).append(name)
         yield folder, names
         for child in sorted(set(children) - SYSTEM_FOLDERS):
-            yield from self._walk(f"{folder}{child}/", parents | {identity})
+            yield from self._walk(f"{folder}{child}/", parents | {identity}, broken_links)
 
     def has(self, path: str) -> bool:
         with reading(self.root):
@@ -49,7 +70,18 @@ class Folder(Store):
         return open(f"{self.root}/{path}", "rb")  # noqa: PTH123 (pathlib doubles a small read)
 
     def state(self, path: str) -> tuple[int, str]:
-        status = os.stat(f"{self.root}/{path}")  # noqa: PTH116
+        file = f"{self.root}/{path}"
+        try:
+            status = os.stat(file)  # noqa: PTH116
+        except OSError as error:
+            if not Path(file).is_symlink():
+                raise
+            cause = f"is a link to {Path(file).readlink()} that cannot be followed"
+            raise DataError(file, f"{cause}: {error.strerror}") from error
+        if stat.S_ISDIR(status.st_mode):
+            raise DataError(file, "is a folder, not a file")
+        if not stat.S_ISREG(status.st_mode):  # it has no size, and can be read only once
+            raise DataError(file, "is a pipe or a device. Save its content to a file, and use that")
         return status.st_size, str(status.st_mtime_ns)
 
     def above(self, name: str) -> File | None:
@@ -62,3 +94,22 @@ class Folder(Store):
 def file_at(path: str | os.PathLike[str]) -> File:
     absolute = Path(path).expanduser().absolute()
     return File(Folder(absolute.parent), absolute.name)
+
+
+def names_a_file(path: Path) -> bool:
+    """Whether anything but a folder has this path. Reading a pipe or a broken link says why not."""
+    return os.path.lexists(path) and not os.path.isdir(path)  # noqa: PTH112 (never raises)
+
+
+def _can_follow(link: os.DirEntry[str]) -> bool:
+    try:
+        link.stat()  # the entry keeps the result for `is_dir`
+    except OSError:
+        return False
+    return True
+
+
+def _describe_links(paths: list[str]) -> str:
+    listed = ", ".join(paths[:_LISTED_LINKS])
+    more = f" and {len(paths) - _LISTED_LINKS:,} more" if len(paths) > _LISTED_LINKS else ""
+    return f"Links that cannot be followed: {listed}{more}."

@@ -51,7 +51,7 @@ class Store(ABC):
         return (run for folder, names in self.walk() for run in runs_in(folder, names))
 
     def read(self, path: str, limit: int) -> bytes:
-        require_within(File(self, path), self.state(path)[0], limit, "bytes")
+        File(self, path).check_size(limit)
         with self.open(path) as stream:
             return stream.read()
 
@@ -72,6 +72,11 @@ class File:
         with reading(self):
             return self.store.state(self.path)
 
+    def check_size(self, limit: int = MAX_FILE_BYTES) -> None:
+        """Refuse a file of more than `limit` bytes, a pipe or a device, without opening it."""
+        require_within(self, self.state()[0], limit, "bytes")
+
     def read(self, limit: int = MAX_FILE_BYTES) -> bytes:
+        """Read the whole file, unless `check_size` refuses it."""
         with reading(self):
             return self.store.read(self.path, limit)

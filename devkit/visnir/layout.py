@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from devkit.errors import DataError, RequestError, reading
+from devkit.limits import MAX_SETTINGS_BYTES
 from devkit.storage import File
 from devkit.taxonomy import Taxonomy, parse_taxonomy
 from devkit.visnir.patterns import Pattern
@@ -18,7 +19,6 @@ from devkit.visnir.registration import Registration
 NAME = "dataset.toml"
 ROLES = ("image", "nir", "label")
 _PATTERN_KEYS = (*ROLES, "exclude")
-_MAX_BYTES = 1 << 20
 _PATH_BACKSLASH = re.compile(r'\\\\|\\(?!u[0-9a-fA-F]{4}|")')
 
 Bits = Annotated[int, msgspec.Meta(ge=8, le=16)]
@@ -77,7 +77,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
 def read_layout(file: File) -> Layout:
     with reading(file, "TOML"):
         # In TOML, the backslashes of "{split}\nir\{id}.png" would be a line break and an error.
-        text = _PATH_BACKSLASH.sub("/", file.read(_MAX_BYTES).decode("utf-8-sig"))
+        text = _PATH_BACKSLASH.sub("/", file.read(MAX_SETTINGS_BYTES).decode("utf-8-sig"))
         table = tomllib.loads(text)
     with reading(file):
         table = _with_known_keys(table, Layout)
@@ -94,7 +94,7 @@ def read_taxonomy(description: File, typed: str) -> Taxonomy:
     """The file that a description names, which may lie in the same archive or bucket."""
     path = posixpath.normpath(posixpath.join(posixpath.dirname(description.path), typed))
     with reading(file := File(description.store, path), "a taxonomy"):
-        return parse_taxonomy(file.name.rpartition(".")[0], file.read(_MAX_BYTES))
+        return parse_taxonomy(file.name.rpartition(".")[0], file.read(MAX_SETTINGS_BYTES))
 
 
 def _with_known_keys(table: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:

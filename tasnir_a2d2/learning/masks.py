@@ -6,8 +6,9 @@ from pathlib import Path
 from devkit.arrays import UInt8s
 from devkit.dataset import Dataset
 from devkit.errors import DataError, MissingError, RequestError, UnknownClassError, reading
+from devkit.limits import MAX_SETTINGS_BYTES
 from devkit.sample import Sample
-from devkit.storage import File, Folder
+from devkit.storage.folder import file_at, names_a_file
 from devkit.text import parse_json
 from devkit.visnir.classes import Legend
 from devkit.visnir.labels import read_label
@@ -30,7 +31,7 @@ class MaskFolder:
     def labels(self, sample: Sample) -> UInt8s:
         file = self._files[sample.key]
         try:
-            ids = read_label(File(Folder(file.parent), file.name), self._legend)
+            ids = read_label(file_at(file), self._legend)
         except UnknownClassError as error:
             raise DataError(file, f"{error.cause}. Is --taxonomy the tool's?") from None
         if ids.shape[::-1] != sample.size:
@@ -41,10 +42,10 @@ class MaskFolder:
         return ids
 
     def _require_classes(self, file: Path) -> None:
-        if not file.is_file():
+        if not names_a_file(file):
             return
         with reading(file, "a list of class names"):
-            names = parse_json(file.read_bytes(), tuple[str, ...])
+            names = parse_json(file_at(file).read(MAX_SETTINGS_BYTES), tuple[str, ...])
         if names != self._taxonomy.names:
             raise RequestError(
                 f"{file} lists other classes than the data's {self._taxonomy.name}. "

@@ -13,6 +13,8 @@ import numpy as np
 
 from devkit.arrays import Array
 from devkit.errors import RequestError, reading
+from devkit.limits import MAX_JSON_BYTES
+from devkit.storage.folder import file_at
 from devkit.writing import write_file, writing
 
 MARKER = "SYNTHETIC.txt"
@@ -51,7 +53,7 @@ class Output:
         write_file(self.claim(name), content)
 
     def _remove_earlier_run(self) -> None:
-        names = self._list.read_text("utf-8").splitlines() if self._list.exists() else []
+        names = file_at(self._list).read().decode().splitlines() if self._list.exists() else []
         for path in (self.folder / name for name in reversed(names)):  # the truth goes first
             if path.parent.resolve().is_relative_to(self.folder.resolve()):
                 path.unlink(missing_ok=True)
@@ -64,10 +66,10 @@ def start(folder: Folder, part: str, calibration: object = None) -> Output:
     root, shared = output.folder, output.folder / "cams_lidars.json"
     with reading(root):
         foreign = root.exists() and not (root / MARKER).exists() and any(root.iterdir())
-        differs = calibration and shared.exists() and shared.read_bytes() != json_bytes(calibration)
+        earlier = file_at(shared).read(MAX_JSON_BYTES) if calibration and shared.exists() else None
     if foreign:
         raise RequestError(f"{root} holds files that are not synthetic. Use an empty folder.")
-    if differs:
+    if earlier not in (None, json_bytes(calibration)):
         raise RequestError(f"{shared} is for another scale. Use that scale, or an empty folder.")
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
