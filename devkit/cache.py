@@ -1,13 +1,20 @@
-"""Files that only save time, in the user's cache folder. They may be deleted at any moment."""
+"""Files that only save time, in the user's cache folder. They may be deleted at any moment.
+
+Each file ends with a CRC-32 of its name and its content, so that a damaged one is never used.
+"""
 
 import hashlib
+import mmap
 import os
 from contextlib import suppress
 from pathlib import Path
 
+from isal import isal_zlib
 from platformdirs import user_cache_path
 
-from devkit.writing import WriteError, write_file
+from devkit.writing import WriteError, atomic
+
+_CHECKSUM_BYTES = 4
 
 
 def cache_path(kind: str, *identity: object) -> Path:
@@ -17,5 +24,22 @@ def cache_path(kind: str, *identity: object) -> Path:
 
 
 def store(path: Path, content: bytes) -> None:
-    with suppress(WriteError):  # a read-only home only costs time
-        write_file(path, content)
+    """Cache `content` if the folder can be written. A read-only home only costs time."""
+    with suppress(WriteError), atomic(path) as temporary, temporary.open("wb") as stream:
+        stream.writelines([content, _checksum(path, content)])
+
+
+def load(path: Path) -> memoryview | None:
+    """Map the cached content into memory, or return None if it is missing or damaged."""
+    try:
+        with path.open("rb") as stream:
+            stored = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError):  # an empty file cannot be mapped
+        return None
+    content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+    return content if checksum == _checksum(path, content) else None
+
+
+def _checksum(path: Path, content: bytes | memoryview) -> bytes:
+    crc = isal_zlib.crc32(content, isal_zlib.crc32(path.name.encode()))
+    return crc.to_bytes(_CHECKSUM_BYTES, "little")

@@ -1,11 +1,9 @@
 """The bus files: by signal in drives, and by frame in labelled scenes."""
 
-import mmap
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import msgspec
@@ -15,13 +13,14 @@ from devkit import cache
 from devkit.a2d2.bus_pairs import lift_pairs
 from devkit.arrays import Floats
 from devkit.errors import reading
-from devkit.limits import MAX_BUS_BYTES, require_within
+from devkit.limits import MAX_BUS_BYTES
 from devkit.source import RawBus, RawSignal
 from devkit.storage import File
 from devkit.text import parse_json
 
 T = TypeVar("T")
 _CACHE_LAYOUT = 1
+_OPENING = re.compile(rb"[\s\0\xbb\xbf\xef\xfe\xff]*([\[{])")  # in any Unicode form
 _FRAME_NAME = re.compile(r"([0-9]{8})([0-9]{6})_[a-z0-9]+_(front|side|rear)([a-z]+)_([0-9]{9})\.")
 
 
@@ -55,21 +54,14 @@ class _Columns(msgspec.Struct):
 
 def read_bus(file: File) -> RawBus:
     """Signals as the file has them: in its order, with its units, and with read-only arrays."""
-    size, version = file.state()
-    require_within(file, size, MAX_BUS_BYTES, "bytes")
-    path = cache.cache_path("bus", str(file), size, version, _CACHE_LAYOUT)
-    with suppress(OSError, ValueError, msgspec.DecodeError):
-        return _as_bus(_mapped(path))
+    file.check_size(MAX_BUS_BYTES)
+    path = cache.cache_path("bus", str(file), *file.state(), _CACHE_LAYOUT)
+    if cached := cache.load(path):
+        return _as_bus(msgspec.msgpack.decode(cached, type=_Columns))
     with reading(file, "a bus file"), file.store.open(file.path) as stream:
         columns = _parse(stream)
     cache.store(path, msgspec.msgpack.encode(columns))
     return _as_bus(columns)
-
-
-def _mapped(path: Path) -> _Columns:
-    with path.open("rb") as stream:
-        content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    return msgspec.msgpack.decode(content, type=_Columns)
 
 
 def _as_bus(columns: _Columns) -> RawBus:
@@ -81,9 +73,10 @@ def _as_bus(columns: _Columns) -> RawBus:
 
 
 def _parse(stream: BinaryIO) -> _Columns:
-    opening = re.search(rb"[\[{]", stream.read(4096))
+    if not (opening := _OPENING.match(stream.read(4096))):
+        raise ValueError("it does not start with a JSON object or array")
     stream.seek(0)
-    if opening and opening[0] == b"[":
+    if opening[1] == b"[":
         return _by_frame(_decode(stream.read(), list[_Frame]))
     rest, runs = lift_pairs(stream)
     signals = {}
