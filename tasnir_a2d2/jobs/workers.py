@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from itertools import islice
+from multiprocessing import current_process
 from typing import Any, TypeVar
 
 from devkit.errors import Error
@@ -27,6 +28,8 @@ def cpu_count() -> int:
 
 def worker_count(asked: int | None, tasks: int, worth: int) -> int:
     """Unless `asked`, one for each core, or as many as the work is `worth` starting."""
+    if current_process().daemon:  # a DataLoader's worker, for one, may not start processes
+        return 1
     if asked is None:
         asked = min(cpu_count(), worth) if worth > 1 else 1
     return max(1, min(asked, tasks))
