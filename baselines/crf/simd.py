@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from devkit.arrays import Floats32
+from devkit.compiling import cached
 
 LANES = 8
 CACHE_LINE = 16  # floats
@@ -33,7 +34,7 @@ _OPTIONS = {
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
-    return cast(_Function, njit(function, cache=True, nogil=True, **_OPTIONS))
+    return cached(cast(_Function, njit(function, nogil=True, **_OPTIONS)))
 
 
 def helper(function: _Function) -> _Function:

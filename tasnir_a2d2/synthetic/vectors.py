@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import numba
 
 from devkit.arrays import Array
+from devkit.compiling import cached
 
 Vector = tuple[float, float, float]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -13,7 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls. It allocates nothing, and frees the GIL."""
-    return _compiled(function, cache=True, nogil=True)
+    return cached(_compiled(function, nogil=True))
 
 
 def step(function: _Function) -> _Function:
