@@ -2,11 +2,14 @@
 
 import atexit
 import gc
+import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
 from devkit.errors import Error, RequestError, UnknownKeyError
+from tasnir_a2d2.cli.standard_output import checked_standard_output
 
 # Listed here so that `a2d2 --help` imports none of them.
 COMMANDS = {
@@ -41,12 +44,13 @@ class _Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
 
-    def invoke(self, ctx: click.Context) -> object:
+    def main(self, *arguments: Any, **options: Any) -> Any:
         try:
-            return super().invoke(ctx)
+            with checked_standard_output():
+                return super().main(*arguments, **options)
         except Error as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2 if isinstance(error, RequestError | UnknownKeyError) else 1)
+            sys.exit(2 if isinstance(error, RequestError | UnknownKeyError) else 1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
