@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from baselines.card import Card
-from baselines.checkpoint import checkpoint_file, read_card, read_tensors
+from baselines.checkpoint import checkpoint_file, read_checkpoint
 from baselines.hardware import choose_device
 from baselines.inference.predictor import Predictor
 from baselines.models import BUILT_IN_MODELS, Network, build_network
 from baselines.recipes.fields import Precision
+from baselines.tensor_files import Tensors
 from devkit.arrays import Array
 from devkit.errors import DataError, RequestError, reading
 
@@ -28,10 +29,11 @@ class Run(Predictor):
     def __init__(self, file: Path, device: str | None, precision: Precision, trust: bool) -> None:
         self.file = file
         self._arguments = file, device, precision, trust
-        card, place = read_card(file), choose_device(device)
+        card, tensors = read_checkpoint(file)
+        place = choose_device(device)
         if precision == "auto" and place.type == "cuda" and card.recipe.model in BUILT_IN_MODELS:
             precision = "fp16"  # as fast as bfloat16, which lowers scores by its coarser steps
-        super().__init__(_network(file, card, trust).to(place), card, precision)
+        super().__init__(_network(file, card, tensors, trust).to(place), card, precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
@@ -71,14 +73,14 @@ def load_run(
     return loaded
 
 
-def _network(file: Path, card: Card, trust: bool) -> Network:
+def _network(file: Path, card: Card, tensors: Tensors, trust: bool) -> Network:
     recipe = msgspec.structs.replace(card.recipe, pretrained=False)  # nothing to download
     if recipe.model not in BUILT_IN_MODELS and not trust:
         raise RequestError(
             f"{file} holds the model {recipe.model!r} with the options {recipe.model_options}, "
             "and loading it runs that code. If you trust it, pass --trust-model."
         )
-    network, tensors = build_network(recipe, len(card.taxonomy)), read_tensors(file)
+    network = build_network(recipe, len(card.taxonomy))
     try:
         network.model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -3,16 +3,14 @@
 from os import PathLike
 from pathlib import Path
 
-import msgspec
 import torch
-from safetensors.torch import load_file, save
 
 from baselines.inference.loading import Run
-from baselines.metadata import Versioned, read_header
 from baselines.stages.fitted import Stages
 from baselines.stages.fusion import LEVELS, SHADES
 from baselines.stages.pipeline import INDICES, Pipeline
 from baselines.stages.temperature import TemperatureNetwork
+from baselines.tensor_files import Versioned, encode_tensor_file, read_tensor_file
 from devkit.errors import DataError, MissingError, reading
 
 FORMAT_VERSION = 1
@@ -37,7 +35,7 @@ def encode_stages(stages: Stages, run: Run) -> bytes:
     header = _Header(FORMAT_VERSION, run.digest, dict(stages.rows), stages.frames)
     counts = {str(index): torch.tensor(counts) for index, counts in stages.counts.items()}
     tensors = {**stages.temperature.state_dict(), **counts}
-    return save(tensors, {_HEADER_KEY: msgspec.json.encode(header).decode()})
+    return encode_tensor_file(tensors, _HEADER_KEY, header)
 
 
 def load_stages(run: Run, folder: str | PathLike[str] | None = None) -> Stages:
@@ -48,8 +46,8 @@ def load_stages(run: Run, folder: str | PathLike[str] | None = None) -> Stages:
             "`a2d2 benchmark`, or name the folder that it wrote with --stages-from."
         )
     with reading(file, _EXPECTED):
-        header = read_header(file, _HEADER_KEY, _Header, FORMAT_VERSION, _EXPECTED)
-        tensors, classes = load_file(file), len(run.taxonomy)
+        header, tensors = read_tensor_file(file, _HEADER_KEY, _Header, FORMAT_VERSION, _EXPECTED)
+        classes = len(run.taxonomy)
         if header.checkpoint != run.digest:
             raise DataError(file, f"was fitted for other weights than those in {run.file}")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
