@@ -8,6 +8,9 @@ from pathlib import Path
 
 from devkit.errors import Error, RequestError
 
+LOCK_FILE = ".running"
+"""Marks a folder that `exclusive` holds. After a kill it stays behind, and means nothing."""
+
 
 class WriteError(Error):
     """The output cannot be written, so there is no use in going on."""
@@ -24,12 +27,50 @@ def writing(path: Path) -> Iterator[None]:
 def outside(roots: Iterable[str], out: str | Path) -> Path:
     """The output's absolute path, which must not lie in the data set with these roots."""
     path = Path(out).expanduser().absolute()
+    resolved = Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links
     for root in roots:
         # A data set may reach its parts through links, so both spellings of the path count.
         as_typed = Path(os.path.normpath(path)).is_relative_to(os.path.normpath(root))
-        if as_typed or path.resolve().is_relative_to(Path(root).resolve()):
+        if as_typed or resolved.is_relative_to(os.path.realpath(root)):
             raise RequestError(f"{path} lies inside the data set {root}. Write somewhere else.")
     return path
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Create an output folder, and keep other commands out of it until the block ends.
+
+    The system releases the lock of a killed process. A folder that was created here and is still
+    empty at the end is removed.
+
+    Raises:
+        RequestError: Another command holds the folder, or it is a file.
+        WriteError: The folder cannot be written.
+    """
+    from filelock import FileLock, Timeout  # slow to import, and reading data does not need it
+
+    lock = FileLock(folder / LOCK_FILE, timeout=0)
+    with writing(folder):
+        if folder.is_file():
+            raise RequestError(f"{folder} is a file, but the output is a folder.")
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise RequestError(
+                f"{folder} is in use by another a2d2 command that is still running. "
+                "Wait for it, stop it, or choose another folder."
+            ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes the file on release instead
+            (folder / LOCK_FILE).unlink()
+        lock.release()
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from devkit.errors import RequestError, needs_extra
-from devkit.writing import writing
+from devkit.writing import LOCK_FILE, exclusive, writing
 from tasnir_a2d2 import synthetic
 
 _NOTE = "The data in this folder is synthetic: `a2d2 demo` wrote it, and will replace it.\n"
@@ -36,14 +36,16 @@ def demo(folder: str | Path = "demo", *, baselines: bool = False) -> list[Path]:
     if baselines:
         with needs_extra("baselines"):
             import timm  # noqa: F401 (fail before the data is written)
-    _claim(root)
-    print("Ray-casting a synthetic town (the first run also compiles) ...", file=sys.stderr)
-    synthetic.write_labelled(root / "data/labelled")
-    synthetic.write_drive(root / "data/drive", seconds=1.0, lidar_density=0.25)
-    synthetic.write_offroad(root / "data/offroad")
-    with chdir(root):
-        for line in _COMMANDS + _BASELINE_COMMANDS * baselines:
-            print(f"\n$ a2d2 {line}", file=sys.stderr, flush=True)
+    with exclusive(root), chdir(root):
+        _claim(root)
+        print("Ray-casting a synthetic town (the first run also compiles) ...", file=sys.stderr)
+        synthetic.write_labelled(root / "data/labelled")
+        synthetic.write_drive(root / "data/drive", seconds=1.0, lidar_density=0.25)
+        synthetic.write_offroad(root / "data/offroad")
+        for line in _COMMANDS:
+            _remove_output(root, line)
+            _run(line)
+        for line in _BASELINE_COMMANDS * baselines:  # a network is resumed, and never deleted
             _run(line)
     out = root / "out"
     return [*sorted(out.glob("*.png")), out / "overlay", *out.glob("benchmark/*.html")]
@@ -53,16 +55,20 @@ def _claim(root: Path) -> None:
     """Only what an earlier demo wrote is ever replaced."""
     marker = root / "SYNTHETIC-DEMO.txt"
     with writing(root):
-        if root.exists() and any(root.iterdir()) and not marker.exists():
+        if not marker.exists() and any(path.name != LOCK_FILE for path in root.iterdir()):
             raise RequestError(f"{root} holds other files. Name a new or empty folder.")
-        root.mkdir(parents=True, exist_ok=True)
         marker.write_text(_NOTE)
-        for line in _COMMANDS + _BASELINE_COMMANDS:
-            if (output := root / line.partition(" -o ")[2]) != root and output.is_dir():
-                shutil.rmtree(output)
+
+
+def _remove_output(root: Path, line: str) -> None:
+    """A job would refuse a folder that another release wrote with other settings."""
+    if (output := root / line.partition(" -o ")[2]) != root and output.is_dir():
+        with writing(output):
+            shutil.rmtree(output)
 
 
 def _run(line: str) -> None:
+    print(f"\n$ a2d2 {line}", file=sys.stderr, flush=True)
     name, *arguments = shlex.split(line)
     command = import_module(f"tasnir_a2d2.cli.{name}").command
     command.main(arguments, f"a2d2 {name}", standalone_mode=False)

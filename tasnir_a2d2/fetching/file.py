@@ -33,6 +33,7 @@ def fetch(
             try:
                 _complete(unfinished, bucket, entry, count)
                 if _matches(unfinished, entry):
+                    _is_there(target, entry, overwrite)  # raises if another file appeared meanwhile
                     unfinished.replace(target)
                     return
                 unfinished.unlink()

@@ -13,7 +13,8 @@ from baselines.training.batches import Batches
 from baselines.training.team import Team, joined_team
 from baselines.training.trainer import Trainer
 from devkit.dataset import Dataset
-from devkit.errors import DataError, Error, reading
+from devkit.errors import DataError, Error, RequestError, reading
+from devkit.writing import exclusive
 from tasnir_a2d2.learning.monitor import Monitor
 from tasnir_a2d2.learning.run_folder import RunFolder
 
@@ -29,6 +30,7 @@ def fit(
     """Train as the card says, from wherever the folder's run stands, and return the final card."""
     folder = RunFolder(out)
     with joined_team(device) as team, ExitStack() as stack:
+        _lock(folder, team, stack)
         card = folder.progress(card)
         if team.total(torch.tensor(card.step)) != card.step * team.size:
             raise Error(f"{out} differs between the machines. To resume, they must share it.")
@@ -41,6 +43,18 @@ def fit(
         for batch in batches.from_step(card.step, workers):
             monitor.after_step(trainer.learn(batch))
         return monitor.card
+
+
+def _lock(folder: RunFolder, team: Team, stack: ExitStack) -> None:
+    """The leader locks the folder for all ranks. If it is refused, all of them stop."""
+    refusal = None
+    if team.leads and not folder.is_finished():  # a finished run may be read-only
+        try:
+            stack.enter_context(exclusive(folder.root))
+        except Error as error:
+            refusal = error
+    if team.total(torch.tensor(int(refusal is not None))):
+        raise refusal or RequestError(f"{folder.root} was refused. Rank 0 prints the cause.")
 
 
 def _trainer(card: Card, batches: Batches, team: Team, folder: RunFolder) -> Trainer:

@@ -11,7 +11,7 @@ from baselines.crf import dense_crf
 from baselines.metrics import ScoreClasses, scored_classes
 from devkit.dataset import Dataset
 from devkit.errors import RequestError, needs_extra
-from devkit.writing import outside
+from devkit.writing import exclusive, outside
 from tasnir_a2d2 import baselines
 from tasnir_a2d2.learning.benchmark.outcome import Benchmark
 
@@ -60,6 +60,7 @@ def benchmark(
     splits = [chosen.matched(r.card, allow_other_classes, allow_training_frames) for r in runs]
     classes = [scored_classes(run.taxonomy, score_classes) for run in runs]
     settings = [Settings(names, fit_frames, crf_backend) for names in classes]
-    folder = BenchmarkFolder(outside(dataset.source.roots, out), runs, chosen, settings)
-    dense_crf([[[1]]], [[0]], backend=crf_backend)  # a missing back end fails before the long part
-    return folder.save(list(map(run_trial, runs, splits, settings)))
+    with exclusive(root := outside(dataset.source.roots, out)):
+        folder = BenchmarkFolder(root, runs, chosen, settings)
+        dense_crf([[[1]]], [[0]], backend=crf_backend)  # a missing back end fails before the work
+        return folder.save(list(map(run_trial, runs, splits, settings)))

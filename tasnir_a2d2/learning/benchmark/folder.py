@@ -6,22 +6,40 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
+
+import msgspec
 
 from baselines.benchmark.results import Settings
 from baselines.benchmark.splits import Splits
 from baselines.benchmark.trial import Trial
 from baselines.inference.loading import Run
 from baselines.stages.fitted import Stages
+from baselines.stages.pipeline import Pipeline
 from baselines.stages.storing import encode_stages, load_stages, stages_file
-from devkit.errors import DataError, MissingError, RequestError
-from devkit.writing import WriteError, outside, write_file, writing
+from devkit.errors import DataError, MissingError, RequestError, reading
+from devkit.limits import MAX_JSON_BYTES
+from devkit.storage.folder import file_at
+from devkit.text import parse_json
+from devkit.writing import WriteError, outside, write_file
 from tasnir_a2d2.draw.report import report_page
 from tasnir_a2d2.learning.benchmark.outcome import REPORT_FILE, RESULTS_FILE, Benchmark
 
 
+class _StoredRow(msgspec.Struct):
+    pipeline: Pipeline
+
+
+class _Stored(msgspec.Struct):
+    """The part of `results.json` that decides whether a rerun may replace it."""
+
+    request: str
+    rows: list[_StoredRow]
+    nir_frames: int = 0
+    """Release 0.1.0 did not store this count, so there the rows show whether NIR was used."""
+
+
 class BenchmarkFolder:
-    """Fails before the work if it cannot be written, or holds the results of another request."""
+    """Fails before the work if it holds the results of another request, or of more data."""
 
     def __init__(
         self, root: Path, runs: Sequence[Run], splits: Splits, settings: Sequence[Settings]
@@ -30,14 +48,14 @@ class BenchmarkFolder:
         keys = splits.test.keys(), splits.validation.keys()
         request = self._data, splits.test.view, keys, [run.digest for run in runs], settings
         self._request = hashlib.sha256(ascii(request).encode()).hexdigest()[:16]
-        with writing(root):
-            root.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=root).close()
-            self._require_no_other()
+        with_nir = (splits.test, splits.validation) if splits.with_nir else ()
+        self._nir_frames = sum(len(frames.select(has="nir")) for frames in with_nir)
+        if (root / RESULTS_FILE).exists() or (root / REPORT_FILE).exists():
+            self._require_replaceable()
 
     def save(self, trials: Sequence[Trial]) -> Benchmark:
         outcome = Benchmark(self._root, tuple(trial.results for trial in trials))
-        stored = {**outcome.as_dict(), "request": self._request}
+        stored = {**outcome.as_dict(), "request": self._request, "nir_frames": self._nir_frames}
         write_file(self._root / RESULTS_FILE, json.dumps(stored, indent=1).encode())
         page = report_page(trials, outcome.comparison)
         write_file(self._root / REPORT_FILE, page.encode(errors="replace"))
@@ -54,18 +72,28 @@ class BenchmarkFolder:
             advice = f"To apply them, pass --stages-from {self._root}"
             print(f"The stages were not saved with the run ({error}). {advice}", file=sys.stderr)
 
-    def _require_no_other(self) -> None:
-        results, report = self._root / RESULTS_FILE, self._root / REPORT_FILE
-        ours = results.is_file() and self._request.encode() in results.read_bytes()
-        if not ours and (results.exists() or report.exists()):
+    def _require_replaceable(self) -> None:
+        earlier = None
+        with suppress(DataError), reading(file := file_at(self._root / RESULTS_FILE)):
+            earlier = parse_json(file.read(MAX_JSON_BYTES), _Stored)
+        if earlier is None or earlier.request != self._request:
             raise RequestError(
                 f"{self._root} holds results for other data, checkpoints or settings. "
                 "Choose a new folder, or delete this one."
             )
+        used_nir = any(row.pipeline.uses_nir for row in earlier.rows)
+        if self._nir_frames < max(earlier.nir_frames, used_nir):
+            raise RequestError(
+                f"{self._root} holds results from more NIR images than these frames have now. "
+                "Restore the images, or choose a new folder."
+            )
 
 
 def _require_no_better(run: Run, stages: Stages) -> None:
-    """A quick trial must not take the place of a full fit."""
+    """A quick trial, or a fit without NIR, must not take the place of a full fit."""
     with suppress(MissingError, DataError):
-        if (count := len(load_stages(run).frames)) > len(stages.frames):
+        earlier = load_stages(run)
+        if (count := len(earlier.frames)) > len(stages.frames):
             raise RequestError(f"it has stages from more frames, {count:,}")
+        if lost := [name for name in earlier.rows if name not in stages.rows]:
+            raise RequestError(f"it has stages with more rows, such as {lost[0]}")
