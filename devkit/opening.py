@@ -64,12 +64,14 @@ def _opened(
     found: list[Source] = []
     for store in scope.narrow(stores) if scope else stores:
         finder.report(store)
+        known = store.notes
         if is_pack(store):
             found.append(PackSource(store))
         elif store.has("dataset.toml") or not (finder.add(store) or scope):
             from devkit.visnir.source import open_image_folder
 
             found.append(open_image_folder(store, classes))
+        finder.notes += store.notes[len(known) :]  # a folder warns of links while it is walked
     if finder.stores and classes is not None and not found:
         raise RequestError("A2D2's classes are built in. For others, use relabeled() (--taxonomy).")
     if finder.stores:

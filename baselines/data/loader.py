@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from multiprocessing import current_process
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ def read_ahead(
     """What `read` gives for each number, in order, with its arrays as tensors."""
     if workers < 0:
         raise RequestError(f"workers must be 0 or more, not {workers}.")
+    if current_process().daemon:  # such a process may not start others
+        workers = 0
     for item in torch.utils.data.DataLoader(
         _Items(read), None, sampler=numbers, num_workers=workers, pin_memory=device.type == "cuda"
     ):

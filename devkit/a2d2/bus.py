@@ -59,7 +59,8 @@ def read_bus(file: File) -> RawBus:
     if cached := cache.load(path):
         return _as_bus(msgspec.msgpack.decode(cached, type=_Columns))
     with reading(file, "a bus file"), file.store.open(file.path) as stream:
-        columns = _parse(stream)
+        if not (columns := _parse(stream)).signals:
+            raise ValueError("it holds no signals")
     cache.store(path, msgspec.msgpack.encode(columns))
     return _as_bus(columns)
 

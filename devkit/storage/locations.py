@@ -42,7 +42,10 @@ def store_at(location: Location) -> Store:
     with reading(path):
         is_folder, is_file = path.is_dir(), path.is_file()
     if not (is_folder or is_file):
-        raise RequestError(f"{path} {'is no regular file' if path.exists() else 'does not exist'}.")
+        if path.exists():
+            raise RequestError(f"{path} is no regular file.")
+        cause = "is a link that cannot be followed" if path.is_symlink() else "does not exist"
+        raise RequestError(f"{path} {cause}.")
     return Folder(path) if is_folder else _tar_at(path)
 
 

@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 
 from devkit import cache
 from devkit.arrays import Ints
-from devkit.errors import DataError, reading
 from devkit.storage.names import Run, runs_in, split
 from devkit.storage.tar_scan import Spans, scan
 
@@ -70,8 +68,8 @@ class Table:
 
 def table_of(path: Path, size: int, changed_ns: int) -> Table:
     file = cache.cache_path("tars", str(path.resolve()), size, changed_ns, _LAYOUT)
-    with suppress(DataError), reading(file):  # a missing or damaged cache only costs time
-        return _loaded(file)
+    if cached := cache.load(file):
+        return _loaded(cached)
     table = Table.of(*scan(path, size))
     cache.store(file, _saved(table))
     return table
@@ -93,8 +91,8 @@ def _saved(table: Table) -> bytes:
     return content.getvalue()
 
 
-def _loaded(file: Path) -> Table:
-    with file.open("rb") as stream, np.load(stream) as arrays:  # zip checks each array's CRC
+def _loaded(content: memoryview) -> Table:
+    with np.load(BytesIO(content)) as arrays:
         top, runs, others, *faults = json.loads(arrays["text"].item())
         numbered = {tuple(pattern): tuple(rows) for pattern, rows in runs}
         return Table(top, numbered, arrays["numbers"], arrays["spans"], others, *faults)

@@ -10,6 +10,7 @@ import numpy as np
 from devkit.arrays import Ints
 from devkit.dataset import Dataset
 from devkit.errors import RequestError
+from devkit.limits import MAX_TRAJECTORY_BYTES
 from devkit.sample import Sample
 from devkit.source import NO_TIME
 from tasnir_a2d2.export.shared import file_digest
@@ -71,7 +72,7 @@ class DriveJob(Job):
 
     @cached_property
     def _poses_digest(self) -> str | None:
-        return file_digest(self.poses)
+        return file_digest(self.poses, MAX_TRAJECTORY_BYTES)
 
 
 def in_drive(sample: Sample) -> bool:

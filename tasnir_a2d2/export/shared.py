@@ -12,6 +12,7 @@ from devkit import images, splits
 from devkit.arrays import Bools
 from devkit.dataset import Dataset
 from devkit.errors import reading
+from devkit.limits import MAX_SPLIT_BYTES
 from devkit.png import PNG_SIGNATURE, encode_png
 from devkit.sample import Sample
 from devkit.source import Source
@@ -53,14 +54,14 @@ class SplitJob(Job):
 
     @cached_property
     def _scheme_digest(self) -> str | None:
-        return file_digest(self.scheme)
+        return file_digest(self.scheme, MAX_SPLIT_BYTES)
 
 
-def file_digest(path: str | Path | None) -> str | None:
+def file_digest(path: str | Path | None, limit: int) -> str | None:
     """For settings, so that a run is not resumed with an edited file."""
     if path is None or not (file := Path(path).expanduser()).is_file():
         return None  # whatever reads the file says what is wrong
-    return hashlib.sha256(file_at(file).read()).hexdigest()[:16]
+    return hashlib.sha256(file_at(file).read(limit)).hexdigest()[:16]
 
 
 def as_text(cell: str) -> str:

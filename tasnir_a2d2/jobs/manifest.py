@@ -25,6 +25,8 @@ class Task(msgspec.Struct, omit_defaults=True):
     frames: list[Frame]
     checksums: dict[str, int] = {}
     """The CRC-32 of each file. Release 0.1 recorded none."""
+    frames_checksum: int | None = None
+    """The CRC-32 of `frames` as JSON, since the files about the whole are made from them."""
     inputs: list[str] | None = None
     """For each frame, the parts of the source that it was written from. Release 0.1 has None."""
     frames_read: int = 0
@@ -91,9 +93,14 @@ def _fill_in(manifest: Manifest, settings: dict[str, Any]) -> None:
 def _read(root: Path, example: str) -> Manifest:
     try:
         manifest = msgspec.json.decode((root / MANIFEST).read_bytes(), type=Manifest)
-    except (FileNotFoundError, msgspec.DecodeError):
+    except FileNotFoundError:
         raise RequestError(
             f"{root} holds files that this command did not write, such as {example}. "
+            "Choose a new or empty folder."
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(
+            f"{root / MANIFEST} is damaged, or this command did not write it ({error}). "
             "Choose a new or empty folder."
         ) from None
     if manifest.version > VERSION:

@@ -62,6 +62,7 @@ class Plan:
         task, earlier = self.describe(assignment.number), assignment.earlier
         if earlier and (checksums := self._checksums_if_good(earlier, task)) is not None:
             kept = replace(task, sizes=earlier.sizes, frames=earlier.frames, checksums=checksums)
+            kept.frames_checksum = _frames_checksum(kept)
             return Outcome(kept, resumed=True)
         if earlier and not self._has_output(earlier):
             earlier = None
@@ -74,6 +75,7 @@ class Plan:
             if earlier and (causes := _lost_frames(earlier, task) or _maybe_less(earlier, task)):
                 return Outcome(replace(earlier, withdrawn=causes), resumed=False)
             task.checksums = {name: _checksum(path) for name, path in output.staged.items()}
+            task.frames_checksum = _frames_checksum(task)
             output.commit()
             return Outcome(task, resumed=False)
         finally:
@@ -88,7 +90,9 @@ class Plan:
             stamp = digest([extents, *map(self._stamp_of, rows)])
         present = map(source.present, samples.rows.tolist())
         inputs = [" ".join(part for part in parts if part in uses) for parts in present]
-        return Task(number, stamp, {}, [], {}, inputs, len(rows), self.job.revision)
+        return Task(
+            number, stamp, {}, [], inputs=inputs, frames_read=len(rows), revision=self.job.revision
+        )
 
     def span(self, number: int) -> slice:
         size = self.job.frames_per_task
@@ -133,6 +137,8 @@ class Plan:
         is_current = (earlier.stamp, earlier.revision) == (now.stamp, now.revision)
         is_complete = not earlier.withdrawn and all(frame.written for frame in earlier.frames)
         if not (is_current and is_complete and earlier.has_sizes_in(self.root)):
+            return None
+        if earlier.frames_checksum not in (None, _frames_checksum(earlier)):
             return None
         paths = {name: self.root / name for name in earlier.sizes}
         if not earlier.checksums and not all(map(self.job.is_intact, paths.values())):
@@ -182,6 +188,10 @@ def _maybe_less(earlier: Task, now: Task) -> dict[str, str]:
         return {}
     cause = f"has changed since an earlier release wrote it, and may now give less {KEPT}"
     return {frame.key: cause for frame in earlier.frames if frame.written}
+
+
+def _frames_checksum(task: Task) -> int:
+    return zlib.crc32(msgspec.json.encode(task.frames))
 
 
 def _checksum(path: Path) -> int:

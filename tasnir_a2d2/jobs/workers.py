@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from devkit.errors import Error
 
+T = TypeVar("T")
 R = TypeVar("R")
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
 )
-_work: Callable[[int], Any]
+_work: Callable[[Any], Any]
 
 
 def cpu_count() -> int:
@@ -35,10 +36,10 @@ def worker_count(asked: int | None, tasks: int, worth: int) -> int:
     return max(1, min(asked, tasks))
 
 
-def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) -> Iterator[R]:
+def run_tasks(work: Callable[[T], R], tasks: Iterable[T], workers: int) -> Iterator[R]:
     """The results as they come. `work` is sent to each process once."""
     if workers == 1:
-        yield from map(work, numbers)
+        yield from map(work, tasks)
         return
     # Unlike the standard pools, loky neither forks threads nor runs the user's script again.
     from loky import ProcessPoolExecutor
@@ -47,7 +48,7 @@ def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) ->
         workers, initializer=_start, initargs=(work, os.getpid()), env=_ONE_THREAD
     )
     try:
-        yield from few_at_a_time(lambda number: pool.submit(_call, number), numbers, 4 * workers)
+        yield from few_at_a_time(lambda task: pool.submit(_call, task), tasks, 4 * workers)
     except BrokenExecutor as error:
         raise Error(
             "A worker died, perhaps for lack of memory. Run the command again with fewer --workers."
@@ -56,26 +57,24 @@ def run_tasks(work: Callable[[int], R], numbers: Iterable[int], workers: int) ->
         pool.shutdown(kill_workers=True)
 
 
-def few_at_a_time(
-    submit: Callable[[int], Future[R]], numbers: Iterable[int], most: int
-) -> Iterator[R]:
+def few_at_a_time(submit: Callable[[T], Future[R]], tasks: Iterable[T], most: int) -> Iterator[R]:
     """Keep an executor busy without holding a future for every task."""
-    waiting = iter(numbers)
+    waiting = iter(tasks)
     running: set[Future[R]] = set()
     while running := running | set(map(submit, islice(waiting, most - len(running)))):
         done, running = wait(running, return_when=FIRST_COMPLETED)
         yield from (future.result() for future in done)
 
 
-def _start(work: Callable[[int], Any], parent: int) -> None:
+def _start(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 
-def _call(number: int) -> Any:
-    return _work(number)
+def _call(task: object) -> Any:
+    return _work(task)
 
 
 def _exit_with(parent: int) -> None:

@@ -17,7 +17,7 @@ import tasnir_a2d2 as ta
 from tasnir_a2d2.export import FORMATS
 from tasnir_a2d2.jobs import run
 from tests.export.outputs import contents, manifest
-from tests.support import file_of
+from tests.support import edit_json, file_of
 
 pytest.importorskip("psutil")
 pytest.importorskip("rosbags")
@@ -202,6 +202,24 @@ def test_a_rerun_repairs_a_flipped_bit(job, labelled, finished, expected, tmp_pa
         if content:
             (out / name).write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     assert contents(run(job, labelled, out).out) == expected
+
+
+def test_a_damaged_record_in_the_manifest_does_not_spread(labelled, tmp_path):
+    expected = contents(ta.convert(labelled, tmp_path, to="csv").out)
+    edit_json(tmp_path / "manifest.json", lambda m: m["tasks"][0]["frames"][0].update(record=1))
+    assert contents(ta.convert(labelled, tmp_path, to="csv").out) == expected
+
+
+@pytest.mark.parametrize("to", ["hdf5", "csv"])
+def test_output_outlives_a_bus_file_without_signals(to, small_folder, tmp_path):
+    folder = shutil.copytree(small_folder, tmp_path / "data")
+    whole = (path := next(folder.rglob(SOURCE_FILES["bus"]))).read_bytes()
+    assert_reruns_lose_nothing(
+        lambda out: ta.convert(ta.open(folder), out, to=to),
+        tmp_path / "out",
+        lambda: path.write_text("[]"),
+        lambda: path.write_bytes(whole),
+    )
 
 
 def test_a_cut_off_tar_gives_no_complete_output(job, small_folder, tmp_path):

@@ -27,6 +27,9 @@ def test_the_rest_opens_and_the_link_is_named(folder, labelled, kind, caplog):
     assert (dataset[0].image() == labelled[0].image()).all()
     [message] = caplog.messages
     assert all(f"{folder}/camera_lidar_semantic/{name}" in message for name in LINKS[kind])
+    assert ta.info(dataset)["notes"] == [message]
+    with pytest.raises(ta.RequestError, match="here is a link that cannot be followed"):
+        ta.open(folder / "camera_lidar_semantic/here")
 
 
 def test_an_image_folder_names_many_links_in_one_short_warning(labelled, tmp_path, caplog):
