@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import tasnir_a2d2 as ta
 from tasnir_a2d2.cli import main
-from tests.support import LIDAR_KEY, file_of
+from tests.support import IMAGE_KEY, LIDAR_KEY, file_of, path_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -74,6 +74,42 @@ def labelled(labelled_folder):
 @pytest.fixture(scope="session")
 def labelled_truth(labelled_folder):
     return ta.synthetic.load_truth(labelled_folder)
+
+
+@pytest.fixture(scope="session")
+def incomplete_folder(labelled_folder, tmp_path_factory):
+    """Synthetic files with the names of the real ones, at a quarter of the size.
+
+    IMAGE_KEY has an image and a label, LIDAR_KEY has lidar and boxes, and three frames have only a
+    label. No frame has a camera JSON.
+    """
+    folder, root = tmp_path_factory.mktemp("incomplete"), "camera_lidar_semantic"
+    for path in [
+        Path(root, path_of(IMAGE_KEY, "camera", ".png")),
+        Path(root, path_of(IMAGE_KEY, "label", ".png")),
+        Path(f"{root}_bboxes", path_of(LIDAR_KEY, "lidar", ".npz")),
+        Path(f"{root}_bboxes", path_of(LIDAR_KEY, "label3D", ".json")),
+        Path(root, path_of("20180807_145028/front_center/6882", "label", ".png")),
+        Path(root, path_of("20181107_132300/front_center/2994", "label", ".png")),
+        Path(root, path_of("20181108_141609/front_center/11097", "label", ".png")),
+    ]:
+        kind = path.parts[2]
+        (folder / path).parent.mkdir(parents=True)
+        shutil.copy(file_of(labelled_folder, IMAGE_KEY, kind, path.suffix), folder / path)
+    for name in "cams_lidars.json", f"{root}/class_list.json":
+        shutil.copy(labelled_folder / name, folder / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def incomplete(incomplete_folder):
+    return ta.open(incomplete_folder)
+
+
+@pytest.fixture
+def incomplete_copy(incomplete_folder, tmp_path):
+    """The incomplete synthetic frames, for tests to damage."""
+    return shutil.copytree(incomplete_folder, tmp_path / "a2d2")
 
 
 @pytest.fixture(scope="session")

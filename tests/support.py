@@ -1,6 +1,7 @@
-"""The real frames by name, and what several tests do with files."""
+"""The keys of two real frames and their synthetic stand-ins, and what tests do with files."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 
@@ -10,11 +11,16 @@ TINY = {"head_channels": 8, "decoder_channels": 8, "crop_size": (32, 32), "batch
 """The sizes at which the recipe `quick` takes a moment."""
 
 
-def file_of(folder, key, kind, suffix):
-    """The first file of a frame, in whichever root."""
+def path_of(key, kind, suffix):
+    """Where A2D2 keeps a file of a frame, relative to a root."""
     scene, camera, number = key.split("/")
     stem = f"{scene.replace('_', '')}_{kind}_{camera.replace('_', '')}_{int(number):09d}"
-    return min(folder.rglob(stem + suffix))
+    return Path(scene, kind, f"cam_{camera}", stem + suffix)
+
+
+def file_of(folder, key, kind, suffix):
+    """The first file of a frame, in whichever root."""
+    return min(folder.rglob(path_of(key, kind, suffix).name))
 
 
 def touch_frame(folder, scene, number, kind="label", camera="frontcenter", suffix=".png"):

@@ -23,11 +23,11 @@ def test_info_counts_the_real_files(a2d2, real_data):
     assert all(scene in table for scene in summary["scenes"])
 
 
-def test_the_view_options_are_the_views(a2d2, real, real_data, tmp_path):
-    options = ["--key", IMAGE_KEY, "--undistort", "--crop", "0,100,1920,960", "--size", "96x48"]
+def test_the_view_options_are_the_views(a2d2, incomplete, incomplete_folder, tmp_path):
+    options = ["--key", IMAGE_KEY, "--undistort", "--crop", "0,25,480,240", "--size", "96x48"]
     a2d2(
         "convert",
-        real_data / "a2d2",
+        incomplete_folder,
         *options,
         "--taxonomy",
         "a2d2-18",
@@ -36,7 +36,7 @@ def test_the_view_options_are_the_views(a2d2, real, real_data, tmp_path):
         "-o",
         tmp_path,
     )
-    view = real.undistorted().cropped(left=0, top=100, width=1920, height=960)
+    view = incomplete.undistorted().cropped(left=0, top=25, width=480, height=240)
     expected = view.resized(width=96, height=48).relabeled("a2d2-18")[IMAGE_KEY]
     (sample,) = ta.open(tmp_path)
     assert sample.camera == expected.camera

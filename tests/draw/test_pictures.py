@@ -21,10 +21,10 @@ def count(picture, color):
     return int((picture == color).all(axis=2).sum())
 
 
-def test_a_sheet_needs_no_display_and_no_extra(real_data, tmp_path):
+def test_a_sheet_needs_no_display_and_no_extra(incomplete_folder, tmp_path):
     hide = "import sys; sys.modules.update(open3d=None, matplotlib=None, av=None, rerun=None)"
     code = f"{hide}; from tasnir_a2d2.cli import main; main()"
-    arguments = ["visualize", real_data / "a2d2", "-o", tmp_path / "x.png"]
+    arguments = ["visualize", incomplete_folder, "-o", tmp_path / "x.png"]
     environment = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
     subprocess.run([sys.executable, "-c", code, *arguments], check=True, env=environment)
     assert cv2.imread(str(tmp_path / "x.png")).shape[1] > 1900
@@ -38,9 +38,9 @@ def test_every_real_frame_has_a_sheet_with_its_classes_in_the_legend(real):
         assert shown <= set(np.unique(sample.label()))
 
 
-def test_a_sheet_reads_the_pixels_of_a_crop(real):
-    crop = real[IMAGE_KEY].cropped(left=30, top=200, width=400, height=100)
-    stored = cv2.imread(file_of(Path(real.source.roots[0]), IMAGE_KEY, "camera", ".png"))
+def test_a_sheet_reads_the_pixels_of_a_crop(incomplete):
+    crop = incomplete[IMAGE_KEY].cropped(left=30, top=200, width=400, height=100)
+    stored = cv2.imread(file_of(Path(incomplete.source.roots[0]), IMAGE_KEY, "camera", ".png"))
     once = ReadOnce.of(crop)
     for _ in "decoded", "kept":
         assert np.array_equal(once.image(), stored[200:300, 30:430, ::-1])
@@ -59,8 +59,8 @@ def test_boxes_are_drawn_where_the_file_has_them(real, real_data):
     )
 
 
-def test_from_above_ahead_is_right_and_left_is_up(real):
-    cloud = real[LIDAR_KEY].lidar("vehicle")[:1]
+def test_from_above_ahead_is_right_and_left_is_up(incomplete):
+    cloud = incomplete[LIDAR_KEY].lidar("vehicle")[:1]
     cloud.xyz[:] = 20, 10, 0
     red = np.array([[255, 0, 0]], np.uint8)
     picture = ta.draw.birds_eye(cloud, colors=red, size=(400, 200), range_m=40)

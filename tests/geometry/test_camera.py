@@ -46,10 +46,11 @@ def test_every_real_camera_unprojects_its_whole_image(real):
         assert camera.project(xyz).visible.all()
 
 
-def test_a_point_where_the_polynomial_turns_back_is_not_visible(real):
-    camera = real.rig.cameras["front_center"]
+def test_a_point_where_the_polynomial_turns_back_is_not_visible():
+    matrix = [[1845, 0, 964], [0, 1840, 680], [0, 0, 1]]
+    camera = ta.Camera("test", "telecam", 1920, 1208, matrix, [-0.26, 0, 0, 0, 0], matrix)
     point = np.array([[1, -np.tan(np.radians(60)), 0]])
-    assert opencv_pixels(camera, point)[0, 0] == pytest.approx(1656, abs=1)
+    assert opencv_pixels(camera, point)[0, 0] == pytest.approx(1667, abs=1)
     assert not camera.project(point).visible[0]
 
 

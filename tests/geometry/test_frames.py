@@ -14,19 +14,22 @@ def test_the_publishers_reference_transform(real):
     np.testing.assert_allclose(matrix[0], expected, atol=1e-8)
 
 
-def test_a_lidar_and_a_camera_of_one_name_are_different_frames(real):
-    step = real.rig.transform(target="camera/front_left", source="lidar/front_left")
-    assert np.linalg.norm(step.translation) == pytest.approx(0.1825, abs=1e-3)
+def test_a_lidar_and_a_camera_of_one_name_are_different_frames(labelled):
+    step = labelled.rig.transform(target="camera/front_left", source="lidar/front_left")
+    # The synthetic lidar is 5 cm to the left of the camera, and 18 cm above it.
+    assert np.linalg.norm(step.translation) == pytest.approx(np.hypot(0.05, 0.18), abs=1e-3)
 
 
-def test_any_two_frames_connect(real):
-    for a, b in itertools.combinations(real.rig.frames, 2):
-        there, back = real.rig.transform(target=a, source=b), real.rig.transform(target=b, source=a)
+@pytest.mark.parametrize("data", ["labelled", "real"])
+def test_any_two_frames_connect(request, data):
+    rig = request.getfixturevalue(data).rig
+    for a, b in itertools.combinations(rig.frames, 2):
+        there, back = rig.transform(target=a, source=b), rig.transform(target=b, source=a)
         np.testing.assert_allclose((there @ back).matrix, np.eye(4), atol=1e-12)
 
 
-def test_optical_frames_have_opencvs_axes(real):
-    sample = real[LIDAR_KEY]
+def test_optical_frames_have_opencvs_axes(incomplete):
+    sample = incomplete[LIDAR_KEY]
     moved = sample.lidar(frame="optical/front_center")
     np.testing.assert_allclose(moved.xyz, optical(sample.lidar().xyz), atol=1e-9)
 
@@ -36,10 +39,10 @@ def test_the_road_lies_below_the_vehicle_frame(real):
     assert np.median(z[(x < 12) & (abs(y) < 1.5)]) == pytest.approx(-0.82, abs=0.05)
 
 
-def test_mixing_frames_raises(real):
-    sample = real[LIDAR_KEY]
+def test_mixing_frames_raises(incomplete):
+    sample = incomplete[LIDAR_KEY]
     in_vehicle, box = sample.lidar(frame="vehicle"), sample.boxes()[0]
-    step = real.rig.transform(target="vehicle", source="camera/front_center")
+    step = incomplete.rig.transform(target="vehicle", source="camera/front_center")
     for mistake in (
         lambda: step @ step,
         lambda: step.apply(in_vehicle),

@@ -29,52 +29,52 @@ def assert_blamed(folder, modality, cause):
     assert file_of(folder, *FILES[modality]).name in str(error.value)
 
 
-@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.99])
+@pytest.mark.parametrize("share", [0, 0.001, 0.01, 0.5, 0.99])
 @pytest.mark.parametrize("modality", FILES)
-def test_cut_off_files(real_copy, modality, share):
-    path = file_of(real_copy, *FILES[modality])
+def test_cut_off_files(incomplete_copy, modality, share):
+    path = file_of(incomplete_copy, *FILES[modality])
     content = path.read_bytes()
     path.write_bytes(content[: int(len(content) * share)])
-    assert_blamed(real_copy, modality, "cannot be read|is empty|cut off")
+    assert_blamed(incomplete_copy, modality, "cannot be read|is empty|cut off")
 
 
-def test_an_unknown_colour(real_copy):
-    path = file_of(real_copy, *FILES["label"])
+def test_an_unknown_colour(incomplete_copy):
+    path = file_of(incomplete_copy, *FILES["label"])
     pixels = np.array(Image.open(path))
-    pixels[700, 30:33] = 1, 2, 3
+    pixels[175, 30:33] = 1, 2, 3
     Image.fromarray(pixels).save(path)
-    assert_blamed(real_copy, "label", r"#010203 at \(30, 700\), and 3 pixels")
+    assert_blamed(incomplete_copy, "label", r"#010203 at \(30, 175\), and 3 pixels")
 
 
 @pytest.mark.parametrize("calibrated", [True, False])
-def test_a_wrong_size(real_copy, calibrated):
+def test_a_wrong_size(incomplete_copy, calibrated):
     if not calibrated:
-        (real_copy / "cams_lidars.json").unlink()
-    path = file_of(real_copy, *FILES["label"])
+        (incomplete_copy / "cams_lidars.json").unlink()
+    path = file_of(incomplete_copy, *FILES["label"])
     Image.open(path).resize((960, 604), Image.Resampling.NEAREST).save(path)
-    assert_blamed(real_copy, "label", "960x604, but .* 1920x1208")
+    assert_blamed(incomplete_copy, "label", "960x604, but .* 480x302")
 
 
-def test_sizes_past_the_limits_are_refused_from_the_header(real_copy):
-    path = file_of(real_copy, *FILES["image"])
+def test_sizes_past_the_limits_are_refused_from_the_header(incomplete_copy):
+    path = file_of(incomplete_copy, *FILES["image"])
     content = path.read_bytes()
     path.write_bytes(content[:16] + struct.pack(">II", 90_000, 90_000) + content[24:])
-    assert_blamed(real_copy, "image", "limit is 64,000,000")
-    path = file_of(real_copy, *FILES["lidar"])
+    assert_blamed(incomplete_copy, "image", "limit is 64,000,000")
+    path = file_of(incomplete_copy, *FILES["lidar"])
     with zipfile.ZipFile(path, "w") as archive, archive.open("points.npy", "w") as member:
         header = {"descr": "<f8", "fortran_order": False, "shape": (10**10, 3)}
         np.lib.format.write_array_header_1_0(member, header)
-    assert_blamed(real_copy, "lidar", "limit is")
-    with file_of(real_copy, *FILES["boxes"]).open("ab") as stream:
+    assert_blamed(incomplete_copy, "lidar", "limit is")
+    with file_of(incomplete_copy, *FILES["boxes"]).open("ab") as stream:
         stream.truncate(20 << 20)
-    assert_blamed(real_copy, "boxes", "limit is")
+    assert_blamed(incomplete_copy, "boxes", "limit is")
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P"])
-def test_labels_saved_again_with_alpha_or_a_palette(real, real_copy, mode):
-    path = file_of(real_copy, *FILES["label"])
+def test_labels_saved_again_with_alpha_or_a_palette(incomplete, incomplete_copy, mode):
+    path = file_of(incomplete_copy, *FILES["label"])
     Image.open(path).convert(mode, palette=Image.Palette.ADAPTIVE).save(path)
-    np.testing.assert_array_equal(read(real_copy, "label"), real[IMAGE_KEY].label())
+    np.testing.assert_array_equal(read(incomplete_copy, "label"), incomplete[IMAGE_KEY].label())
 
 
 @pytest.mark.parametrize(
@@ -88,29 +88,32 @@ def test_labels_saved_again_with_alpha_or_a_palette(real, real_copy, mode):
         (lambda f: f.update(points=f["points"].astype(object)), "no pickle"),
     ],
 )
-def test_a_wrong_npz(real_copy, change, cause):
-    edit_npz(file_of(real_copy, *FILES["lidar"]), change)
-    assert_blamed(real_copy, "lidar", cause)
+def test_a_wrong_npz(incomplete_copy, change, cause):
+    edit_npz(file_of(incomplete_copy, *FILES["lidar"]), change)
+    assert_blamed(incomplete_copy, "lidar", cause)
 
 
 @pytest.mark.parametrize("lost", [["row", "col", "depth", "distance", "azimuth"], ["points"]])
-def test_fields_that_can_be_recomputed_may_be_absent(real, real_copy, lost):
-    edit_npz(file_of(real_copy, *FILES["lidar"]), lambda fields: [*map(fields.pop, lost)])
-    np.testing.assert_allclose(read(real_copy, "lidar").xyz, real[LIDAR_KEY].lidar().xyz)
+@pytest.mark.parametrize("data", ["incomplete_copy", "real_copy"])
+def test_fields_that_can_be_recomputed_may_be_absent(request, data, lost):
+    folder = request.getfixturevalue(data)
+    stored = np.load(file_of(folder, *FILES["lidar"]))["points"]
+    edit_npz(file_of(folder, *FILES["lidar"]), lambda fields: [*map(fields.pop, lost)])
+    np.testing.assert_allclose(read(folder, "lidar").xyz, stored)
 
 
 @pytest.mark.parametrize("no_boxes", ["{}", "[]"])
-def test_empty_clouds_and_box_files_are_valid(real_copy, no_boxes):
-    edit_npz(file_of(real_copy, *FILES["lidar"]), lambda f: f.update(dict.fromkeys(f, ())))
-    file_of(real_copy, *FILES["boxes"]).write_text(no_boxes)
-    sample = ta.open(real_copy)[LIDAR_KEY]
+def test_empty_clouds_and_box_files_are_valid(incomplete_copy, no_boxes):
+    edit_npz(file_of(incomplete_copy, *FILES["lidar"]), lambda f: f.update(dict.fromkeys(f, ())))
+    file_of(incomplete_copy, *FILES["boxes"]).write_text(no_boxes)
+    sample = ta.open(incomplete_copy)[LIDAR_KEY]
     assert (len(sample.lidar("vehicle")), sample.boxes(), sample.depth().any()) == (0, [], False)
     assert ta.draw.sheet(sample).ndim == 3
 
 
-def test_a_box_without_its_size(real_copy):
-    edit_json(file_of(real_copy, *FILES["boxes"]), lambda boxes: boxes["box_2"].pop("size"))
-    assert_blamed(real_copy, "boxes", "`size`")
+def test_a_box_without_its_size(incomplete_copy):
+    edit_json(file_of(incomplete_copy, *FILES["boxes"]), lambda boxes: boxes["box_2"].pop("size"))
+    assert_blamed(incomplete_copy, "boxes", "`size`")
 
 
 @pytest.mark.parametrize(
@@ -124,25 +127,25 @@ def test_a_box_without_its_size(real_copy):
         (lambda camera: camera["view"].update(origin=[float("nan"), 0, 0]), "origin"),
     ],
 )
-def test_a_broken_calibration(real_copy, change, cause):
-    edit_json(real_copy / "cams_lidars.json", lambda rig: change(rig["cameras"]["side_left"]))
+def test_a_broken_calibration(incomplete_copy, change, cause):
+    edit_json(incomplete_copy / "cams_lidars.json", lambda rig: change(rig["cameras"]["side_left"]))
     with pytest.raises(ta.DataError, match=rf"cams_lidars\.json.*side_left.*{cause}"):
-        ta.open(real_copy)[LIDAR_KEY].depth()
+        ta.open(incomplete_copy)[LIDAR_KEY].depth()
 
 
-def test_two_calibrations_must_agree(real, real_copy):
-    second = real_copy / "camera_lidar_semantic/cams_lidars.json"
-    second.write_bytes((real_copy / "cams_lidars.json").read_bytes())
-    assert ta.open(real_copy).rig == real.rig
+def test_two_calibrations_must_agree(incomplete, incomplete_copy):
+    second = incomplete_copy / "camera_lidar_semantic/cams_lidars.json"
+    second.write_bytes((incomplete_copy / "cams_lidars.json").read_bytes())
+    assert ta.open(incomplete_copy).rig == incomplete.rig
     edit_json(second, lambda rig: rig["lidars"]["rear_left"]["view"].update(origin=[0, 0, 0]))
     with pytest.raises(ta.DataError, match="differs from"):
-        _ = ta.open(real_copy).rig
+        _ = ta.open(incomplete_copy).rig
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_as_windows_saves_it(real, real_copy, encoding):
-    for path in real_copy.rglob("*.json"):
+def test_json_as_windows_saves_it(incomplete, incomplete_copy, encoding):
+    for path in incomplete_copy.rglob("*.json"):
         text = json.dumps(json.loads(path.read_text()), indent=2).replace("Telecam", "WIDE-ANGLE")
         path.write_text(text, encoding, newline="\r\n")
-    assert ta.open(real_copy).rig == real.rig
-    assert len(read(real_copy, "boxes")) == 4
+    assert ta.open(incomplete_copy).rig == incomplete.rig
+    assert len(read(incomplete_copy, "boxes")) == len(incomplete[LIDAR_KEY].boxes()) > 0

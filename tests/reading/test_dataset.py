@@ -21,39 +21,45 @@ def test_a_frame_spread_over_renamed_roots_is_one_sample(tmp_path):
         assert [s.modalities for s in ds] == [("image",), ("label", "boxes")]
 
 
-def test_indexing(real):
-    assert real[3].key == real[np.int64(-2)].key == real[IMAGE_KEY].key == IMAGE_KEY
-    assert real[1:4:2].keys() == real[[1, 3]].keys() == [LIDAR_KEY, IMAGE_KEY]
-    assert real[[IMAGE_KEY, LIDAR_KEY]].keys() == [IMAGE_KEY, LIDAR_KEY]
-    assert IMAGE_KEY in real and IMAGE_KEY not in real[:2] and "nonsense" not in real
-    assert (real[3].scene, real[3].frame_number, real[3].timestamp_us) == (
+def test_indexing(incomplete):
+    assert (
+        incomplete[3].key == incomplete[np.int64(-2)].key == incomplete[IMAGE_KEY].key == IMAGE_KEY
+    )
+    assert incomplete[1:4:2].keys() == incomplete[[1, 3]].keys() == [LIDAR_KEY, IMAGE_KEY]
+    assert incomplete[[IMAGE_KEY, LIDAR_KEY]].keys() == [IMAGE_KEY, LIDAR_KEY]
+    assert (
+        IMAGE_KEY in incomplete and IMAGE_KEY not in incomplete[:2] and "nonsense" not in incomplete
+    )
+    assert (incomplete[3].scene, incomplete[3].frame_number, incomplete[3].timestamp_us) == (
         IMAGE_KEY[:15],
         250,
         None,
     )
     with pytest.raises(IndexError):
-        real[5]
+        incomplete[5]
     with pytest.raises(ta.Error, match="Keys look like"):
-        real[:2][IMAGE_KEY]
+        incomplete[:2][IMAGE_KEY]
 
 
-def test_selection(real):
-    assert real.select(has=["image", "label"], camera="front_center").keys() == [IMAGE_KEY]
-    assert real.select(scene=LIDAR_KEY[:15]).keys() == [LIDAR_KEY]
-    assert len(real.select(has=["image", "lidar"])) == 0
+def test_selection(incomplete):
+    assert incomplete.select(has=["image", "label"], camera="front_center").keys() == [IMAGE_KEY]
+    assert incomplete.select(scene=LIDAR_KEY[:15]).keys() == [LIDAR_KEY]
+    assert len(incomplete.select(has=["image", "lidar"])) == 0
     for wrong, listed in [("camera", "front_center"), ("scene", "20181107"), ("has", "lidar")]:
         with pytest.raises(ta.RequestError, match=listed):
-            real.select(**{wrong: "nonsense"})
+            incomplete.select(**{wrong: "nonsense"})
 
 
-def test_a_copy_beside_the_data_does_not_replace_the_original(real, real_copy):
-    original = file_of(real_copy, IMAGE_KEY, "label", ".png")
+def test_a_copy_beside_the_data_does_not_replace_the_original(incomplete, incomplete_copy):
+    original = file_of(incomplete_copy, IMAGE_KEY, "label", ".png")
     for folder in "augmented", "backup/20181107_133258/label/cam_front_center":
-        (real_copy / folder).mkdir(parents=True)
-        cv2.imwrite(real_copy / folder / original.name, cv2.imread(original)[:, ::-1])
-    np.testing.assert_array_equal(ta.open(real_copy)[IMAGE_KEY].label(), real[IMAGE_KEY].label())
-    chosen = ta.open(real_copy / "augmented", real_copy)[IMAGE_KEY]
-    np.testing.assert_array_equal(chosen.label()[:, ::-1], real[IMAGE_KEY].label())
+        (incomplete_copy / folder).mkdir(parents=True)
+        cv2.imwrite(incomplete_copy / folder / original.name, cv2.imread(original)[:, ::-1])
+    np.testing.assert_array_equal(
+        ta.open(incomplete_copy)[IMAGE_KEY].label(), incomplete[IMAGE_KEY].label()
+    )
+    chosen = ta.open(incomplete_copy / "augmented", incomplete_copy)[IMAGE_KEY]
+    np.testing.assert_array_equal(chosen.label()[:, ::-1], incomplete[IMAGE_KEY].label())
 
 
 def test_one_damaged_json_does_not_stop_a_selection_by_time(drive_folder, tmp_path, caplog):
@@ -65,30 +71,32 @@ def test_one_damaged_json_does_not_stop_a_selection_by_time(drive_folder, tmp_pa
     assert "1 frames whose camera JSON" in caplog.text
 
 
-def test_images_and_labels_need_no_calibration(real, real_copy, tmp_path):
+def test_images_and_labels_need_no_calibration(incomplete, incomplete_copy, tmp_path):
     (tmp_path / "elsewhere").mkdir()
-    shutil.move(real_copy / "cams_lidars.json", tmp_path / "elsewhere/rig.json")
-    sample = ta.open(real_copy).resized(width=96, height=60)[IMAGE_KEY]
+    shutil.move(incomplete_copy / "cams_lidars.json", tmp_path / "elsewhere/rig.json")
+    sample = ta.open(incomplete_copy).resized(width=96, height=60)[IMAGE_KEY]
     assert sample.image().shape[:2] == sample.label().shape == (60, 96)
     with pytest.raises(ta.MissingError, match=r"cams_lidars\.json.*--calibration"):
         sample.undistorted().image()
-    assert ta.open(real_copy, calibration=tmp_path / "elsewhere/rig.json").rig == real.rig
+    assert (
+        ta.open(incomplete_copy, calibration=tmp_path / "elsewhere/rig.json").rig == incomplete.rig
+    )
 
 
-def test_one_scene_finds_the_calibration_above_it(real, real_data):
-    camera_folder = file_of(real_data / "a2d2", IMAGE_KEY, "camera", ".png").parent
-    assert ta.open(camera_folder).rig == real.rig
+def test_one_scene_finds_the_calibration_above_it(incomplete, incomplete_folder):
+    camera_folder = file_of(incomplete_folder, IMAGE_KEY, "camera", ".png").parent
+    assert ta.open(camera_folder).rig == incomplete.rig
 
 
-def test_a_missing_modality_is_named(real):
+def test_a_missing_modality_is_named(incomplete):
     with pytest.raises(ta.MissingError, match=f"{IMAGE_KEY} has no lidar"):
-        real[IMAGE_KEY].depth()
+        incomplete[IMAGE_KEY].depth()
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_datasets_pickle_small_and_work_in_other_processes(real, method, tmp_path):
-    ta.convert(real, tmp_path / "pack", to="hdf5")
-    for ds in real.undistorted(), ta.open(tmp_path / "pack"):
+def test_datasets_pickle_small_and_work_in_other_processes(incomplete, method, tmp_path):
+    ta.convert(incomplete, tmp_path / "pack", to="hdf5")
+    for ds in incomplete.undistorted(), ta.open(tmp_path / "pack"):
         expected = ds[IMAGE_KEY].label()
         assert len(pickle.dumps(ds)) < 10_000
         with multiprocessing.get_context(method).Pool(1) as pool:

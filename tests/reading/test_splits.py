@@ -26,9 +26,9 @@ def test_the_built_in_splits(scenes):
     assert len(members("xmuda/train")) == 4  # nor side_left, nor the scene without lidar
 
 
-def test_a_split_without_frames_lists_the_others(real):
+def test_a_split_without_frames_lists_the_others(incomplete):
     with pytest.raises(ta.RequestError, match="authors/val, xmuda/train"):
-        real.select(split="test")
+        incomplete.select(split="test")
 
 
 def test_a_users_own_split(scenes, tmp_path):

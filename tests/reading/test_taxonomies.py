@@ -22,34 +22,34 @@ def test_built_in_taxonomies_have_their_published_ids(name, count, expected):
     assert table[255] == 255
 
 
-def test_a_users_own_taxonomy_from_python_and_from_a_file(real, tmp_path):
+def test_a_users_own_taxonomy_from_python_and_from_a_file(incomplete, tmp_path):
     mapping = {"car": "vehicle", "truck": "vehicle", "sky": "ignore", "*": "rest"}
     own = ta.Taxonomy("own", ("rest", "vehicle"), mapping={"cityscapes": mapping})
     path = tmp_path / "own.toml"
     lines = ['classes = ["rest", "vehicle"]', "[from.cityscapes]"]
     lines += [f'"{source}" = "{target}"' for source, target in mapping.items()]
     path.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    cityscapes = real.relabeled("cityscapes")[IMAGE_KEY].label()
+    cityscapes = incomplete.relabeled("cityscapes")[IMAGE_KEY].label()
     expected = np.where(np.isin(cityscapes, [10, 255]), 255, np.isin(cityscapes, [13, 14]))
     for taxonomy in own, path:
-        np.testing.assert_array_equal(real.relabeled(taxonomy)[IMAGE_KEY].label(), expected)
+        np.testing.assert_array_equal(incomplete.relabeled(taxonomy)[IMAGE_KEY].label(), expected)
 
 
-def test_relabelling_starts_from_the_stored_classes(real):
-    again = real.relabeled("xmuda-10").relabeled("a2d2-38")
-    np.testing.assert_array_equal(again[IMAGE_KEY].label(), real[IMAGE_KEY].label())
+def test_relabelling_starts_from_the_stored_classes(incomplete):
+    again = incomplete.relabeled("xmuda-10").relabeled("a2d2-38")
+    np.testing.assert_array_equal(again[IMAGE_KEY].label(), incomplete[IMAGE_KEY].label())
 
 
 @pytest.mark.parametrize(
     ("mapping", "cause"),
     [({"Car": "a"}, "Bicycle"), ({"Kar": "a", "*": "a"}, "Kar"), ({"*": "b"}, "'b'")],
 )
-def test_no_class_is_dropped_or_misspelt_silently(real, mapping, cause):
+def test_no_class_is_dropped_or_misspelt_silently(incomplete, mapping, cause):
     with pytest.raises(ta.RequestError, match=cause):
-        real.relabeled(ta.Taxonomy("own", ("a",), mapping={"a2d2-38": mapping}))
+        incomplete.relabeled(ta.Taxonomy("own", ("a",), mapping={"a2d2-38": mapping}))
 
 
 @pytest.mark.parametrize("source", ["a2d2-38", "a2d2-55"])
-def test_the_wildcard_does_not_swallow_a_class_of_nearly_the_same_name(real, source):
+def test_the_wildcard_does_not_swallow_a_class_of_nearly_the_same_name(incomplete, source):
     with pytest.raises(ta.RequestError, match="classes: Car"):
-        real.relabeled(ta.Taxonomy("own", ("other", "car"), mapping={source: {"*": "other"}}))
+        incomplete.relabeled(ta.Taxonomy("own", ("other", "car"), mapping={source: {"*": "other"}}))
