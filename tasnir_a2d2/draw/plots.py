@@ -25,7 +25,7 @@ _ROWS: dict[str, dict[str, float]] = {
 
 def new_figure(width: float, height: float) -> "Figure":
     """In inches, at 120 pixels each. It touches none of pyplot's global state."""
-    with needs_extra("viz"):
+    with needs_extra("viz-headless"):
         from matplotlib.figure import Figure
     return Figure((width, height), dpi=120, layout="constrained")
 

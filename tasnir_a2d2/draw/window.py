@@ -23,6 +23,7 @@ _RIGHT_ARROW, _LEFT_ARROW = 262, 263
 _FRUSTUM: Color = (64, 200, 255)
 _FRUSTUM_M = 1.2
 KEYS = "N or right arrow: next   P or left arrow: previous   C: colouring   Q: quit"
+_NO_DISPLAY = "A window needs a display with OpenGL. Draw a file instead: -o x.png"
 
 
 def show_timeline(timeline: Timeline, color: str) -> None:
@@ -99,18 +100,18 @@ def _redrawing(viewer: _Viewer, action: Callable[[], None]) -> Callable[[Any], b
 
 
 def _open3d() -> Any:
+    # Without a display, installing Open3D would not help, and many clusters cannot install it.
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {*os.environ}:
+        raise MissingError(_NO_DISPLAY)
     with needs_extra("viz"):
         import open3d
     return open3d
 
 
 def _open_window() -> Any:
-    no_display = MissingError("A window needs a display with OpenGL. Draw a file instead: -o x.png")
-    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {*os.environ}:
-        raise no_display
     window = _open3d().visualization.VisualizerWithKeyCallback()
     if not window.create_window("a2d2", 1280, 800):
-        raise no_display
+        raise MissingError(_NO_DISPLAY)
     options = window.get_render_option()
     options.background_color, options.point_size = np.array(canvas.BACKGROUND) / 255, 2.5
     return window

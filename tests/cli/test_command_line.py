@@ -81,8 +81,22 @@ def test_every_command_has_help_and_is_in_the_library(a2d2, name):
     assert callable(ta.calibrate_lidars if name == "calibrate" else getattr(ta, name))
 
 
-def test_a_missing_extra_gives_the_install_line(a2d2, labelled_folder, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    result = a2d2("visualize", labelled_folder, "-o", tmp_path / "x.mp4", status=1)
-    assert "pip install '.[viz]'" in result.stderr
+@pytest.mark.parametrize(
+    ("module", "options", "extra"),
+    [
+        ("matplotlib.figure", ["--show", "rig", "-o", "x.png"], "viz-headless"),
+        ("av", ["-o", "x.mp4"], "viz-headless"),
+        ("rerun", ["-o", "x.rrd"], "viz-headless"),
+        ("open3d", [], "viz"),
+    ],
+)
+def test_a_missing_extra_gives_the_install_line_of_the_smallest_one(
+    a2d2, labelled_folder, tmp_path, monkeypatch, module, options, extra
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DISPLAY", "unused")
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "tasnir_a2d2.draw.recording", raising=False)
+    result = a2d2("visualize", labelled_folder, *options, status=1)
+    assert f"pip install '.[{extra}]'" in result.stderr
     assert not list(tmp_path.iterdir())

@@ -93,8 +93,9 @@ def test_a_ply_cloud_opens(display, labelled, tmp_path):
         wait_for(display, is_colorful)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not use DISPLAY")
 def test_without_a_display_it_points_to_a_picture(a2d2, labelled_folder, monkeypatch):
-    pytest.importorskip("open3d", exc_type=ImportError)
+    monkeypatch.setitem(sys.modules, "open3d", None)
     monkeypatch.delenv("DISPLAY", raising=False)
     monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
     assert "-o x.png" in a2d2("visualize", labelled_folder, status=1).stderr
