@@ -22,23 +22,16 @@ def test_a_frame_spread_over_renamed_roots_is_one_sample(tmp_path):
 
 
 def test_indexing(incomplete):
-    assert (
-        incomplete[3].key == incomplete[np.int64(-2)].key == incomplete[IMAGE_KEY].key == IMAGE_KEY
-    )
-    assert incomplete[1:4:2].keys() == incomplete[[1, 3]].keys() == [LIDAR_KEY, IMAGE_KEY]
-    assert incomplete[[IMAGE_KEY, LIDAR_KEY]].keys() == [IMAGE_KEY, LIDAR_KEY]
-    assert (
-        IMAGE_KEY in incomplete and IMAGE_KEY not in incomplete[:2] and "nonsense" not in incomplete
-    )
-    assert (incomplete[3].scene, incomplete[3].frame_number, incomplete[3].timestamp_us) == (
-        IMAGE_KEY[:15],
-        250,
-        None,
-    )
+    ds = incomplete
+    assert ds[3].key == ds[np.int64(-2)].key == ds[IMAGE_KEY].key == IMAGE_KEY
+    assert ds[1:4:2].keys() == ds[[1, 3]].keys() == [LIDAR_KEY, IMAGE_KEY]
+    assert ds[[IMAGE_KEY, LIDAR_KEY]].keys() == [IMAGE_KEY, LIDAR_KEY]
+    assert IMAGE_KEY in ds and IMAGE_KEY not in ds[:2] and "nonsense" not in ds
+    assert (ds[3].scene, ds[3].frame_number, ds[3].timestamp_us) == (IMAGE_KEY[:15], 250, None)
     with pytest.raises(IndexError):
-        incomplete[5]
+        ds[5]
     with pytest.raises(ta.Error, match="Keys look like"):
-        incomplete[:2][IMAGE_KEY]
+        ds[:2][IMAGE_KEY]
 
 
 def test_selection(incomplete):
@@ -55,11 +48,10 @@ def test_a_copy_beside_the_data_does_not_replace_the_original(incomplete, incomp
     for folder in "augmented", "backup/20181107_133258/label/cam_front_center":
         (incomplete_copy / folder).mkdir(parents=True)
         cv2.imwrite(incomplete_copy / folder / original.name, cv2.imread(original)[:, ::-1])
-    np.testing.assert_array_equal(
-        ta.open(incomplete_copy)[IMAGE_KEY].label(), incomplete[IMAGE_KEY].label()
-    )
+    expected = incomplete[IMAGE_KEY].label()
+    np.testing.assert_array_equal(ta.open(incomplete_copy)[IMAGE_KEY].label(), expected)
     chosen = ta.open(incomplete_copy / "augmented", incomplete_copy)[IMAGE_KEY]
-    np.testing.assert_array_equal(chosen.label()[:, ::-1], incomplete[IMAGE_KEY].label())
+    np.testing.assert_array_equal(chosen.label()[:, ::-1], expected)
 
 
 def test_one_damaged_json_does_not_stop_a_selection_by_time(drive_folder, tmp_path, caplog):
@@ -78,9 +70,8 @@ def test_images_and_labels_need_no_calibration(incomplete, incomplete_copy, tmp_
     assert sample.image().shape[:2] == sample.label().shape == (60, 96)
     with pytest.raises(ta.MissingError, match=r"cams_lidars\.json.*--calibration"):
         sample.undistorted().image()
-    assert (
-        ta.open(incomplete_copy, calibration=tmp_path / "elsewhere/rig.json").rig == incomplete.rig
-    )
+    calibrated = ta.open(incomplete_copy, calibration=tmp_path / "elsewhere/rig.json")
+    assert calibrated.rig == incomplete.rig
 
 
 def test_one_scene_finds_the_calibration_above_it(incomplete, incomplete_folder):
