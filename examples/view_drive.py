@@ -20,7 +20,8 @@ print("speed:", drive.bus["vehicle_speed"].at(middle), "m/s")
 
 first_seconds = drive.dataset.select(end=5)
 try:
-    for name in "surround.png", "surround.mp4", "recording.rrd":  # the last two need the viz extra
+    # The last two need the viz-headless extra.
+    for name in "surround.png", "surround.mp4", "recording.rrd":
         print(ta.visualize(first_seconds, out / name))
 except ta.Error as error:
     sys.exit(str(error))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 
-class WholeNumbers(click.ParamType[tuple[int, ...]]):
+class WholeNumbers(click.ParamType):  # type: ignore[type-arg]  # generic only from click 8.4
     """Such as `960x604`, for the name `WxH`."""
 
     def __init__(self, name: str, count: int) -> None:

@@ -45,8 +45,8 @@ def stats(
     """Class pixels, instances, and boxes by distance and azimuth, as plain JSON values.
 
     Pixels are counted in the dataset's view and classes. `out` is a .png, .svg or .pdf for the
-    plots, or a folder for `stats.png` and `stats.json`; either needs the `viz` extra. If frames are
-    broken, an error is raised at the end, whose `statistics` has the rest.
+    plots, or a folder for `stats.png` and `stats.json`; either needs the `viz-headless` extra. If
+    frames are broken, an error is raised at the end, whose `statistics` has the rest.
     """
     dataset = as_dataset(dataset)
     if limit is not None and limit < 1:

@@ -92,7 +92,7 @@ def json_bytes(content: object) -> bytes:
 
 def npz_bytes(arrays: dict[str, Array], *, compress: bool) -> memoryview:
     stream = BytesIO()
-    (np.savez_compressed if compress else np.savez)(stream, allow_pickle=False, **arrays)
+    (np.savez_compressed if compress else np.savez)(stream, **arrays)  # type: ignore[arg-type]
     return stream.getbuffer()
 
 

@@ -95,7 +95,8 @@ def test_tables_need_no_extra(a2d2, labelled_folder, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     tables = a2d2("stats", labelled_folder, "--limit", 2).stdout
     assert "RD normal street" in tables and "frames: 2, 2 with labels" in tables
-    assert "[viz]" in a2d2("stats", labelled_folder, "-o", tmp_path / "a.png", status=1).stderr
+    result = a2d2("stats", labelled_folder, "-o", tmp_path / "a.png", status=1)
+    assert "[viz-headless]" in result.stderr
 
 
 def test_plots(a2d2, frames, pairs, tmp_path):

@@ -86,10 +86,10 @@ def test_a_bad_frame_fails_alone(a2d2, labelled, labelled_folder, tmp_path):
     assert list(json.loads((tmp_path / "out/manifest.json").read_text())["failed"]) == [key]
 
 
-def test_a_job_with_no_usable_frame_says_what_is_missing(a2d2, real_copy, tmp_path):
+def test_a_job_with_no_usable_frame_says_what_is_missing(a2d2, incomplete_copy, tmp_path):
     out = tmp_path / "out"
-    result = a2d2("project", real_copy, "--color", "class", "-o", out, status=1)
+    result = a2d2("project", incomplete_copy, "--color", "class", "-o", out, status=1)
     assert "No frame has lidar and label" in result.stderr
-    (real_copy / "cams_lidars.json").unlink()
-    assert "cams_lidars.json" in a2d2("project", real_copy, "-o", out, status=1).stderr
+    (incomplete_copy / "cams_lidars.json").unlink()
+    assert "cams_lidars.json" in a2d2("project", incomplete_copy, "-o", out, status=1).stderr
     assert not out.exists()

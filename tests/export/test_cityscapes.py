@@ -81,6 +81,7 @@ def test_other_classes_are_refused_not_ignored(labelled, tmp_path):
         ta.convert(labelled.relabeled("a2d2-18"), tmp_path, to="cityscapes")
 
 
-def test_foreign_classes_are_told_how_to_map(real_data, tmp_path):
-    with pytest.raises(ta.RequestError, match=r"soil, crop, weed.*--taxonomy"):
-        ta.convert(ta.open(real_data / "cwfid"), tmp_path, to="cityscapes")
+def test_foreign_classes_are_told_how_to_map(tmp_path):
+    ta.synthetic.write_offroad(tmp_path / "data", size=(48, 32))
+    with pytest.raises(ta.RequestError, match=r"asphalt, gravel.*--taxonomy"):
+        ta.convert(ta.open(tmp_path / "data"), tmp_path / "out", to="cityscapes")
