@@ -1,54 +1,166 @@
 """Rerun recordings: cameras, cloud, track and signals on one timeline."""
 
-from collections.abc import Callable, Iterable, Iterator
+import os
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from threading import Thread
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from devkit.errors import if_present, needs_extra
+from devkit.arrays import Array
+from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
 from devkit.geometry.box import EDGES
 from devkit.geometry.transform import Transform
 from devkit.images import encode_jpeg
 from devkit.sample import Sample
 from tasnir_a2d2.draw.moments import DriveMoment, Moment, Timeline
 
-with needs_extra("viz"):
+with needs_extra("viz-headless"):
     import rerun as rr
     import rerun.blueprint as layout
 
 if TYPE_CHECKING:
     from devkit.drive import Drive
 
-_CAR = "world/vehicle"
+_Content: TypeAlias = list[rr.AsComponents]
+_CAR, _TRACK = "world/vehicle", "world/track"
 _PLOTTED = ("vehicle_speed", "steering_wheel_angle", "angular_velocity_omega_z")
+_MOMENTS_PER_FLUSH, _CHUNK_BYTES = 20, 8 << 20
 
 
 @contextmanager
 def recording(
     timeline: Timeline, path: Path, color: str
 ) -> Iterator[Callable[[Moment | DriveMoment], None]]:
-    """Yields the function that adds a moment."""
-    stream, frame_numbers = rr.RecordingStream("a2d2"), count()
+    """Write a recording, and yield the function that adds a moment to it.
 
-    def log(moment: Moment | DriveMoment) -> None:
-        if isinstance(moment, DriveMoment):
-            _log_time_and_pose(stream, moment)
-        else:
-            stream.set_time("frame", sequence=next(frame_numbers))
-            stream.log("key", rr.TextDocument(moment.title))
-        _log_moment(stream, moment, color, timeline.dataset.cameras)
+    Raises:
+        OSError: The file cannot be written. That function raises it too, at the next flush.
+    """
+    # Rerun keeps some kilobytes of index in memory for each chunk, so chunks are few and large.
+    batching = rr.ChunkBatcherConfig(flush_tick=timedelta(hours=1), flush_num_bytes=_CHUNK_BYTES)
+    stream = rr.RecordingStream("a2d2", batcher_config=batching)
+    if not rr.is_enabled(stream):
+        raise RequestError("The environment variable RERUN switches recordings off. Unset it.")
+    logger, numbers = _MomentLogger(stream, timeline, color), count()
+    with _piped_into(path) as (pipe, raise_if_failed):
 
-    stream.save(path, _layout(timeline))
+        def log(moment: Moment | DriveMoment) -> None:
+            if (number := next(numbers)) % _MOMENTS_PER_FLUSH == 0:
+                stream.flush()  # so that moments do not pile up in memory before a slow disk
+            raise_if_failed()
+            logger.log(moment, number)
+
+        try:
+            stream.save(pipe, _layout(timeline))
+            stream.log("world", rr.ViewCoordinates.FLU, static=True)
+            if timeline.drive:
+                _log_bus_and_gps(stream, timeline.drive, *timeline.span_us())
+            yield log
+        finally:
+            stream.disconnect()
+
+
+@contextmanager
+def _piped_into(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Yield a pipe that a thread copies to `path`, and a function that raises the thread's error.
+
+    After a failed write, Rerun either hangs or goes on as if all was well. So it must not see one.
+    """
+    if os.name == "nt":  # Windows has no /dev/fd
+        yield path, lambda: None
+        return
+    read_end, write_end = os.pipe()
+    errors: list[OSError] = []
+
+    def copy() -> None:
+        with os.fdopen(read_end, "rb", buffering=0) as pipe:
+            try:
+                with path.open("wb") as file:
+                    shutil.copyfileobj(pipe, file)
+            except OSError as error:
+                errors.append(error)
+                with Path(os.devnull).open("wb") as nowhere:
+                    shutil.copyfileobj(pipe, nowhere)
+
+    def raise_if_failed() -> None:
+        if errors:
+            raise errors[0]
+
+    thread = Thread(target=copy, daemon=True)
+    thread.start()
     try:
-        stream.log("world", rr.ViewCoordinates.FLU, static=True)
-        if timeline.drive:
-            _log_whole_drive(stream, timeline.drive, *timeline.span_us())
-        yield log
+        yield Path(f"/dev/fd/{write_end}"), raise_if_failed
     finally:
-        stream.disconnect()
+        os.close(write_end)
+        thread.join()
+    raise_if_failed()
+
+
+class _MomentLogger:
+    """Logs moments. Rerun shows an entity until it is replaced, so this hides what one lacks."""
+
+    def __init__(self, stream: rr.RecordingStream, timeline: Timeline, color: str) -> None:
+        self._stream, self._timeline, self._color = stream, timeline, color
+        self._shown: set[str] = set()
+        dataset = timeline.dataset
+        calibrated = if_present(lambda: dataset.rig.cameras) or {}
+        self._first_samples = {
+            name: dataset.select(camera=name)[0] for name in dataset.cameras if name in calibrated
+        }
+
+    def log(self, moment: Moment | DriveMoment, number: int) -> None:
+        """Log all that can be read of a moment, and then raise the error of what cannot."""
+        contents: dict[str, _Content] = {}
+        errors: list[DataError | MissingError] = []
+        for entity, read in self._readers(moment):
+            try:
+                contents[entity] = read()
+            except (DataError, MissingError) as error:
+                errors.append(error)
+        if isinstance(moment, DriveMoment):
+            self._stream.set_time("time", duration=(moment.time_us - moment.drive.start_us) / 1e6)
+        else:
+            self._stream.set_time("frame", sequence=number)
+        self._show({entity: content for entity, content in contents.items() if content})
+        if errors:  # only a damaged file is reported to the user, so it goes first
+            raise min(errors, key=lambda error: isinstance(error, MissingError))
+
+    def _readers(
+        self, moment: Moment | DriveMoment
+    ) -> Iterator[tuple[str, Callable[[], _Content]]]:
+        if isinstance(moment, DriveMoment):
+            yield _CAR, partial(_pose, moment)
+        else:
+            yield "key", lambda: [rr.TextDocument(moment.title)]
+            yield f"{_CAR}/boxes", partial(_box_edges, moment)
+            yield f"{_CAR}/boxes/names", partial(_box_names, moment)
+        yield f"{_CAR}/lidar", partial(_cloud, moment, self._color)
+        # A camera stays on the vehicle while it has no image, or the 3D view shows an error.
+        for name, sample in {**self._first_samples, **moment.samples}.items():
+            yield f"{_CAR}/{name}", partial(_camera, sample)
+        for name, sample in moment.samples.items():
+            yield f"{_CAR}/{name}/image", partial(_image, sample)
+
+    def _show(self, contents: dict[str, _Content]) -> None:
+        for entity in sorted(self._shown - contents.keys()):
+            if entity.endswith("/image"):
+                # The viewer plays JPEG images like a video, and ignores a Clear between them.
+                self._stream.log(entity, _jpeg(np.zeros((8, 8, 3), np.uint8)))
+            self._stream.log(entity, rr.Clear(recursive=False))
+        # Without the vehicle's pose, the track would lie in the wrong place around it.
+        if (_CAR in contents) != (_CAR in self._shown):
+            track = _track(self._timeline) if _CAR in contents else rr.Clear(recursive=False)
+            self._stream.log(_TRACK, track)
+        for entity, content in contents.items():
+            self._stream.log(entity, *content)
+        self._shown = set(contents)
 
 
 def _layout(timeline: Timeline) -> layout.Blueprint:
@@ -62,61 +174,69 @@ def _layout(timeline: Timeline) -> layout.Blueprint:
     return layout.Blueprint(layout.Vertical(above, below, row_shares=[3, 1]))
 
 
-def _log_whole_drive(stream: rr.RecordingStream, drive: "Drive", start: int, end: int) -> None:
+def _log_bus_and_gps(stream: rr.RecordingStream, drive: "Drive", start: int, end: int) -> None:
     for name, signal in (if_present(lambda: drive.bus) or {}).items():
-        shown = (signal.timestamps_us >= start) & (signal.timestamps_us <= end)
-        times = rr.TimeColumn("time", duration=(signal.timestamps_us[shown] - drive.start_us) / 1e6)
-        stream.send_columns(
-            f"bus/{name}", [times], rr.Scalars.columns(scalars=signal.values[shown])
-        )
-    if poses := if_present(drive.poses):
-        shown = (poses.timestamps_us >= start) & (poses.timestamps_us <= end)
-        track = rr.LineStrips3D([poses.matrices[shown, :3, 3]], colors=[(255, 214, 10)])
-        stream.log("world/track", track, static=True)
+        # A NaN ends the last value before a gap, where the signal is unknown.
+        pauses = np.diff(signal.timestamps_us, append=np.inf)
+        ends = np.flatnonzero(pauses > signal.max_gap_us)
+        times = np.insert(signal.timestamps_us, ends + 1, signal.timestamps_us[ends] + 1)
+        values = np.insert(signal.values, ends + 1, np.nan)
+        shown = (times >= start) & (times <= end)
+        column = rr.TimeColumn("time", duration=(times[shown] - drive.start_us) / 1e6)
+        stream.send_columns(f"bus/{name}", [column], rr.Scalars.columns(scalars=values[shown]))
     if gps := if_present(drive.gps):
         fixes = np.column_stack([gps.latitude, gps.longitude])
         stream.log("gps", rr.GeoLineStrings(lat_lon=[fixes]), static=True)
 
 
-def _log_time_and_pose(stream: rr.RecordingStream, moment: DriveMoment) -> None:
-    stream.set_time("time", duration=(moment.time_us - moment.drive.start_us) / 1e6)
-    if pose := if_present(lambda: moment.drive.poses().at(moment.time_us)):
-        stream.log(_CAR, _placed(pose))
+def _track(timeline: Timeline) -> rr.LineStrips3D:
+    assert timeline.drive
+    poses, (start, end) = timeline.drive.poses(), timeline.span_us()
+    shown = (poses.timestamps_us >= start) & (poses.timestamps_us <= end)
+    return rr.LineStrips3D([poses.matrices[shown, :3, 3]], colors=[(255, 214, 10)])
 
 
-def _log_moment(
-    stream: rr.RecordingStream, moment: Moment | DriveMoment, color: str, cameras: Iterable[str]
-) -> None:
-    points = rr.Clear(recursive=False)
-    if cloud := moment.cloud:
-        by = color if color in moment.colorings else "depth"
-        points = rr.Points3D(cloud.xyz, colors=moment.colors(by))  # type: ignore[assignment]
-    stream.log(f"{_CAR}/lidar", points)
-    if isinstance(moment, Moment):
-        edges = [box.corners[edge] for box in moment.boxes for edge in EDGES]
-        names = [box.category for box in moment.boxes]
-        tops = np.reshape([box.corners[4:].mean(axis=0) for box in moment.boxes], (-1, 3))
-        stream.log(f"{_CAR}/boxes", rr.LineStrips3D(edges))
-        stream.log(f"{_CAR}/boxes/names", rr.Points3D(tops, labels=names))
-    for name in set(cameras) - moment.samples.keys():  # absent, rather than a stale picture
-        stream.log(f"{_CAR}/{name}/image", rr.Clear(recursive=False))
-    for name, sample in moment.samples.items():
-        _log_camera(stream, f"{_CAR}/{name}", sample)
+def _pose(moment: DriveMoment) -> _Content:
+    pose = if_present(lambda: moment.drive.poses().at(moment.time_us))
+    return [_placed(pose)] if pose else []
 
 
-def _log_camera(stream: rr.RecordingStream, entity: str, sample: Sample) -> None:
+def _cloud(moment: Moment | DriveMoment, color: str) -> _Content:
+    if not moment.cloud:
+        return []
+    by = color if color in moment.colorings else "depth"
+    return [rr.Points3D(moment.cloud.xyz, colors=moment.colors(by))]
+
+
+def _box_edges(moment: Moment) -> _Content:
+    edges = [box.corners[edge] for box in moment.boxes for edge in EDGES]
+    return [rr.LineStrips3D(edges)] if edges else []
+
+
+def _box_names(moment: Moment) -> _Content:
+    tops = np.array([box.corners[4:].mean(axis=0) for box in moment.boxes])
+    return [rr.Points3D(tops, labels=[box.category for box in moment.boxes])] if len(tops) else []
+
+
+def _camera(sample: Sample) -> _Content:
+    if not (camera := if_present(lambda: sample.undistorted().camera)):
+        return []
+    matrix = camera.matrix + np.array([[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]])  # from the corner
+    pinhole = rr.Pinhole(image_from_camera=matrix, resolution=camera.size, image_plane_distance=0.6)
+    mount = sample.source.rig.transform(target="vehicle", source=f"optical/{camera.name}")
+    return [_placed(mount), pinhole]
+
+
+def _image(sample: Sample) -> _Content:
+    if "image" not in sample.modalities:
+        return []
     if if_present(lambda: sample.camera):
         sample = sample.undistorted()  # Rerun knows only pinholes
-        camera = sample.camera
-        matrix = camera.matrix + np.array([[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]])  # from the corner
-        pinhole = rr.Pinhole(
-            image_from_camera=matrix, resolution=camera.size, image_plane_distance=0.6
-        )
-        mount = sample.source.rig.transform(target="vehicle", source=f"optical/{camera.name}")
-        stream.log(entity, _placed(mount), pinhole)
-    if "image" in sample.modalities:
-        jpeg = encode_jpeg(sample.image(), 85)
-        stream.log(f"{entity}/image", rr.EncodedImage(contents=jpeg, media_type="image/jpeg"))
+    return [_jpeg(sample.image())]
+
+
+def _jpeg(image: Array) -> rr.EncodedImage:
+    return rr.EncodedImage(contents=encode_jpeg(image, 85), media_type="image/jpeg")
 
 
 def _placed(transform: Transform) -> rr.Transform3D:

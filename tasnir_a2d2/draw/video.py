@@ -13,7 +13,7 @@ _LOOK_AHEAD = 12
 
 def write_video(pictures: Iterable[UInt8s], path: Path, rate: int) -> None:
     """The video has the size of the largest of its first pictures; each is fitted into that."""
-    with needs_extra("viz"):
+    with needs_extra("viz-headless"):
         import av
 
     rest = iter(pictures)
