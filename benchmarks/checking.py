@@ -2,12 +2,17 @@
 
 python -m benchmarks.checking [FRAMES]    times both, on copies of the real A2D2 frame
 python -m benchmarks.checking rates [N]   verdicts on every N-th frame that set no threshold
+python -m benchmarks.checking stored      verdicts on synthetic drives, raw and undistorted
 """
 
+import json
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import reduce
+from operator import add
 from pathlib import Path
 
 import cv2
@@ -19,9 +24,11 @@ from benchmarks.harness import compare, real_data, report
 from benchmarks.real_frames import compose
 from devkit.arrays import Array
 from tasnir_a2d2.checks.alignment import judge
+from tasnir_a2d2.checks.distortion import Evidence
 from tasnir_a2d2.checks.edges import Edges
 from tasnir_a2d2.checks.outlines import label_borders, strongest_edges
 from tasnir_a2d2.checks.suspects import raw_camera
+from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment
 
 
 def speed(frames: int) -> None:
@@ -88,8 +95,77 @@ def rates(every: int) -> None:
             print("|", " | ".join([change, *cells]), "|", flush=True)
 
 
+def distorter(folder: Path, camera: str) -> Callable[[Array], Array]:
+    """A function that turns a camera's undistorted image into a raw one, with OpenCV alone."""
+    entry = json.loads((folder / "cams_lidars.json").read_text())["cameras"][camera]
+    k, d, m = (np.array(entry[name]) for name in ("CamMatrixOriginal", "Distortion", "CamMatrix"))
+    width, height = entry["Resolution"]
+    pixels = np.mgrid[:height, :width][::-1].reshape(2, 1, -1).T.astype(np.float32, order="C")
+    lens = cv2.fisheye if entry["Lens"] == "Fisheye" else cv2
+    table = lens.undistortPoints(pixels, k, d, R=np.eye(3), P=m).reshape(height, width, 2)
+    return lambda image: cv2.remap(image, table, None, cv2.INTER_CUBIC, None, cv2.BORDER_REPLICATE)
+
+
+def _misaligned(names: tuple[str, ...], degrees: float) -> dict[str, Misalignment]:
+    turns = np.random.default_rng(len(names)).uniform(-degrees, degrees, (len(names), 3))
+    return {name: Misalignment(tuple(turn)) for name, turn in zip(names, turns, strict=True)}
+
+
+# The thresholds were chosen on the seeds 0 to 10.
+_DRIVES = {
+    "8 s": {"seed": 20},
+    "8 s, 960x604": {"seed": 21, "scale": 0.5},
+    "8 s, 240x151": {"seed": 22, "scale": 0.125},
+    "0.3 s": {"seed": 23, "seconds": 0.3, "every": 1},
+    "one frame": {"seed": 24, "seconds": 0.03, "every": 1},
+    "standing car": {"seed": 25, "seconds": 1, "stationary": 1, "every": 1, "scale": 0.125},
+    "30% of the returns": {"seed": 26, "lidar_density": 0.3},
+    "10% of the returns": {"seed": 27, "lidar_density": 0.1},
+    "sensors up to 0.6 degrees off, 3 cm of noise": {
+        "seed": 28,
+        "range_noise": 0.03,
+        "camera_errors": _misaligned(CAMERAS, 0.6),
+        "lidar_errors": _misaligned(LIDARS, 0.3),
+    },
+}
+_IMAGE_FAULTS = ("unchanged", "dark and noisy", "blurred, sigma 1%", "motion blur, 3%", "mirrored")
+_CLOUD_FAULTS = {"lidar 0.5 m late": (0, 0.5), "yaw 2 degrees off": (2, 0)}  # degrees and metres
+
+
+def _stored_verdicts(folder: Path, camera: str) -> Iterator[tuple[str, str]]:
+    """Each fault with `right`, `undecided` or `wrong`, once for each way to store the images."""
+    frames = ta.open(folder).select(camera=camera)
+    raw, forward = frames.rig.cameras[camera], frames[0].transform_into("vehicle").rotation[0]
+    clouds = [sample.lidar() for sample in frames]
+    for truth, store in ("undistorted", _CHANGES["unchanged"]), ("raw", distorter(folder, camera)):
+        images = [store(sample.image()) for sample in frames]
+        for fault in *_IMAGE_FAULTS, *_CLOUD_FAULTS:
+            change = _CHANGES.get(fault, _CHANGES["unchanged"])
+            degrees, metres = _CLOUD_FAULTS.get(fault, (0, 0))
+            turn = cv2.Rodrigues(np.radians([0, 0, degrees]))[0]
+            moved = (replace(c, xyz=c.xyz @ turn + metres * forward) for c in clouds)
+            pairs = zip(map(Edges.of, map(change, images)), moved, strict=True)
+            verdict = reduce(add, (Evidence.of(*pair, raw, forward) for pair in pairs)).verdict()
+            yield fault, {truth: "right", "undecided": "undecided"}.get(verdict, "wrong")
+
+
+def stored_rates() -> None:
+    cv2.setNumThreads(1)
+    faults = [*_IMAGE_FAULTS, *_CLOUD_FAULTS]
+    print("Right (and wrong) verdicts of 12\n\n| the drive |", " | ".join(faults), "|")
+    print("|---" * (len(faults) + 1) + "|")
+    for title, options in _DRIVES.items():
+        with tempfile.TemporaryDirectory() as name:
+            ta.synthetic.write_drive(name, **{"seconds": 8, "every": 15} | options)
+            counts = Counter(v for camera in CAMERAS for v in _stored_verdicts(Path(name), camera))
+        cells = (f"{counts[fault, 'right']} ({counts[fault, 'wrong']})" for fault in faults)
+        print("|", " | ".join([title, *cells]), "|", flush=True)
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["rates"]:
         rates(int(sys.argv[2]) if sys.argv[2:] else 1)
+    elif sys.argv[1:] == ["stored"]:
+        stored_rates()
     else:
         speed(int(sys.argv[1]) if sys.argv[1:] else 16)

@@ -100,7 +100,11 @@ def _fits_everywhere(agreement: Floats, regions: Array) -> bool:
 def _certainty(values: Floats, cells: Array) -> float:
     """Standard errors by which the mean is above 0. Neighbours are alike, so a cell counts once."""
     counts = np.bincount(cells)
-    sums = np.bincount(cells, values)[counts > 0] / np.sqrt(counts[counts > 0])
+    return t_statistic(np.bincount(cells, values)[counts > 0] / np.sqrt(counts[counts > 0]))
+
+
+def t_statistic(sums: Floats) -> float:
+    """The mean of some cells' scores in standard errors, or 0 if there are too few to tell."""
     return float(sums.mean() / (sums.std() + 0.01) * len(sums) ** 0.5) if len(sums) >= 8 else 0.0
 
 

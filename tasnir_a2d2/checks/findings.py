@@ -4,18 +4,20 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from devkit.a2d2.source import Stored
 from devkit.arrays import Ints
+from devkit.dataset import Dataset
 from devkit.errors import DataError, reading
-from devkit.limits import MAX_FILE_BYTES, require_within
 from devkit.source import Source
+from devkit.storage.folder import file_at
 from devkit.text import parse_json
 
 Severity = Literal["error", "warning"]
+Measured = Literal["raw", "undistorted", "undecided"]
 CALIBRATION = "calibration"
 _VERSION = 1
 _NAMED_ONE_BY_ONE = 20
@@ -26,7 +28,7 @@ class Finding:
     """One thing that is wrong with a frame or a file."""
 
     key: str
-    """The frame; for a file that frames share, `<scene>/bus` or `calibration`."""
+    """The frame; for what frames share, `<scene>/<camera>`, `<scene>/bus` or `calibration`."""
     kind: str
     severity: Severity
     """An error makes the frame unfit for use. A warning is worth knowing."""
@@ -34,6 +36,21 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.key}: {self.severity} [{self.kind}] {self.message}"
+
+
+@dataclass(frozen=True)
+class StoredImages:
+    """Whether the images of one camera of a drive have lens distortion."""
+
+    read_as: Stored
+    """What the check's dataset took them for, by default or through `stored`."""
+    measured: Measured
+    frames: int
+    """How many were measured."""
+
+    @property
+    def is_misread(self) -> bool:
+        return self.measured not in (self.read_as, "undecided")
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +65,8 @@ class CheckReport:
     """For `label` and `nir`, how many frames are `aligned`, `misaligned` and `undecided`."""
     notes: tuple[str, ...] = ()
     """How the files were read, and which were left out."""
+    stored: dict[str, StoredImages] = field(default_factory=dict)
+    """By `<scene>/<camera>`, whether a drive's images are raw or undistorted."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -57,6 +76,18 @@ class CheckReport:
     def error_keys(self) -> list[str]:
         """For `ds.select(exclude=...)`."""
         return list(dict.fromkeys(finding.key for finding in self.errors))
+
+    def usable_frames(self, dataset: Dataset) -> Dataset:
+        """Leave the frames with errors out of a dataset.
+
+        Raises:
+            RequestError: The dataset still reads images in a way that the check found wrong.
+        """
+        from tasnir_a2d2.checks.stored import require_right_reading
+
+        usable = dataset.select(exclude=self.error_keys)
+        require_right_reading(usable, self.stored)
+        return usable
 
     def __repr__(self) -> str:
         return f"<CheckReport of {self}>"
@@ -73,10 +104,9 @@ class CheckReport:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "CheckReport":
         """Read what `a2d2 check --json` printed."""
-        file = Path(path).expanduser()
+        file = file_at(path)
         with reading(file, "a report of `a2d2 check --json`"):
-            require_within(file, file.stat().st_size, MAX_FILE_BYTES, "bytes")
-            content = parse_json(file.read_bytes(), dict[str, Any])
+            content = parse_json(file.read(), dict[str, Any])
             version = msgspec.convert(content.get("version", _VERSION), int, strict=False)
             if version != _VERSION:
                 raise DataError(file, f"is a report of version {version}. Upgrade tasnir-a2d2")

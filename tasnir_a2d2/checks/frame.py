@@ -1,6 +1,6 @@
 """Everything that can be checked within one frame. Each picture is decoded once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from devkit.geometry.cloud import PointCloud
 from devkit.sample import Sample
 from devkit.source import NO_TIME
 from tasnir_a2d2.checks.alignment import Verdict, judge
+from tasnir_a2d2.checks.distortion import Evidence
 from tasnir_a2d2.checks.edges import Edges
 from tasnir_a2d2.checks.findings import Finding, Severity
 from tasnir_a2d2.checks.outlines import label_borders, strongest_edges
@@ -30,6 +31,7 @@ class Inspection:
     timestamp_us: int = NO_TIME
     lacks_time: bool = False
     """Its JSON is absent, as opposed to unreadable."""
+    distortion: Evidence | None = None
 
     def report(self, kind: str, severity: Severity, message: str) -> None:
         sentence = message if message.endswith((".", "?")) else f"{message}."
@@ -48,28 +50,34 @@ class Inspection:
         return None
 
 
-def inspect(sample: Sample) -> Inspection:
+def inspect(sample: Sample, measured_rows: Container[int]) -> Inspection:
+    """Check one frame. For `measured_rows`, also compare lidar edges with image edges."""
     found = Inspection(sample.key)
     time = found.attempt(lambda: sample.timestamp_us)
     found.timestamp_us = NO_TIME if time is None else time
     found.lacks_time = time is None and not found.findings
-    _inspect_pictures(sample, found)
-    _inspect_geometry(sample, found)
+    image, cloud = _inspect_pictures(sample, found), _inspect_geometry(sample, found)
+    if sample.row in measured_rows and image is not None and cloud and (raw := raw_camera(sample)):
+        forward = sample.transform_into("vehicle").rotation[0]
+        found.distortion = Evidence.of(Edges.of(image), cloud, raw, forward)
     return found
 
 
-def _inspect_pictures(sample: Sample, found: Inspection) -> None:
+def _inspect_pictures(sample: Sample, found: Inspection) -> Array | None:
+    """Returns the image, if it can be read."""
+
     def read(modality: str) -> Array | None:
         return found.attempt(getattr(sample, modality)) if modality in sample.modalities else None
 
     image, label, nir, _ = map(read, ("image", "label", "nir", "instances"))
     if image is None or (label is None and nir is None):
-        return
+        return image
     edges = Edges.of(image)
     if label is not None:
         _record(found, "label", judge(edges, label_borders(label, edges.step), raw_camera(sample)))
     if nir is not None and (mask := found.attempt(sample.nir_mask)) is not None:
         _record(found, "nir", judge(edges, strongest_edges(Edges.of(nir), mask)))
+    return image
 
 
 def _record(found: Inspection, modality: str, verdict: Verdict) -> None:
@@ -86,7 +94,8 @@ def _record(found: Inspection, modality: str, verdict: Verdict) -> None:
         found.report("misaligned", "error", f"{subject} {where}{cause}")
 
 
-def _inspect_geometry(sample: Sample, found: Inspection) -> None:
+def _inspect_geometry(sample: Sample, found: Inspection) -> PointCloud | None:
+    """Returns the cloud, if it can be read."""
     source, row, has = sample.source, sample.row, sample.modalities
     cloud = found.attempt(sample.lidar) if "lidar" in has else None
     boxes = found.attempt(lambda: source.boxes(row)) if "boxes" in has else None
@@ -96,6 +105,7 @@ def _inspect_geometry(sample: Sample, found: Inspection) -> None:
     if cloud or boxes:
         for discrepancy in found.attempt(lambda: source.audit(row, cloud, boxes or [])) or ():
             found.report(discrepancy.kind, "error", discrepancy.message)
+    return cloud
 
 
 def _inspect_cloud(cloud: PointCloud, found: Inspection) -> None:

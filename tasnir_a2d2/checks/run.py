@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from devkit.dataset import Dataset, as_dataset
 from devkit.errors import DataError, if_present
 from devkit.view import View
 from tasnir_a2d2.checks.clocks import bus_clocks, camera_clocks
+from tasnir_a2d2.checks.distortion import Evidence
 from tasnir_a2d2.checks.findings import CALIBRATION, CheckReport, Finding
 from tasnir_a2d2.checks.frame import inspect
 from tasnir_a2d2.checks.partners import missing_partners
+from tasnir_a2d2.checks.stored import camera_key, rows_to_measure, stored_findings, stored_images
 from tasnir_a2d2.jobs.survey import survey
 
 _STATES = ("aligned", "misaligned", "undecided")
@@ -33,15 +36,22 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
     findings: list[Finding] = []
     states: dict[str, Counter[str]] = defaultdict(Counter)
     times, lacks_time = np.empty(len(stored), np.int64), np.empty(len(stored), bool)
-    for place, found in survey("check", inspect, stored, workers):
+    evidence: dict[str, Evidence] = {}
+    read = partial(inspect, measured_rows=rows_to_measure(stored))
+    for place, found in survey("check", read, stored, workers):
         findings += found.findings
         times[place], lacks_time[place] = found.timestamp_us, found.lacks_time
         for modality, state in found.alignment.items():
             states[modality][state] += 1
+        if new := found.distortion:
+            key = camera_key(stored[place])
+            evidence[key] = evidence[key] + new if key in evidence else new
+    images = stored_images(stored, evidence)
+    findings += stored_findings(stored, images)
     findings += missing_partners(stored, lacks_time)
     findings += [*camera_clocks(stored, times), *bus_clocks(stored, times)]
     alignment = {name: {s: states[name][s] for s in _STATES} for name in sorted(states)}
-    return CheckReport(_in_order(findings), len(stored), alignment, stored.source.notes)
+    return CheckReport(_in_order(findings), len(stored), alignment, stored.source.notes, images)
 
 
 def _in_order(findings: list[Finding]) -> tuple[Finding, ...]:

@@ -1,7 +1,7 @@
 """`a2d2 check`."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -60,4 +60,10 @@ def _lines(report: "CheckReport") -> Iterator[str]:
             yield f"... and {count - _SHOWN_OF_A_KIND:,} more {kind}; --json lists all"
     for modality, states in report.alignment.items():
         yield f"{modality} against image: " + ", ".join(f"{n:,} {s}" for s, n in states.items())
+    cameras: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for key, images in report.stored.items():
+        scene, camera = key.split("/")
+        cameras[scene, images.measured].append(camera)
+    for (scene, measured), names in cameras.items():
+        yield f"{scene} images against lidar: {measured} ({', '.join(names)})"
     yield str(report)
