@@ -28,7 +28,8 @@ class Finding:
     """One thing that is wrong with a frame or a file."""
 
     key: str
-    """The frame; for what frames share, `<scene>/<camera>`, `<scene>/bus` or `calibration`."""
+    """The frame; for what frames share, `<scene>/<camera>`, `<scene>/bus`, `calibration` or
+    the path of a tar."""
     kind: str
     severity: Severity
     """An error makes the frame unfit for use. A warning is worth knowing."""

@@ -33,7 +33,8 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
     except DataError as error:
         message = f"{error}. No frame can be read until it is mended."
         return CheckReport((Finding(CALIBRATION, "broken", "error", message),))
-    findings: list[Finding] = []
+    damage = stored.source.damage.items()
+    findings = [Finding(file, "broken", "error", f"{file} {cause}.") for file, cause in damage]
     states: dict[str, Counter[str]] = defaultdict(Counter)
     times, lacks_time = np.empty(len(stored), np.int64), np.empty(len(stored), bool)
     evidence: dict[str, Evidence] = {}

@@ -29,7 +29,7 @@ _SHOWN_OF_A_KIND = 10
 def command(dataset: "Dataset", as_json: bool, out: Path | None, workers: int | None) -> None:
     """Read every file, and report what is broken, missing, inconsistent or misaligned.
 
-    The exit status is 1 if there are errors. A partial download gives only warnings.
+    The exit status is 1 if there are errors. Files that were not downloaded give only warnings.
     """
     from devkit.writing import atomic, outside
     from tasnir_a2d2.checks.run import check

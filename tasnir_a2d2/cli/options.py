@@ -142,7 +142,7 @@ def _selected(dataset: "Dataset", options: dict[str, Any]) -> "Dataset":
     for path in options.pop("exclude"):
         from tasnir_a2d2.checks.findings import CheckReport
 
-        dataset = dataset.select(exclude=CheckReport.load(path).error_keys)
+        dataset = CheckReport.load(path).usable_frames(dataset)
     return dataset
 
 

@@ -1,6 +1,7 @@
 """From a selection to a window, a picture, a video or a recording."""
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ _SHOWN_BY_ENDING = {
     ".geojson": (),
 }
 _SHEETS_A_SECOND = 2
+_log = logging.getLogger("tasnir_a2d2")
 
 
 def visualize(
@@ -132,7 +134,7 @@ class _Drawing:
 
     def _each(self, timeline: Timeline, draw: Callable[[Moment | DriveMoment], T]) -> Iterator[T]:
         """A damaged frame is left out and reported at the end."""
-        lacking = ""
+        lacking, skipped = "", 0
         with progress_bar("drawing", len(timeline)) as advance:
             for moment in map(timeline.__getitem__, range(len(timeline))):
                 try:
@@ -141,9 +143,11 @@ class _Drawing:
                 except DataError as error:
                     self.failed[moment.title] = str(error)
                 except MissingError as error:
-                    lacking = str(error)
+                    lacking, skipped = str(error), skipped + 1
                 advance(1)
         if not self.drawn:
             raise MissingError(
                 f"Nothing could be drawn. {next(iter(self.failed.values()), lacking)}"
             )
+        if skipped:
+            _log.warning("%d of %d pictures were left out. %s", skipped, len(timeline), lacking)

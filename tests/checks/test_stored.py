@@ -94,6 +94,12 @@ def test_a_wrong_reading_is_not_mended_by_leaving_frames_out(raw):
     assert report.usable_frames(right).keys() == right[1:].keys()
 
 
+def test_exclude_refuses_a_wrong_reading(a2d2, raw, tmp_path):
+    a2d2("check", raw, "-o", report := tmp_path / "report.json", status=1)
+    assert "use --stored raw" in a2d2("info", raw, "--exclude", report, status=2).stderr
+    a2d2("info", raw, "--exclude", report, "--stored", "raw")
+
+
 def test_a_pack_is_told_to_be_made_again(a2d2, raw, tmp_path):
     wrong, right = tmp_path / "wrong", tmp_path / "right"
     a2d2("convert", raw, "--to", "hdf5", "--size", "320x200", "-o", wrong)

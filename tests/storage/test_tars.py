@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tarfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -210,3 +211,20 @@ def test_real_files_in_a_tar(real_data, tmp_path, name):
     key = in_folder.select(has=["image", "label"])[0].key
     assert np.array_equal(in_tar[key].image(), in_folder[key].image())
     assert np.array_equal(in_tar[key].label(), in_folder[key].label())
+
+
+def test_check_finds_a_cut_off_tar(a2d2, incomplete_folder, tmp_path):
+    tar = Path(shutil.make_archive(tmp_path / "data", "tar", incomplete_folder))
+    a2d2("check", tar, "-o", tmp_path / "whole.json")
+    tar.write_bytes(tar.read_bytes().rstrip(b"\0")[:-100])
+    for source in tar, tmp_path:
+        (error,) = ta.check(ta.open(source, calibration=incomplete_folder)).errors
+        assert (error.key, error.kind) == (str(tar), "broken")
+
+
+def test_tars_that_were_joined_with_cat_are_read_whole(incomplete, incomplete_folder, tmp_path):
+    roots = sorted(path for path in incomplete_folder.iterdir() if path.is_dir())
+    parts = [Path(shutil.make_archive(tmp_path / root.name, "tar", root)) for root in roots]
+    (joined := tmp_path / "joined.tar").write_bytes(b"".join(map(Path.read_bytes, parts)))
+    dataset = ta.open(joined)
+    assert (dataset.keys(), ta.info(dataset)["notes"]) == (incomplete.keys(), [])
