@@ -95,8 +95,7 @@ class Source(ABC):
 
     def present(self, row: int) -> tuple[str, ...]:
         """List the frame's modalities, and `info` if it has the metadata that gives its time."""
-        timed = self.timestamp_us(row) is not None
-        return *modality_names(int(self.catalog.modalities[row])), *["info"] * timed
+        return *modality_names(int(self.catalog.modalities[row])), *["info"] * self._has_info(row)
 
     def nir_mask(self, row: int) -> Bools | None:
         """Where NIR has a pixel, in the image's size, if that is not everywhere."""
@@ -176,6 +175,9 @@ class Source(ABC):
     @cached_property
     def _memory(self) -> OrderedDict[Hashable, Any]:
         return OrderedDict()
+
+    def _has_info(self, row: int) -> bool:
+        return self.timestamp_us(row) is not None
 
     def _lacks(self, what: str) -> MissingError:
         return MissingError(f"{', '.join(self.roots)} has no {what}.")

@@ -59,8 +59,9 @@ def read_bus(file: File) -> RawBus:
     if cached := cache.load(path):
         return _as_bus(msgspec.msgpack.decode(cached, type=_Columns))
     with reading(file, "a bus file"), file.store.open(file.path) as stream:
-        if not (columns := _parse(stream)).signals:
-            raise ValueError("it holds no signals")
+        columns = _parse(stream)
+        if not any(times for times, _, _ in columns.signals.values()):
+            raise ValueError("it holds no values")
     cache.store(path, msgspec.msgpack.encode(columns))
     return _as_bus(columns)
 

@@ -16,7 +16,7 @@ from devkit.a2d2.index import CALIBRATION_NAME, PARTS, Index
 from devkit.a2d2.lidar import read_cloud
 from devkit.a2d2.refined import moved_boxes, moved_cloud, moves_lidars
 from devkit.arrays import Array
-from devkit.catalog import modality_bits, modality_names
+from devkit.catalog import modality_bits
 from devkit.colors import ids_from_colors
 from devkit.errors import DataError, MissingError
 from devkit.geometry.box import Box
@@ -130,10 +130,6 @@ class A2D2Source(Source):
     def is_drive(self, scene: str) -> bool:
         return scene in _DRIVES or self.remember(("drive", scene), lambda: self._is_drive(scene))
 
-    def present(self, row: int) -> tuple[str, ...]:
-        has_info = self._index.file(row, "info") is not None
-        return *modality_names(int(self.catalog.modalities[row])), *["info"] * has_info
-
     def stamp(self, row: int) -> str:
         files = [self._index.file(row, part) for part in PARTS]
         files.append(self._index.buses.get(str(self.catalog.group(row).scene)))
@@ -183,6 +179,9 @@ class A2D2Source(Source):
     def _first_picture(self, row: int) -> File | None:
         parts = ("image", "label", "instances")
         return next(filter(None, (self._index.file(row, part) for part in parts)), None)
+
+    def _has_info(self, row: int) -> bool:
+        return self._index.file(row, "info") is not None
 
     def _info(self, row: int) -> FrameInfo | None:
         file = self._index.file(row, "info")

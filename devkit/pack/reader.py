@@ -1,7 +1,7 @@
 """A pack as a source."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +25,8 @@ from devkit.view import View
 T = TypeVar("T")
 _SHARD, _TIME, _WIDTH, _HEIGHT, _CAMERA = range(5)
 _IMAGE_FILE_STARTS = b"\x89P", b"\xff\xd8", b"II", b"MM"  # PNG, JPEG and TIFF
+_RECORDS = "lidar", "point_labels", "boxes"
+_PICTURES = "image", "nir", "nir_mask", "label", "instances", "derived_instances"
 _REPAIR = "Run the convert that wrote the pack again to repair it"
 _NO_CALIBRATION = (
     "calibration, since its source had none. For A2D2, pack it again with --calibration"
@@ -166,17 +168,18 @@ class PackSource(Source):
         return self.remember(key, lambda: h5py.File(shard.store.open(shard.path), "r"))
 
 
-def verify_shard(path: Path) -> None:
-    """Decode every part of a shard of frames.
+def verify_shard(path: Path, keys: Sequence[str]) -> None:
+    """Decode every part of a shard that holds the frames with these keys.
 
     Raises:
         DataError: The shard is damaged.
     """
     import h5py
 
+    parts = {contents.entry_name(key, part): part for key in keys for part in _RECORDS + _PICTURES}
     with reading(path, "a shard"), h5py.File(path, "r", locking=False) as shard:
         for name in shard:
-            if name.endswith((".lidar", ".point_labels", ".boxes")):
+            if parts[name] in _RECORDS:
                 records.unpack(_checked(shard[name]))
             else:
                 _picture(_checked(shard[name]), path)

@@ -94,10 +94,12 @@ class FrameFacts(msgspec.Struct, array_like=True):
 
     timestamp_us: int | None
     size: tuple[int, int] | None
+    modalities: tuple[str, ...] | None = None
+    """Those that were packed, which the source may since have lost."""
 
     @classmethod
     def of(cls, sample: Sample) -> "FrameFacts":
-        return cls(sample.timestamp_us, if_present(lambda: sample.size))
+        return cls(sample.timestamp_us, if_present(lambda: sample.size), sample.modalities)
 
 
 class ContentsBuilder:
@@ -109,7 +111,8 @@ class ContentsBuilder:
 
     def add(self, sample: Sample, shard: str, facts: FrameFacts) -> None:
         camera = if_present(lambda: sample.camera)
-        has = [name for name in sample.modalities if name != "bus" or sample.scene in self._buses]
+        has = {*(facts.modalities or sample.modalities)} - {"bus"}
+        has |= {"bus"} if sample.scene in self._buses else set()
         self._frames[sample.row] = contents.FrameEntry(
             sample.source.catalog.ids[sample.row].item(),
             shard,

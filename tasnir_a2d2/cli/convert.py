@@ -8,7 +8,6 @@ import click
 from tasnir_a2d2.cli.options import (
     dataset_options,
     given,
-    keep_hidden_option,
     out_folder,
     print_report,
     run_options,
@@ -37,7 +36,7 @@ if TYPE_CHECKING:
     help="semantic-kitti, mcap: a refined trajectory, as `a2d2 map` writes it.",
 )  # fmt: skip
 @click.option("--frames-per-file", type=int, help="mcap: where to split a bag. [default: 900]")
-@keep_hidden_option
+@click.option("--keep-hidden", is_flag=True, help="semantic-kitti: label hidden points too.")
 @run_options
 @dataset_options
 def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options: Any) -> None:

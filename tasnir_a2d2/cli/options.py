@@ -71,11 +71,6 @@ color_option = click.option(
     type=click.Choice(["depth", "reflectance", "sensor", "class", "image"]),
     help="What colours the points.",
 )
-keep_hidden_option = click.option(
-    "--keep-hidden",
-    is_flag=True,
-    help="Project the points that the camera cannot see too, as published work does.",
-)
 out_folder = click.option(
     "-o", "--out", type=Path, metavar="DIR", required=True, help="A new folder, or one to resume."
 )

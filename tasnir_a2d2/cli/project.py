@@ -9,7 +9,6 @@ from tasnir_a2d2.cli.options import (
     color_option,
     dataset_options,
     given,
-    keep_hidden_option,
     out_folder,
     print_report,
     run_options,
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 @click.option("--accumulate", type=float, metavar="SECONDS", help="Gather a drive's lidar.")
 @click.option("--dense", is_flag=True, help="Interpolate depth between the points.")
 @click.option("--poses", type=Path, metavar="TUM_FILE", help="A refined trajectory of the drive.")
-@keep_hidden_option
+@click.option("--keep-hidden", is_flag=True, help="Project points that the camera cannot see too.")
 @run_options
 @dataset_options
 def command(dataset: "Dataset", out: Path, limit: int | None, **options: Any) -> None:

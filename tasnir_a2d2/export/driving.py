@@ -57,8 +57,14 @@ class DriveJob(Job):
         return usable
 
     def rows_read(self, samples: Dataset) -> Ints:
-        drives = [samples.select(scene=name) for name in samples.drives if self.reach_us]
-        return np.concatenate([samples.rows, *(_around(part, self.reach_us) for part in drives)])
+        around = (_with_untimed(part, self.reach_us) for part in self._drives_in(samples))
+        return np.concatenate([samples.rows, *around])
+
+    def count_neighbours(self, samples: Dataset) -> int:
+        return sum(len(_around(part, self.reach_us)) for part in self._drives_in(samples))
+
+    def _drives_in(self, samples: Dataset) -> list[Dataset]:
+        return [samples.select(scene=name) for name in samples.drives if self.reach_us]
 
     def drive_of(self, sample: Sample) -> "Drive":
         """With all cameras, whichever were selected, since each has a part of a sweep."""
@@ -85,20 +91,28 @@ def times_of(frames: Dataset) -> Ints:
 
 
 def _around(frames: Dataset, reach_us: int) -> Ints:
-    """The rows with lidar, of all cameras, around the time of some frames of one drive."""
+    """Return the rows with lidar and a time, of all cameras, around some frames of one drive."""
     times = times_of(frames)
     if not (times := times[times != NO_TIME]).size:
+        return frames.rows[:0]
+    return _lidar_of(frames)[1].between(times.min() - reach_us, times.max() + reach_us + 1).rows
+
+
+def _with_untimed(frames: Dataset, reach_us: int) -> Ints:
+    """Add the rows next to those of `_around`, whose time may be counted from their neighbours."""
+    if (times_of(frames) == NO_TIME).all():
         return frames.rows
-    drive = frames[0].drive
-    rows, timeline = frames.source.remember(("lidar", frames[0].scene), lambda: _lidar_of(drive()))
-    near = timeline.between(times.min() - reach_us, times.max() + reach_us + 1).rows
-    wanted = np.unique(near[:, None] + _UNTIMED_NEIGHBOURS)
+    rows = _lidar_of(frames)[0]
+    wanted = np.unique(_around(frames, reach_us)[:, None] + _UNTIMED_NEIGHBOURS)
     return wanted[rows.searchsorted(wanted, "right") > rows.searchsorted(wanted)]
 
 
-def _lidar_of(drive: "Drive") -> tuple[Ints, "Timeline"]:
-    """Return a drive's rows with lidar in ascending order, and those with a time by time."""
+def _lidar_of(frames: Dataset) -> tuple[Ints, "Timeline"]:
+    """Return all rows of the drive that have lidar, in ascending order and by their time."""
     from devkit.drive.timeline import Timeline
 
-    frames = drive.dataset.select(has="lidar")
-    return frames.rows, Timeline.of(frames.rows, times_of(frames))
+    def listed() -> tuple[Ints, Timeline]:
+        drive = frames[0].drive().dataset.select(has="lidar")
+        return drive.rows, Timeline.of(drive.rows, times_of(drive))
+
+    return frames.source.remember(("lidar", frames[0].scene), listed)

@@ -1,8 +1,9 @@
 """Packs, which `ta.open` reads back."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import msgspec
@@ -10,8 +11,9 @@ import msgspec
 from devkit.dataset import Dataset
 from devkit.errors import DataError, RequestError
 from devkit.pack import contents, records, writer
-from devkit.pack.reader import verify_shard
+from devkit.pack.reader import PackSource, verify_shard
 from devkit.sample import Sample
+from devkit.storage.folder import Folder, file_at
 from tasnir_a2d2.export.shared import in_key_order
 from tasnir_a2d2.jobs import Frame, Job, Output, attempt
 
@@ -35,9 +37,16 @@ class Pack(Job):
     def prepare(self, dataset: Dataset) -> Dataset:
         return in_key_order(dataset)
 
-    def is_intact(self, path: Path) -> bool:
+    def unrecorded_inputs(self, frame: Frame, root: Path) -> Sequence[str] | None:
+        with suppress(DataError):  # as while the pack is unfinished
+            table = root / contents.NAME
+            pack, rows = _earlier_pack(table, file_at(table).state())
+            return pack.present(rows[frame.key]) if frame.key in rows else None
+        return None
+
+    def is_intact(self, frames: Sequence[Frame], path: Path) -> bool:
         try:
-            verify_shard(path)
+            verify_shard(path, [frame.key for frame in frames])
         except DataError:
             return False
         return True
@@ -55,9 +64,12 @@ class Pack(Job):
         buses = {
             s: attempt(f"{s}/bus", output, partial(_add_bus, dataset, s, output)) for s in scenes
         }
-        table = writer.ContentsBuilder(
-            dataset, {s: b.files[0] for s, b in buses.items() if b.files}
-        )
+        # An earlier run's file stays if the source has lost that bus.
+        names = {scene: _bus_file(scene) for scene in dataset.scenes}
+        at_hand = {
+            s: n for s, n in names.items() if n in output.staged or (output.root / n).is_file()
+        }
+        table = writer.ContentsBuilder(dataset, at_hand)
         for index, frame in enumerate(frames):
             if frame.written:
                 facts = msgspec.convert(frame.record, writer.FrameFacts)
@@ -75,7 +87,18 @@ class Pack(Job):
         return f"shard-{index // self.frames_per_task:05d}.h5"
 
 
+@lru_cache(maxsize=1)
+def _earlier_pack(table: Path, state: object) -> tuple[PackSource, dict[str, int]]:
+    """Return the pack with this table of contents, and the row of each key."""
+    pack = PackSource(Folder(table.parent))
+    return pack, {pack.catalog.key(row): row for row in range(len(pack.catalog))}
+
+
+def _bus_file(scene: str) -> str:
+    return f"bus-{scene}.h5"
+
+
 def _add_bus(dataset: Dataset, scene: str, output: Output) -> None:
     content = records.encode_bus(dataset.source.bus(scene))
-    with output.file(f"bus-{scene}.h5") as path, writer.new_shard(path) as shard:
+    with output.file(_bus_file(scene)) as path, writer.new_shard(path) as shard:
         shard.add(scene, {"bus": content})

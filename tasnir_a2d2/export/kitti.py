@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -34,6 +35,9 @@ class Kitti(SplitJob):
         merged = [] if self.a2d2_names else ["Box classes are merged into KITTI's types."]
         upright = "Boxes keep only their yaw."
         return kitti_files.UNDISTORTED, kitti_files.BARE_POINTS, upright, *merged
+
+    def unrecorded_inputs(self, frame: Frame, root: Path) -> Sequence[str]:
+        return self.uses if any("label_2" in name for name in frame.files) else self.needs
 
     def prepare(self, dataset: Dataset) -> Dataset:
         return super().prepare(dataset).undistorted()

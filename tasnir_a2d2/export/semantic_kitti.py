@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
 from devkit.arrays import Ints
 from devkit.dataset import Dataset
 from devkit.errors import if_present
+from devkit.sample import Sample
 from devkit.source import NO_TIME
 from tasnir_a2d2.export import kitti_files, semantic_labels, sequences
 from tasnir_a2d2.export.driving import ESTIMATED_POSES, DriveJob, in_drive, times_of
@@ -46,6 +48,16 @@ class SemanticKitti(DriveJob, SplitJob):
             "A drive keeps the images of one camera, at the lidars' 10 Hz.",
             ESTIMATED_POSES,
         )
+
+    def inputs(self, sample: Sample) -> list[str]:
+        """A labelled frame needs the bus only for its time, if it has no JSON."""
+        parts = super().inputs(sample)
+        return [part for part in parts if part != "bus" or in_drive(sample) or "info" not in parts]
+
+    def unrecorded_inputs(self, frame: Frame, root: Path) -> Sequence[str] | None:
+        if not any(name.endswith(".label") for name in frame.files):
+            return None
+        return "lidar", "label", "instances", *["image" for n in frame.files if n.endswith(".png")]
 
     def notes(self, dataset: Dataset) -> tuple[str, ...]:
         return derivation_notes(dataset)

@@ -66,8 +66,21 @@ class Job:
         """Say what users should know about the output for these frames."""
         return ()
 
-    def is_intact(self, path: Path) -> bool:
-        """Check a file of release 0.1, whose manifest has only its size and no checksum."""
+    def inputs(self, sample: Sample) -> list[str]:
+        """List the parts of a frame that the source has and that go into its output."""
+        uses = self.uses
+        return [part for part in sample.source.present(sample.row) if part in uses]
+
+    def count_neighbours(self, samples: Dataset) -> int:
+        """Count the frames whose files can add to a task's output, if it draws on others."""
+        return 0
+
+    def unrecorded_inputs(self, frame: Frame, root: Path) -> Sequence[str] | None:
+        """Tell a frame's inputs from its output, if possible. Release 0.1 did not record them."""
+        return None
+
+    def is_intact(self, frames: Sequence[Frame], path: Path) -> bool:
+        """Check a file of these frames. Release 0.1 recorded only its size, and no checksum."""
         return True
 
     def settings(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Which tasks are done, as all the runs that share an output folder know it.
 
-`manifest.json` claims the folder from the start. Each run adds its finished tasks to a journal of
-its own, which survives a kill, and moves all journals into the manifest when it comes and goes.
+`manifest.json` claims the folder from the start. Each worker adds its finished tasks to a journal
+of its own, which survives a kill. A run moves all journals into the manifest as it comes and goes.
 """
 
 import shutil
@@ -19,16 +19,26 @@ from tasnir_a2d2.jobs.manifest import LOCK, Manifest, Task
 from tasnir_a2d2.jobs.output import WORK_FOLDER
 
 
+class Journal:
+    """The tasks that one worker has finished, a line for each."""
+
+    def __init__(self, root: Path) -> None:
+        self._path = root / WORK_FOLDER / f"{uuid.uuid4().hex}.journal"
+
+    def add(self, task: Task) -> None:
+        with writing(self._path), self._path.open("ab") as journal:
+            journal.write(msgspec.json.encode(task) + b"\n")
+
+
 class Ledger:
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self.root, self._manifest = root, manifest
         self.tasks: dict[int, Task] = {}
         self.summaries: list[str] = []
-        self.summaries_lack: list[str] = []
+        self.notes: tuple[str, ...] = ()
         self._work = root / WORK_FOLDER
-        self._journal = self._work / f"{uuid.uuid4().hex}.journal"
         # Held while this run lives; the system frees it even after a kill.
-        self._presence = FileLock(self._journal.with_suffix(".running"))
+        self._presence = FileLock(self._work / f"{uuid.uuid4().hex}.running")
 
     def __enter__(self) -> Self:
         """Claim an empty folder, or take up one that the same job began."""
@@ -60,19 +70,15 @@ class Ledger:
             lock.release()
 
     def record(self, task: Task) -> None:
-        if (earlier := self.tasks.get(task.number)) == task:
-            return
-        with writing(self._journal):
-            if earlier:
-                self.remove(earlier.sizes.keys() - task.sizes.keys())
-            with self._journal.open("ab") as journal:
-                journal.write(msgspec.json.encode(task) + b"\n")
+        """Take note of a task that is in a journal, and remove the files that it no longer has."""
+        if earlier := self.tasks.get(task.number):
+            self.remove(earlier.sizes.keys() - task.sizes.keys())
         self.tasks[task.number] = task
 
     def save(self, **state: object) -> None:
         tasks = [self.tasks[number] for number in sorted(self.tasks)]
-        summaries = {"summaries": self.summaries, "summaries_lack": self.summaries_lack}
-        msgspec.structs.replace(self._manifest, tasks=tasks, **summaries, **state).save(self.root)
+        state |= {"tasks": tasks, "summaries": self.summaries, "notes": self.notes}
+        msgspec.structs.replace(self._manifest, **state).save(self.root)
 
     def leave(self) -> None:
         """After `save`, and within `up_to_date`. The last run to go tidies up."""
@@ -86,14 +92,15 @@ class Ledger:
     def remove(self, names: Iterable[str]) -> None:
         for path in (self.root / name for name in names):
             if path.resolve().is_relative_to(self.root.resolve()):
-                path.unlink(missing_ok=True)
+                with writing(path):
+                    path.unlink(missing_ok=True)
 
     def _read(self) -> None:
         if (earlier := self._manifest.earlier_in(self.root)) is None:
             shutil.rmtree(self._work, ignore_errors=True)
         self._work.mkdir(exist_ok=True)
         self.summaries = earlier.summaries if earlier else []
-        self.summaries_lack = (earlier and earlier.summaries_lack) or []
+        self.notes = earlier.notes if earlier else ()
         self.tasks = {task.number: task for task in (earlier.tasks if earlier else [])}
         for journal in sorted(self._work.glob("*.journal"), key=lambda p: p.stat().st_mtime_ns):
             for line in journal.read_bytes().splitlines():

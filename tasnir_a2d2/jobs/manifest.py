@@ -29,8 +29,8 @@ class Task(msgspec.Struct, omit_defaults=True):
     """The CRC-32 of `frames` as JSON, since the files about the whole are made from them."""
     inputs: list[str] | None = None
     """For each frame, the parts of the source that it was written from. Release 0.1 has None."""
-    frames_read: int = 0
-    """The number of source frames that it drew on. A drive's sweep draws on its neighbours."""
+    shared_inputs: dict[str, int] = {}
+    """How much it drew on besides: `neighbours` in frames, and each `<scene>/bus` in values."""
     revision: int = 0
     withdrawn: dict[str, str] = {}
     """The causes by key, if a rerun would have written less and so left these files alone."""
@@ -50,8 +50,6 @@ class Manifest(msgspec.Struct):
     failed: dict[str, str] = {}
     summaries: list[str] = []
     """The files that describe the whole, and belong to no task."""
-    summaries_lack: list[str] | None = None
-    """The keys, such as a scene's bus, that could not be read when those files were written."""
     tasks: list[Task] = []
 
     def save(self, root: Path) -> None:
@@ -69,25 +67,24 @@ class Manifest(msgspec.Struct):
         if not (names := {path.name for path in root.glob("*")} - _CLUTTER):
             return None
         earlier = _read(root, example=min(names))
-        _fill_in(earlier, self.settings)
+        if "keep_hidden" in self.settings:  # release 0.1 lacks it, and its tasks are redone anyway
+            earlier.settings.setdefault("keep_hidden", self.settings["keep_hidden"])
         old, new = ({"format": m.format, **m.settings} for m in (earlier, self))
         if old == new:
             return earlier
         if names == {MANIFEST} and earlier.tasks and not (root / WORK_FOLDER).exists():
             return None  # it ended with nothing to show
         changed = ", ".join(name for name in old | new if old.get(name) != new.get(name))
+        if changed == "selection":
+            raise RequestError(
+                f"{root} was written from other frames: the selection differs, or the source has "
+                "gained or lost files. Nothing in it was changed. Choose a new folder, or run the "
+                "same selection on the source as it was."
+            )
         raise RequestError(
             f"{root} was written with other settings ({changed}; see its {MANIFEST}). "
             "Choose a new folder, or delete this one."
         )
-
-
-def _fill_in(manifest: Manifest, settings: dict[str, Any]) -> None:
-    """Add what release 0.1 did not record."""
-    if manifest.summaries_lack is None:
-        manifest.summaries_lack = list(manifest.failed)
-    if "keep_hidden" in settings:  # its tasks have an older revision, so either choice redoes them
-        manifest.settings.setdefault("keep_hidden", settings["keep_hidden"])
 
 
 def _read(root: Path, example: str) -> Manifest:

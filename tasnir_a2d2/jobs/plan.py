@@ -5,10 +5,10 @@ A rerun never replaces output with less, since the earlier output may be the las
 
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +19,10 @@ from msgspec.structs import replace
 from devkit.dataset import Dataset
 from devkit.errors import DataError, if_present
 from devkit.pack.contents import RigEntry
+from devkit.sample import Sample
 from devkit.writing import WriteError, writing
 from tasnir_a2d2.jobs.job import Job, failures
+from tasnir_a2d2.jobs.ledger import Journal
 from tasnir_a2d2.jobs.manifest import Task
 from tasnir_a2d2.jobs.output import WORK_FOLDER, Output
 
@@ -50,7 +52,7 @@ class Plan:
         return -(-len(self.dataset) // self.job.frames_per_task)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Plan, (self.job, self.dataset, self.root)  # without the remembered stamps
+        return Plan, (self.job, self.dataset, self.root)  # without its journal and its caches
 
     def __call__(self, assignment: Assignment) -> Outcome:
         """Do a task, unless its earlier output is still good or holds more than the new would."""
@@ -59,40 +61,36 @@ class Plan:
                 f"A worker cannot see {self.root}. The data and the output must be at the same "
                 "paths on every machine, and stay there during the run."
             )
-        task, earlier = self.describe(assignment.number), assignment.earlier
+        task, earlier = self._describe(assignment.number), assignment.earlier
         if earlier and (checksums := self._checksums_if_good(earlier, task)) is not None:
-            kept = replace(task, sizes=earlier.sizes, frames=earlier.frames, checksums=checksums)
-            kept.frames_checksum = _frames_checksum(kept)
-            return Outcome(kept, resumed=True)
+            task.sizes, task.frames, task.checksums = earlier.sizes, earlier.frames, checksums
+            task.frames_checksum = _frames_checksum(task)
+            return Outcome(task if task == earlier else self._recorded(task), resumed=True)
         if earlier and not self._has_output(earlier):
             earlier = None
-        if earlier and (causes := _lost_inputs(earlier, task)):
-            return Outcome(replace(earlier, withdrawn=causes), resumed=False)
+        if earlier and (causes := self._lost_inputs(earlier, task)):
+            return Outcome(self._recorded(replace(earlier, withdrawn=causes)), resumed=False)
         output = Output(self.root)
         try:
             task.frames = self.job.write_task(self.dataset, self.span(task.number), output)
+            if earlier and (causes := _lost_frames(earlier, task)):
+                return Outcome(self._recorded(replace(earlier, withdrawn=causes)), resumed=False)
             task.sizes = {name: path.stat().st_size for name, path in output.staged.items()}
-            if earlier and (causes := _lost_frames(earlier, task) or _maybe_less(earlier, task)):
-                return Outcome(replace(earlier, withdrawn=causes), resumed=False)
             task.checksums = {name: _checksum(path) for name, path in output.staged.items()}
             task.frames_checksum = _frames_checksum(task)
+            self._recorded(task)  # first, so that a kill leaves no file whose inputs are unknown
             output.commit()
             return Outcome(task, resumed=False)
         finally:
             output.discard()
 
-    def describe(self, number: int) -> Task:
-        """Return a task's record with the present state of its sources, and no output yet."""
-        samples, source, uses = self.dataset[self.span(number)], self.dataset.source, self.job.uses
-        rows, stamp = self.job.rows_read(samples).tolist(), ""
+    def stamp(self, number: int) -> str:
+        """Return a digest that changes with the files that a task draws on."""
+        samples = self.dataset[self.span(number)]
         with suppress(DataError):  # a file that is gone fails its frame
             extents = [self._extents[name] for name in samples.drives]
-            stamp = digest([extents, *map(self._stamp_of, rows)])
-        present = map(source.present, samples.rows.tolist())
-        inputs = [" ".join(part for part in parts if part in uses) for parts in present]
-        return Task(
-            number, stamp, {}, [], inputs=inputs, frames_read=len(rows), revision=self.job.revision
-        )
+            return digest([extents, *map(self._stamp_of, self.job.rows_read(samples).tolist())])
+        return ""
 
     def span(self, number: int) -> slice:
         size = self.job.frames_per_task
@@ -132,6 +130,75 @@ class Plan:
         parts = {name: catalog.modalities[catalog.rows_of(name)] for name in self.dataset.drives}
         return {name: zlib.crc32(part.tobytes()) for name, part in parts.items()}
 
+    @cached_property
+    def _journal(self) -> Journal:
+        return Journal(self.root)
+
+    @cached_property
+    def _bus_of(self) -> Callable[[str], int | DataError]:
+        """Count the values of a scene's bus, or say why they cannot be read."""
+
+        def count(scene: str) -> int | DataError:
+            try:
+                return sum(len(s.values) for s in self.dataset.source.bus(scene).signals.values())
+            except DataError as error:
+                return error
+
+        return cache(count)
+
+    def _recorded(self, task: Task) -> Task:
+        self._journal.add(task)
+        return task
+
+    def _describe(self, number: int) -> Task:
+        """Return a task's record with the present state of its sources, and no output yet."""
+        samples, task = self.dataset[self.span(number)], Task(number, self.stamp(number), {}, [])
+        task.inputs, task.revision = [], self.job.revision
+        if neighbours := self.job.count_neighbours(samples):
+            task.shared_inputs["neighbours"] = neighbours
+        for sample in samples:
+            parts = self.job.inputs(sample)
+            if "bus" in parts and isinstance(values := self._bus_of(str(sample.scene)), int):
+                task.shared_inputs[f"{sample.scene}/bus"] = values
+            elif "bus" in parts:
+                parts.remove("bus")
+            task.inputs.append(" ".join(parts))
+        return task
+
+    def _lost_inputs(self, earlier: Task, now: Task) -> dict[str, str]:
+        """Return the causes by key, if the source has lost some of what a task was written from."""
+        if earlier.inputs is None and earlier.stamp == now.stamp:
+            return {}
+        causes, samples = {}, self.dataset[self.span(now.number)]
+        for place, (frame, sample) in enumerate(zip(earlier.frames, samples, strict=True)):
+            before, verb = self._inputs_before(earlier, place, sample)
+            lost = [part for part in before if now.inputs and part not in now.inputs[place].split()]
+            if not (frame.written and lost):
+                continue
+            names = " and ".join("camera JSON" if part == "info" else part for part in lost)
+            causes[frame.key] = f"{verb} from its {names}, which the source lacks {KEPT}"
+            if lost == ["bus"] and "bus" in sample.modalities:
+                causes[frame.key] = f"{self._bus_of(str(sample.scene))} {KEPT}"
+        for name, amount in earlier.shared_inputs.items():
+            if not causes and (left := now.shared_inputs.get(name, 0)) < amount:
+                what = (
+                    "frames with lidar and a time" if name == "neighbours" else f"values of {name}"
+                )
+                cause = f"was written from {amount:,} {what}, but the source has {left:,} {KEPT}"
+                causes = {frame.key: cause for frame in earlier.frames if frame.written}
+        return causes
+
+    def _inputs_before(self, task: Task, place: int, sample: Sample) -> tuple[Sequence[str], str]:
+        """Return a frame's earlier inputs, and words that say how well they are known."""
+        if task.inputs is not None:
+            return task.inputs[place].split(), "was written"
+        if (found := self.job.unrecorded_inputs(task.frames[place], self.root)) is not None:
+            return found, "was written"
+        possible = {"image", "lidar", "bus", "info"} if sample.scene else {"image", "nir", "label"}
+        if sample.scene and not sample.source.is_drive(sample.scene):
+            possible |= {"label", "instances", "boxes"}
+        return [part for part in self.job.uses if part in possible], "may have been written"
+
     def _checksums_if_good(self, earlier: Task, now: Task) -> dict[str, int] | None:
         """Return the checksums of a task's files if they are complete, current and undamaged."""
         is_current = (earlier.stamp, earlier.revision) == (now.stamp, now.revision)
@@ -141,7 +208,9 @@ class Plan:
         if earlier.frames_checksum not in (None, _frames_checksum(earlier)):
             return None
         paths = {name: self.root / name for name in earlier.sizes}
-        if not earlier.checksums and not all(map(self.job.is_intact, paths.values())):
+        if not earlier.checksums and not all(
+            self.job.is_intact(earlier.frames, path) for path in paths.values()
+        ):
             return None
         checksums = {name: _checksum(path) for name, path in paths.items()}
         return checksums if earlier.checksums.items() <= checksums.items() else None
@@ -149,22 +218,6 @@ class Plan:
     def _has_output(self, task: Task) -> bool:
         """A damaged file still counts, since most of what it holds may be intact."""
         return not task.sizes or any((self.root / name).is_file() for name in task.sizes)
-
-
-def _lost_inputs(earlier: Task, now: Task) -> dict[str, str]:
-    """Return the causes by key, if the source no longer has all that a task was written from."""
-    if earlier.inputs is None or now.inputs is None:
-        return {}
-    causes = {}
-    for frame, before, present in zip(earlier.frames, earlier.inputs, now.inputs, strict=True):
-        lost = [part for part in before.split() if part not in present.split()]
-        if frame.written and lost:
-            names = " and ".join("camera JSON" if part == "info" else part for part in lost)
-            causes[frame.key] = f"no longer has its {names} in the source {KEPT}"
-    if not causes and now.frames_read < earlier.frames_read:
-        cause = f"was made with lidar files of the drive that are gone {KEPT}"
-        return {frame.key: cause for frame in earlier.frames if frame.written}
-    return causes
 
 
 def _lost_frames(earlier: Task, now: Task) -> dict[str, str]:
@@ -177,17 +230,6 @@ def _lost_frames(earlier: Task, now: Task) -> dict[str, str]:
         waiting, f"was not written, because {lost[0].key} in the same file failed"
     )
     return causes | failures(now.frames) | {f.key: f"{f.failed or f.skipped} {KEPT}" for f in lost}
-
-
-def _maybe_less(earlier: Task, now: Task) -> dict[str, str]:
-    """Judge a task of release 0.1, whose inputs were not recorded, by the sizes of its files."""
-    if earlier.inputs is not None or earlier.stamp == now.stamp:
-        return {}
-    shrinks = any(now.sizes.get(name, -1) < size for name, size in earlier.sizes.items())
-    if not shrinks and earlier.revision == now.revision:  # else the sizes cannot be compared
-        return {}
-    cause = f"has changed since an earlier release wrote it, and may now give less {KEPT}"
-    return {frame.key: cause for frame in earlier.frames if frame.written}
 
 
 def _frames_checksum(task: Task) -> int:

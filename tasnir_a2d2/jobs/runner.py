@@ -16,7 +16,7 @@ from tasnir_a2d2.jobs.ledger import Ledger
 from tasnir_a2d2.jobs.manifest import Manifest
 from tasnir_a2d2.jobs.options import RunOptions, check, share
 from tasnir_a2d2.jobs.output import Output
-from tasnir_a2d2.jobs.plan import KEPT, Assignment, Outcome, Plan
+from tasnir_a2d2.jobs.plan import Assignment, Outcome, Plan
 from tasnir_a2d2.jobs.report import FramesFailedError, Report
 from tasnir_a2d2.jobs.workers import run_tasks, worker_count
 from tasnir_a2d2.progress import progress_bar
@@ -34,10 +34,8 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
     usable = _prepared(job, dataset := as_dataset(dataset))
     plan = Plan(job, usable[: options.get("limit")], outside(dataset.source.roots, out))
     mine = list(range(len(plan))[share(options)])
-    notes, resumed = job.notes(plan.dataset), 0
-    with Ledger(plan.root, Manifest(job.format, plan.settings(), job.losses, notes)) as ledger:
-        for note in notes:
-            _log.warning(note)
+    resumed = 0
+    with Ledger(plan.root, Manifest(job.format, plan.settings(), job.losses)) as ledger:
         assignments = [Assignment(number, ledger.tasks.get(number)) for number in mine]
         with progress_bar(job.format, plan.frame_count(mine)) as advance:
             for task, was_done in _outcomes(plan, assignments, options):
@@ -46,6 +44,8 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
                 advance(len(task.frames))
         frames, failed = _frames(ledger, mine), _task_failures(ledger, mine)
         failed_late, awaited = _conclude(plan, ledger, mine)
+    for note in ledger.notes:
+        _log.warning(note)
     skipped = len(dataset) - len(usable) + sum(bool(frame.skipped) for frame in frames)
     written, failed = sum(frame.written for frame in frames), failed | failed_late
     report = Report(plan.root, written, resumed, skipped, failed, awaited)
@@ -81,9 +81,12 @@ def _conclude(plan: Plan, ledger: Ledger, mine: list[int]) -> tuple[dict[str, st
     with ledger.up_to_date():
         awaited, recorded = _awaited(plan, ledger, mine), sorted(ledger.tasks)
         frames = _frames(ledger, recorded)
-        failed = dict(plan.dataset.source.damage)
+        damage = plan.dataset.source.damage.items()
+        failed = {file: f"{cause}. Then choose a new folder" for file, cause in damage}
         if not awaited and any(frame.written for frame in frames):
             failed |= _finish(plan, frames, ledger)
+        if not any(task.withdrawn for task in ledger.tasks.values()):  # else the old notes hold
+            ledger.notes = plan.job.notes(plan.dataset)
         all_failed = _task_failures(ledger, recorded) | failed
         whole = not awaited and not all_failed and any(frame.written for frame in frames)
         ledger.save(complete=whole, failed=all_failed)
@@ -102,34 +105,31 @@ def _awaited(plan: Plan, ledger: Ledger, mine: list[int]) -> list[int]:
     return [
         task.number
         for task in others
-        if (task.stamp, task.revision) != (fresh.describe(task.number).stamp, plan.job.revision)
+        if (task.stamp, task.revision) != (fresh.stamp(task.number), plan.job.revision)
     ]
 
 
 def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> dict[str, str]:
-    """Write the files that describe the whole, unless earlier ones hold more. Gives failures."""
-    present = [name for name in ledger.summaries if (plan.root / name).is_file()]
-    is_less = any(task.withdrawn for task in ledger.tasks.values())
-    if is_less and present and present == ledger.summaries:
+    """Write the files that describe the whole, and return the failures of their own parts.
+
+    If the source has less than the tasks were written from, only missing files are written.
+    """
+    tasks = ledger.tasks.values()
+    source_has_less = any(task.withdrawn for task in tasks)
+    existing = [name for name in ledger.summaries if (plan.root / name).is_file()]
+    if source_has_less and existing and existing == ledger.summaries:
         return {}
     output = Output(plan.root)
     try:
-        others = plan.job.finish(plan.dataset, frames, output)
-        lacking = {part.key: part.failed or part.skipped for part in others if not part.written}
-        lost = {key: cause for key, cause in lacking.items() if key not in ledger.summaries_lack}
-        gone = [name for name in present if name not in output.staged]
-        if not lost and not failures(frames):  # else they describe frames that the user deleted
-            lost = dict.fromkeys(gone, "can no longer be made from the source")
-        if not (present and (is_less or lost)):
-            ledger.summaries, ledger.summaries_lack = list(output.staged), list(lacking)
-            output.commit()
-            ledger.remove(gone)
-            return failures(others)
-        for name in output.staged.keys() & present:
+        failed = failures(plan.job.finish(plan.dataset, frames, output))
+        source_has_less |= any(key in task.shared_inputs for task in tasks for key in failed)
+        kept = existing if source_has_less else []
+        for name in output.staged.keys() & kept:
             output.staged.pop(name).unlink()
-        ledger.summaries = [*present, *output.staged]
+        ledger.summaries = [*kept, *output.staged]
         output.commit()
-        return failures(others) | {key: f"{cause} {KEPT}" for key, cause in lost.items()}
+        ledger.remove(set(existing).difference(ledger.summaries))
+        return failed
     finally:
         output.discard()
 

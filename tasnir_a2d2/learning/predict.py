@@ -76,6 +76,10 @@ class Prediction(Job):
     def needs(self) -> tuple[str, ...]:
         return self.run.card.needs
 
+    @property
+    def uses(self) -> tuple[str, ...]:
+        return *self.needs, "image", *["nir"] * bool(self.staged)
+
     def settings(self) -> dict[str, Any]:
         blur = [self.run.taxonomy.names[index] for index in self.blurred_ids]
         network = {"checkpoint": self.run.digest, "precision": str(self.run.dtype)}

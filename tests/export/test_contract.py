@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -16,6 +18,7 @@ import pytest
 import tasnir_a2d2 as ta
 from tasnir_a2d2.export import FORMATS
 from tasnir_a2d2.jobs import run
+from tasnir_a2d2.jobs.ledger import Ledger
 from tests.export.outputs import contents, manifest
 from tests.support import edit_json, file_of
 
@@ -154,7 +157,7 @@ def assert_reruns_lose_nothing(rerun, out, spoil, restore):
             rerun(out)
             assert is_unaffected
         except ta.Error as error:
-            assert re.search("earlier output is kept|other settings .selection", str(error))
+            assert re.search("earlier output is kept|written from other frames", str(error))
         assert without_manifest(contents(out)) == before
     restore()
     assert manifest(rerun(out).out)["complete"]
@@ -188,6 +191,28 @@ def test_a_drives_sweeps_outlive_the_files_that_they_drew_on(to, gone, drive_fol
     )
 
 
+def test_sweeps_outlive_some_of_another_cameras_times(drive_folder, tmp_path):
+    folder = shutil.copytree(drive_folder, tmp_path / "data")
+    paths = sorted(folder.rglob("camera/cam_front_left/*.json"))[:2]
+    assert_reruns_lose_nothing(
+        lambda out: ta.convert(ta.open(folder), out, to="semantic-kitti", limit=2),
+        tmp_path / "out",
+        lambda: [path.rename(path.with_suffix(".log")) for path in paths],
+        lambda: [path.with_suffix(".log").rename(path) for path in paths],
+    )
+
+
+def test_a_pack_that_was_killed_before_its_end_keeps_what_it_holds(small_folder, tmp_path):
+    folder, out = shutil.copytree(small_folder, tmp_path / "data"), tmp_path / "out"
+    with patch.object(Ledger, "record", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+        ta.convert(ta.open(folder), out, to="hdf5")
+    for path in folder.rglob("*.npz"):
+        path.unlink()
+    with pytest.raises(ta.FramesFailedError, match="from its lidar, which the source lacks"):
+        ta.convert(ta.open(folder), out, to="hdf5")
+    np.testing.assert_array_equal(ta.open(out)[0].lidar().xyz, ta.open(small_folder)[0].lidar().xyz)
+
+
 def test_files_that_a_job_does_not_use_may_go(small_folder, tmp_path):
     folder = shutil.copytree(small_folder, tmp_path / "data")
     ta.convert(ta.open(folder), tmp_path / "out", to="coco")
@@ -210,14 +235,18 @@ def test_a_damaged_record_in_the_manifest_does_not_spread(labelled, tmp_path):
     assert contents(ta.convert(labelled, tmp_path, to="csv").out) == expected
 
 
-@pytest.mark.parametrize("to", ["hdf5", "csv"])
-def test_output_outlives_a_bus_file_without_signals(to, small_folder, tmp_path):
+@pytest.mark.parametrize("to", ["hdf5", "csv", "mcap"])
+@pytest.mark.parametrize("signals", [0, 1])
+def test_output_outlives_a_bus_file_that_holds_less(to, signals, small_folder, tmp_path):
+    def keep_few(frames):
+        frames[0]["flexray"] = dict(list(frames[0]["flexray"].items())[:signals])
+
     folder = shutil.copytree(small_folder, tmp_path / "data")
     whole = (path := next(folder.rglob(SOURCE_FILES["bus"]))).read_bytes()
     assert_reruns_lose_nothing(
         lambda out: ta.convert(ta.open(folder), out, to=to),
         tmp_path / "out",
-        lambda: path.write_text("[]"),
+        lambda: edit_json(path, keep_few),
         lambda: path.write_bytes(whole),
     )
 

@@ -46,10 +46,18 @@ def test_finished_frames_are_not_written_again(source, to):
     assert manifest(out)["complete"]
 
 
-def test_a_damaged_shard_is_repaired(source):
+@pytest.mark.parametrize("to", ["kitti", "hdf5"])
+def test_a_source_that_was_only_copied_is_accepted(source, to):
+    out = earlier_output(to, source)
+    (source / "shard-00000.h5").touch()
+    assert manifest(ta.convert(ta.open(source), out, to=to).out)["complete"]
+
+
+@pytest.mark.parametrize(("near", "offset"), [(b"ROWS", 8), (b".label", 2)])
+def test_a_damaged_shard_is_repaired(source, near, offset):
     shard = (out := earlier_output("hdf5", source)) / "shard-00000.h5"
     content = bytearray(shard.read_bytes())
-    content[content.index(b"ROWS") + 8] ^= 1
+    content[content.index(near) + offset] ^= 1
     shard.write_bytes(content)
     assert ta.convert(ta.open(source), out, to="hdf5").resumed == 0
     for name in "image", "label", "instances":
@@ -62,14 +70,15 @@ def test_output_that_a_release_corrected_is_written_anew(source, keep_hidden):
     assert [project(keep_hidden=keep_hidden).resumed for _ in range(2)] == [0, 1]
 
 
-def test_output_outlives_a_source_that_has_lost_its_boxes(source):
+@pytest.mark.parametrize("to", ["kitti", "hdf5"])
+def test_output_outlives_a_source_that_has_lost_its_boxes(source, to):
     def drop_boxes(table):
         table["groups"][0]["frames"][0][2] &= ~(1 << 5)
 
-    before = frame_files(out := earlier_output("kitti", source))
+    before = frame_files(out := earlier_output(to, source))
     edit_json(source / "pack.json", drop_boxes)
     (source / "shard-00000.h5").touch()
     for _ in range(2):
         with pytest.raises(ta.FramesFailedError, match="earlier output is kept"):
-            ta.convert(ta.open(source), out, to="kitti")
+            ta.convert(ta.open(source), out, to=to)
     assert frame_files(out) == before
