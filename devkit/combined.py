@@ -29,6 +29,7 @@ class Combined(Source):
         self.parts = tuple(parts)
         self.roots = tuple(root for part in parts for root in part.roots)
         self.notes = tuple(note for part in parts for note in part.notes)
+        self.unread = tuple(files for part in parts for files in part.unread)
         self.stored_override = next(filter(None, (part.stored_override for part in parts)), None)
         labelled = [part for part in parts if part.taxonomy] or parts
         self.taxonomy, self.default_view = labelled[0].taxonomy, labelled[0].default_view

@@ -1,5 +1,6 @@
 """From paths to a dataset."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from os import PathLike
@@ -83,4 +84,6 @@ def _opened(
     source = found[0] if len(found) == 1 else Combined(found)
     source.notes = (*source.notes, *finder.notes)
     source.damage = finder.damage
+    if source.unread:
+        logging.getLogger("tasnir_a2d2").warning("\n".join(map(str, source.unread)))
     return Dataset.whole(source)

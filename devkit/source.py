@@ -23,6 +23,7 @@ from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import Rig
 from devkit.images import Size
 from devkit.taxonomy import Taxonomy
+from devkit.unread import Unread
 from devkit.view import View
 
 T = TypeVar("T")
@@ -70,7 +71,9 @@ class Source(ABC):
     stored_override: str | None = None
     """What the user said that the pictures are."""
     notes: tuple[str, ...] = ()
-    """What users should know about how the files were read, such as those left out."""
+    """What users should know about how the files were read."""
+    unread: tuple[Unread, ...] = ()
+    """The files under `roots` that are neither read nor known to be no data."""
     damage: Mapping[str, str] = MappingProxyType({})
     """The cause by file, for damage that hides frames from the catalog, such as a cut-off tar."""
 

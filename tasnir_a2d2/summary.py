@@ -35,7 +35,7 @@ def info(dataset: Dataset) -> dict[str, Any]:
         "taxonomy": taxonomy and {"name": taxonomy.name, "classes": list(taxonomy.names)},
         "calibration": if_present(lambda: dataset.rig) is not None,
         "groups": groups,
-        "notes": list(source.notes),
+        "notes": [*source.notes, *map(str, source.unread)],
     }
 
 

@@ -36,6 +36,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     exclude: str | list[str] = []
     splits: dict[str, str] = {}
     """The name of each split, by its spelling in the paths, where the two differ."""
+    bands: list[str] | None = None
+    """The names of the bands of each image file, in their order there."""
     image_bits: Bits | None = None
     nir_bits: Bits | None = None
     nir_channel: Literal["red", "green", "blue"] | None = None
@@ -72,6 +74,18 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         """The end of an error message."""
         text = "\n".join(f"    {line}" for line in (*self.lines(), *more))
         return f"Save this as {NAME} in the folder, and correct it:\n\n{text}"
+
+
+class LayoutError(DataError):
+    """A folder cannot be read as it is described. `suggestion` is a description that may do."""
+
+    def __init__(self, file: object, cause: str, suggestion: Layout) -> None:
+        super().__init__(file, cause)
+        self.args = (*self.args, suggestion)  # so that it pickles
+        self.suggestion = suggestion
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}. {self.suggestion.as_advice()}"
 
 
 def read_layout(file: File) -> Layout:

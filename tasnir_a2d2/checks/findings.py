@@ -29,7 +29,7 @@ class Finding:
 
     key: str
     """The frame; for what frames share, `<scene>/<camera>`, `<scene>/bus`, `calibration` or
-    the path of a tar."""
+    the path of a file."""
     kind: str
     severity: Severity
     """An error makes the frame unfit for use. A warning is worth knowing."""

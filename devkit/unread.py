@@ -1,0 +1,41 @@
+"""Accounting for files: each one is read, is known to be no data, or is reported as unread."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+_NO_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|checksums|(md5|sha\d+)sums|requirements)"
+    r"([-_. ].*)?(?<!\.png)(?<!\.jpg)(?<!\.jpeg)(?<!\.tif)(?<!\.tiff)"
+    r"|.*\.(md|rst|pdf|html?|bib|py|pyc|ipynb|sh|bat|m|log|md5|sha\d+|url|truth)"
+    r"|thumbs\.db|desktop\.ini|makefile|.*:zone\.identifier",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Files, or parts of files, that opening a data set left out for one reason."""
+
+    count: int
+    example: str
+    """The path of one of them."""
+    reason: str
+    """A phrase that follows a count of files, such as `without an image`."""
+    remedy: str
+    """A full sentence."""
+
+    @classmethod
+    def of(cls, root: object, paths: Sequence[str], reason: str, remedy: str) -> list[Self]:
+        """Describe some paths under a root. The list is empty if there are no paths."""
+        return [cls(len(paths), f"{root}/{min(paths)}", reason, remedy)] if paths else []
+
+    def __str__(self) -> str:
+        files = f"{self.count:,} file{'s' * (self.count != 1)}"
+        return f"Not read: {files} {self.reason}, such as {self.example}. {self.remedy}"
+
+
+def is_no_data(path: str) -> bool:
+    """Whether a file's name shows that it is a document, a script or a system's own file."""
+    return bool(_NO_DATA.fullmatch(path.rpartition("/")[2]))
