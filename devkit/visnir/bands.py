@@ -9,6 +9,7 @@ from devkit import images
 from devkit.arrays import Array
 from devkit.errors import DataError
 from devkit.storage import File, Store
+from devkit.unread import Unread
 from devkit.visnir.evidence import probe
 from devkit.visnir.labels import only_channel
 from devkit.visnir.layout import NAME, Layout
@@ -45,6 +46,11 @@ def one_band(pixels: Array, channel: str | None, file: File) -> Array:
             f'{NAME}, as in nir_channel = "red"',
         )
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+
+
+def inspect_bands(store: Store, layout: Layout, pairing: Pairing) -> tuple[list[str], list[Unread]]:
+    """Look at a few files, and return notes for `info` and the bands that are left unread."""
+    return list(depth_notes(store, layout, pairing)), []
 
 
 def depth_notes(store: Store, layout: Layout, pairing: Pairing) -> Iterator[str]:

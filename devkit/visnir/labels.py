@@ -10,6 +10,25 @@ from devkit.errors import DataError, UnknownClassError, reading
 from devkit.storage import File
 from devkit.taxonomy import IGNORE
 from devkit.visnir.classes import BLACK, Legend
+from devkit.visnir.layout import Layout
+
+
+class Labels:
+    """Reads the label files of one folder."""
+
+    def __init__(self, layout: Layout, legend: Legend) -> None:
+        self._layout, self._legend, self.taxonomy = layout, legend, legend.taxonomy
+
+    def __repr__(self) -> str:
+        return repr(self._legend)
+
+    def read(self, file: File, image: str) -> UInt8s:
+        try:
+            return read_label(file, self._legend)
+        except UnknownClassError as error:
+            advice = self._layout.as_advice()
+            cause = f"{error.cause}. Or add what is missing to classes or ignore. {advice}"
+            raise UnknownClassError(file, cause) from None
 
 
 def read_label(file: File, legend: Legend) -> UInt8s:

@@ -56,6 +56,10 @@ def pair(layout: Layout, paths: Sequence[str]) -> Pairing:
             unmatched.append(path)
         elif role != "exclude" and (first := frames[key].setdefault(role, path)) != path:
             clashes.append((role, first, path))
+    if "nir" in map(str.lower, layout.bands or ()):
+        for frame in (frame for frame in frames.values() if "image" in frame):
+            if frame.setdefault("nir", frame["image"]) != frame["image"]:
+                clashes.append(("nir", frame["image"], frame["nir"]))
     orphans = [path for frame in frames.values() if "image" not in frame for path in frame.values()]
     keys = sorted(frames, key=lambda key: (key[0], natural_order(key[1])))
     return Pairing(

@@ -4,12 +4,11 @@ import numpy as np
 
 from devkit import images
 from devkit.arrays import Array, Bools
-from devkit.errors import DataError, UnknownClassError
+from devkit.errors import DataError
 from devkit.source import ALL_ROWS, Source
 from devkit.storage import File, Store
 from devkit.visnir import bands
-from devkit.visnir.classes import Legend
-from devkit.visnir.labels import read_label
+from devkit.visnir.labels import Labels
 from devkit.visnir.layout import NAME, Layout
 from devkit.visnir.pairing import Pairing
 from devkit.visnir.registration import overlap, warp_nir
@@ -19,13 +18,13 @@ _SHAPE_TOLERANCE = 0.02
 
 class ImageFolder(Source):
     def __init__(
-        self, store: Store, layout: Layout, pairing: Pairing, legend: Legend | None
+        self, store: Store, layout: Layout, pairing: Pairing, labels: Labels | None
     ) -> None:
-        self._store, self._layout, self._legend = store, layout, legend
+        self._store, self._layout, self._labels = store, layout, labels
         self._frames = list(pairing.frames.values())
         self._vis_from_nir = layout.registration.vis_from_nir() if layout.registration else None
         self.roots, self.catalog = (str(store),), pairing.catalog()
-        self.taxonomy = legend.taxonomy if legend else None
+        self.taxonomy = labels.taxonomy if labels else None
 
     def size(self, row: int) -> images.Size:
         return self.remember(("size", row), lambda: images.read_size(self._file(row, "image")))
@@ -49,7 +48,7 @@ class ImageFolder(Source):
 
     def stamp(self, row: int) -> str:
         states = [self._file(row, role).state() for role in self._frames[row]]
-        return repr((states, self.remember("settings", lambda: repr((self._layout, self._legend)))))
+        return repr((states, self.remember("settings", lambda: repr((self._layout, self._labels)))))
 
     def _file(self, row: int, role: str) -> File:
         return File(self._store, self._frames[row][role])
@@ -79,15 +78,10 @@ class ImageFolder(Source):
             )
 
     def _label(self, row: int) -> Array:
-        if self._legend is None:
+        if self._labels is None:
             raise self._lacks("classes")
         file = self._file(row, "label")
-        try:
-            label = read_label(file, self._legend)
-        except UnknownClassError as error:
-            advice = self._layout.as_advice()
-            cause = f"{error.cause}. Or add what is missing to classes or ignore. {advice}"
-            raise UnknownClassError(file, cause) from None
+        label = self._labels.read(file, self._frames[row]["image"])
         if label.shape[::-1] != (size := self.size(row)):
             shapes = "is {}x{}, but its image is {}x{}".format(*label.shape[::-1], *size)
             raise DataError(file, f"{shapes}. Export both at one size")

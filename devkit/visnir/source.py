@@ -11,6 +11,7 @@ from devkit.visnir import bands
 from devkit.visnir.classes import Classes, Legend
 from devkit.visnir.discovery import discover
 from devkit.visnir.evidence import has_tas500_colors, unnamed_classes
+from devkit.visnir.labels import Labels
 from devkit.visnir.layout import NAME, ROLES, Layout, read_layout, read_taxonomy
 from devkit.visnir.pairing import Pairing, listing, pair
 from devkit.visnir.patterns import is_image
@@ -41,12 +42,13 @@ def open_image_folder(store: Store, classes: Classes | None = None) -> Source:
     legend = _legend(file or store, layout, classes)
     if legend is None and (labels := pairing.paths("label")):
         raise unnamed_classes(store, labels, layout)
-    source = ImageFolder(store, layout, pairing, legend)
+    source = ImageFolder(store, layout, pairing, legend and Labels(layout, legend))
     found = [] if typed else [f"found by the paths (a {NAME} overrides this):"]
     found += [f"  {line}" if found else line for line in layout.lines(*ROLES, "exclude")]
     if unread := [path for path in files if path.lower().endswith(_UNREAD_ENDINGS)]:
         found.append(f"left out, since they are no PNG, JPEG or TIFF: {listing(unread)}")
-    source.notes = (*found, *pairing.notes(), *bands.depth_notes(store, layout, pairing))
+    notes, unread_bands = bands.inspect_bands(store, layout, pairing)
+    source.notes, source.unread = (*found, *pairing.notes(), *notes), tuple(unread_bands)
     return source
 
 
