@@ -16,5 +16,9 @@ def parse_json(content: bytes, kind: type[T]) -> T:
     return msgspec.convert(json.loads(content), kind, strict=False)
 
 
+def decode_text(content: bytes) -> str:
+    return content.decode("utf-8-sig")
+
+
 def parse_toml(content: bytes, kind: type[T]) -> T:
-    return msgspec.convert(tomllib.loads(content.decode("utf-8-sig")), kind)
+    return msgspec.convert(tomllib.loads(decode_text(content)), kind)

@@ -1,18 +1,33 @@
-"""What the values in label files mean."""
+"""What the values in label files mean, and the class files that labelling tools write."""
 
+import csv
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Self
 
-from devkit.errors import RequestError
+from devkit.errors import RequestError, reading
+from devkit.limits import MAX_SETTINGS_BYTES
+from devkit.storage import File
 from devkit.taxonomy import IGNORE, Color, Taxonomy, TaxonomyLike, parse_color, taxonomy
-from devkit.visnir.layout import Value
+from devkit.text import decode_text, parse_json
+from devkit.visnir.layout import Value, Values
 
 Classes = Sequence[str] | TaxonomyLike
+ClassTable = dict[str, Values]
+"""The stored numbers and colours of each class, by its name."""
+
 OWN_NAME = "custom"
 BLACK = (0, 0, 0)
+_USUALLY_IGNORED: tuple[int | Color, ...] = IGNORE, BLACK
+CLASS_FILE = re.compile(
+    r"(.*/)?(_?classes|class_?(names|dict|list|map)|labels|label_?(map|colou?rs))\.(txt|csv)"
+    r"|(.*/)?classes\.json",
+    re.IGNORECASE,
+)
+_COLOR = re.compile("#[0-9a-fA-F]{6}")
 
 
 @dataclass(frozen=True)
@@ -21,24 +36,43 @@ class Legend:
     numbers: dict[int, int]
     """The id of each value in a grey label."""
     colors: dict[Color, int]
+    assumed: frozenset[int | Color] = frozenset()
+    """Of 255 and black, those that are ignored although nothing says so."""
 
     @classmethod
-    def of(cls, classes: Classes | dict[str, Value], ignore: Value | list[Value]) -> Self:
-        ignored = [*map(_parsed, ignore if isinstance(ignore, list) else [ignore])]
-        values = [*map(_parsed, classes.values())] if isinstance(classes, dict) else []
-        if len(set(values)) < len(values) or len(set(map(type, values))) > 1:
+    def of(cls, classes: Classes | ClassTable, ignore: Values) -> Self:
+        """Combine the classes with the values to ignore.
+
+        Raises:
+            RequestError: Two classes have the same value, or only some have a colour or a number.
+        """
+        ignored = _parsed(ignore)
+        table = (
+            [_parsed(values) for values in classes.values()] if isinstance(classes, dict) else []
+        )
+        pairs = [(value, id_) for id_, values in enumerate(table) for value in values]
+        kinds = {frozenset(map(type, values)) for values in table}
+        if len(dict(pairs)) < len(pairs) or len(kinds) > 1 or not all(table):
             raise RequestError("classes must all be numbers or all be colours, and no two the same")
-        named = _taxonomy(classes, [value for value in values if isinstance(value, tuple)])
-        numbers = {IGNORE: IGNORE} | {n: id_ for id_, n in enumerate(_numbers(named, values))}
-        numbers |= {value: IGNORE for value in ignored if isinstance(value, int)}
-        uses = Counter(named.colors)  # a colour that two classes share says nothing
-        colors = {BLACK: IGNORE} | {
-            color: IGNORE if id_ in ignored and not values else id_
-            for id_, color in enumerate(named.colors)
-            if uses[color] == 1
-        }
-        colors |= {value: IGNORE for value in ignored if isinstance(value, tuple)}
-        return cls(named, numbers, colors)
+        numbers = {value: id_ for value, id_ in pairs if isinstance(value, int)}
+        colors = {value: id_ for value, id_ in pairs if isinstance(value, tuple)}
+        shown = {id_: color for color, id_ in reversed(colors.items())}
+        named = as_taxonomy(classes, [shown[id_] for id_ in sorted(shown)])
+        stated = {*numbers, *colors, *ignored} | (set() if colors else {BLACK})
+        if not numbers and colors and all(len(set(color)) == 1 for color in colors):
+            numbers = {color[0]: id_ for color, id_ in colors.items()}
+        numbers = numbers or {id_: id_ for id_ in range(len(named))}
+        if not colors:
+            uses = Counter(named.colors)  # a colour that two classes share says nothing
+            dropped = [] if table else ignored
+            unique = ((color, id_) for id_, color in enumerate(named.colors) if uses[color] == 1)
+            colors = {color: IGNORE if id_ in dropped else id_ for color, id_ in unique}
+        return cls(
+            named,
+            {IGNORE: IGNORE} | numbers | {n: IGNORE for n in ignored if isinstance(n, int)},
+            {BLACK: IGNORE} | colors | {c: IGNORE for c in ignored if isinstance(c, tuple)},
+            frozenset(value for value in _USUALLY_IGNORED if value not in {*stated, *numbers}),
+        )
 
     @property
     def has_own_colors(self) -> bool:
@@ -46,19 +80,78 @@ class Legend:
         return self.taxonomy.colors != Taxonomy("", self.taxonomy.names).colors
 
 
-def _parsed(value: Value) -> int | Color:
-    if isinstance(value, str) and not (value.strip().isdecimal() and len(value.strip()) < 6):
-        return parse_color(value)
-    return int(value)
-
-
-def _taxonomy(classes: Classes | dict[str, Value], colors: list[Color]) -> Taxonomy:
+def as_taxonomy(classes: Classes | ClassTable, colors: Sequence[Color] = ()) -> Taxonomy:
     if isinstance(classes, Taxonomy | str | PathLike):
         return taxonomy(classes)
     return Taxonomy(OWN_NAME, tuple(name.strip() for name in classes), tuple(colors))
 
 
-def _numbers(named: Taxonomy, values: list[int | Color]) -> Sequence[int]:
-    if values and all(isinstance(value, int) or len(set(value)) == 1 for value in values):
-        return [value if isinstance(value, int) else value[0] for value in values]
-    return range(len(named))
+def renamed(table: ClassTable, names: Sequence[str]) -> ClassTable | None:
+    """Give a folder's stored values to other names, or return None if the names replace them too.
+
+    Values follow their names where all are the same. Colours also follow their order.
+    """
+    if {name.casefold() for name in table} == {name.casefold() for name in names}:
+        by_name = {name.casefold(): values for name, values in table.items()}
+        return {name: by_name[name.casefold()] for name in names}
+    is_painted = all(isinstance(value, tuple) for v in table.values() for value in _parsed(v))
+    return (
+        dict(zip(names, table.values(), strict=True))
+        if is_painted and len(names) == len(table)
+        else None
+    )
+
+
+def read_class_file(file: File) -> list[str] | ClassTable:
+    """Read names in id order, or a line for each class with its name, number or colour.
+
+    This covers CVAT's `labelmap.txt` and `label_colors.txt`, Roboflow's `_classes.csv`, labelme's
+    `class_names.txt` and the common `class_dict.csv`.
+    """
+    with reading(file, "a class file"):
+        content = file.read(MAX_SETTINGS_BYTES)
+        if file.name.lower().endswith(".json"):
+            return parse_json(content, list[str])
+        lines = [line.strip() for line in decode_text(content).splitlines()]
+        lines = [line for line in lines if line.strip(",;") and line != "__ignore__"]
+        rows = [_class_row(line) for line in lines if line[0] != "#" or _COLOR.match(line)]
+        if not any(values for _, values in rows):
+            return list(as_taxonomy([name for name, _ in rows]).names)
+        while not rows[0][1]:  # a title or a header
+            del rows[0]
+        table = {name: values if len(values) > 1 else values[0] for name, values in rows if values}
+        if len(table) < len(rows):
+            raise ValueError("each class needs a line with its own name, and a number or a colour")
+        return table
+
+
+def _class_row(line: str) -> tuple[str, list[Value]]:
+    """Return a line's name, and its number (one integer) and colour (three, or `#rrggbb`)."""
+    if delimiter := next((mark for mark in ":\t;," if mark in line), None):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    else:  # a name may end in a number, as in "Car 1", but not in three
+        cells = re.split(r"(?<=\d)\s+(?=\D)|\s+(?=#|\d+\s+\d+\s+\d+$)", line, maxsplit=1)
+    texts = [cell.strip() for cell in cells if re.search(r"[^\d\s,()\[\]]", cell)]
+    numbers = [
+        int(n) for cell in cells if cell.strip() not in texts for n in re.findall(r"\d+", cell)
+    ]
+    colors, names = (
+        list(filter(_COLOR.fullmatch, texts)),
+        [t for t in texts if not _COLOR.fullmatch(t)],
+    )
+    if not names or len(numbers) not in (0, 1, 3, 4):
+        raise ValueError(f"{line[:80]!r} is no name with a number or a colour")
+    colors += [f"#{bytes(numbers[-3:]).hex()}"] if len(numbers) > 1 else []
+    return names[0], [*numbers[: len(numbers) % 3], *colors[:1]]
+
+
+def _parsed(values: Values) -> list[int | Color]:
+    return list(_each_parsed(values if isinstance(values, list) else [values]))
+
+
+def _each_parsed(values: list[Value]) -> Iterator[int | Color]:
+    for value in values:
+        is_color = isinstance(value, str) and not (
+            value.strip().isdecimal() and len(value.strip()) < 6
+        )
+        yield parse_color(str(value)) if is_color else int(value)

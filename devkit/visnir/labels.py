@@ -1,39 +1,172 @@
 """Label files of ids, palette indices or colours, as class ids."""
 
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Protocol
+
 import cv2
 import numpy as np
+from msgspec import structs
 
 from devkit import images
 from devkit.arrays import Array, Bools, UInt8s
 from devkit.colors import ids_from_colors
 from devkit.errors import DataError, UnknownClassError, reading
-from devkit.storage import File
-from devkit.taxonomy import IGNORE
-from devkit.visnir.classes import BLACK, Legend
-from devkit.visnir.layout import Layout
+from devkit.runs import Runs
+from devkit.storage import File, Store
+from devkit.taxonomy import IGNORE, Color, Taxonomy, taxonomy
+from devkit.visnir.classes import BLACK, ClassTable, Legend
+from devkit.visnir.evidence import probe
+from devkit.visnir.layout import Layout, LayoutError, Value
+
+_MOST_PROBED, _MOST_LISTED = 32, 64
+_ALSO_IN_PASCAL_VOC = {BLACK, (0, 128, 0), (128, 0, 128)}
 
 
-class Labels:
-    """Reads the label files of one folder."""
+class Labels(Protocol):
+    """Reads the labels of one folder. Its `repr` changes when their meaning does."""
 
-    def __init__(self, layout: Layout, legend: Legend) -> None:
-        self._layout, self._legend, self.taxonomy = layout, legend, legend.taxonomy
-
-    def __repr__(self) -> str:
-        return repr(self._legend)
+    taxonomy: Taxonomy
 
     def read(self, file: File, image: str) -> UInt8s:
+        """Return the (H, W) class ids of the frame that has this label file and image path."""
+
+
+class Masks:
+    """The label pictures of one folder.
+
+    One file cannot tell whether its 255 or black means "ignore". The first file that has such a
+    pixel therefore settles the question for the folder, together with a sample of the others.
+    """
+
+    def __init__(self, paths: Sequence[str], layout: Layout, legend: Legend) -> None:
+        self._sample = paths[:: len(paths) // _MOST_PROBED + 1]
+        self._layout, self._stated, self._legend = layout, legend, legend
+        self.taxonomy = legend.taxonomy
+
+    def __repr__(self) -> str:
+        return repr((self.taxonomy, self._stated.numbers, self._stated.colors))
+
+    def read(self, file: File, image: str) -> UInt8s:
+        values, transparent = stored_values(file, self._legend)
+        if values.ndim == 3 and BLACK in self._legend.assumed:
+            self._legend = self._with_black_settled(file)
+        elif values.ndim == 2 and IGNORE in self._legend.assumed and values.max() == IGNORE:
+            self._legend = self._with_255_settled(file)
         try:
-            return read_label(file, self._legend)
+            return _opaque_ids(values, transparent, self._legend, file)
         except UnknownClassError as error:
-            advice = self._layout.as_advice()
-            cause = f"{error.cause}. Or add what is missing to classes or ignore. {advice}"
-            raise UnknownClassError(file, cause) from None
+            suggestion = with_values_named(
+                file.store, [file.path, *self._sample], self._layout, self._legend
+            )
+            cause = f"{error.cause}. Or add what is missing to classes or ignore"
+            raise UnknownClassError(file, f"{cause}. {suggestion.as_advice()}") from None
+
+    def _with_255_settled(self, file: File) -> Legend:
+        legend = replace(self._legend, assumed=self._legend.assumed - {IGNORE})
+        names, has_others = self.taxonomy.names, False
+        for values, _ in self._probe(file):
+            found = set(present(values)) if values.ndim == 2 else set()
+            ids = {legend.numbers.get(value) for value in found} - {0, IGNORE}
+            if ids and (IGNORE in found or len(names) > 2):
+                return legend
+            has_others |= bool(ids)
+        if len(names) == 2 and not has_others and legend.numbers.get(1) == 1:
+            numbers = {value: id_ for value, id_ in legend.numbers.items() if value != 1}
+            return replace(legend, numbers=numbers | {IGNORE: 1})
+        own: list[Value] = [value for value, id_ in legend.numbers.items() if id_ == 1]
+        second: ClassTable = (
+            {names[1]: [*own, IGNORE]} if len(names) == 2 else {"class 255": [IGNORE]}
+        )
+        raise self._undecided(file, "255", _table(legend, colors=False) | second)
+
+    def _with_black_settled(self, file: File) -> Legend:
+        shares = [
+            np.mean(~values.any(axis=2) & (True if transparent is None else ~transparent))
+            for values, transparent in islice(self._probe(file), 1, 6)
+            if values.ndim == 3
+        ]
+        if sum(shares) > len(shares) * (0.5 if len(self.taxonomy) > 1 else 0):
+            table = {"background": "#000000"} | _table(self._legend, colors=True)
+            raise self._undecided(file, '"#000000"', table)
+        return replace(self._legend, assumed=self._legend.assumed - {BLACK})
+
+    def _probe(self, file: File) -> Iterator[tuple[Array, Bools | None]]:
+        paths, read = [file.path, *self._sample], partial(stored_values, legend=self._legend)
+        return probe(file.store, paths, read, len(paths))
+
+    def _undecided(self, file: File, value: str, classes: ClassTable) -> LayoutError:
+        cause = (
+            f"has pixels of {value}, which may be a class or may be ignored. "
+            f"If they are ignored, say ignore = {value} instead of naming them"
+        )
+        return LayoutError(
+            file, cause, structs.replace(self._layout, taxonomy=None, classes=classes)
+        )
 
 
 def read_label(file: File, legend: Legend) -> UInt8s:
     """(H, W) ids. Transparent pixels were never painted, and are ignored."""
-    values, transparent = stored_values(file, legend)
+    return _opaque_ids(*stored_values(file, legend), legend, file)
+
+
+def has_tas500_colors(store: Store, paths: Sequence[str]) -> bool:
+    """Whether most colours of some labels are TAS500's, be they painted or in a palette."""
+    colors = _values(probe(store, paths, images.read))[1] - _ALSO_IN_PASCAL_VOC
+    known = len(colors.intersection(taxonomy("tas500").colors))
+    return known >= 2 and 3 * known >= 2 * len(colors)
+
+
+def with_values_named(
+    store: Store, paths: Sequence[str], layout: Layout, legend: Legend | None
+) -> Layout:
+    """Suggest a layout in which each value of some labels has a class, if only by a number."""
+    read = partial(stored_values, legend=legend or Legend.of(["unnamed"], []))
+    numbers, colors = _values(values for values, _ in probe(store, paths, read, 2 * _MOST_PROBED))
+    if 0 < max(numbers - {IGNORE}, default=0) < _MOST_LISTED or numbers == {IGNORE}:
+        numbers.discard(IGNORE)  # beside small ids, it means "ignore"
+    classes: list[str] | ClassTable
+    if not legend and not colors and max(numbers, default=0) < _MOST_LISTED:
+        classes = [f"class {number}" for number in range(max(numbers, default=0) + 1)]
+        return structs.replace(layout, classes=classes)
+    found: list[Value] = [_as_text(color) for color in sorted(colors)] or [*sorted(numbers)]
+    if legend and len(found) == len(legend.taxonomy) and not isinstance(layout.classes, dict):
+        classes = dict(zip(legend.taxonomy.names, found, strict=True))
+    else:
+        classes = _table(legend, colors=bool(colors)) if legend else {}
+        known = {*map(_as_text, legend.colors), *legend.numbers} if legend else set()
+        classes |= {f"class {v}": v for v in found[:_MOST_LISTED] if v not in known}
+    return structs.replace(layout, taxonomy=None, classes=classes)
+
+
+def _table(legend: Legend, *, colors: bool) -> ClassTable:
+    """Return each class with its stored colours or numbers."""
+    ids: dict[Value, int] = {_as_text(color): id_ for color, id_ in legend.colors.items()}
+    ids = ids if colors else dict[Value, int](legend.numbers.items())
+    names = enumerate(legend.taxonomy.names)
+    table = {name: [value for value in ids if ids[value] == id_] for id_, name in names}
+    return {name: v if len(v) > 1 else v[0] for name, v in table.items() if v}
+
+
+def _as_text(color: Color) -> str:
+    return f"#{bytes(color).hex()}"
+
+
+def _values(labels: Iterable[Array]) -> tuple[set[int], set[Color]]:
+    numbers, colors = set[int](), set[Color]()
+    for values in labels:
+        if values.ndim == 2:
+            numbers.update(present(values))
+        else:
+            packed = images.as_8_bits(values) @ np.array([1 << 16, 1 << 8, 1], np.int32)
+            found = np.unique(Runs.of(packed).values(packed))
+            colors.update((n >> 16, n >> 8 & 255, n & 255) for n in found.tolist())
+    return numbers, colors
+
+
+def _opaque_ids(values: Array, transparent: Bools | None, legend: Legend, file: File) -> UInt8s:
     if transparent is None:
         return _ids(values, legend, file)
     values[transparent] = BLACK if values.ndim == 3 else next(iter(legend.numbers))

@@ -5,6 +5,7 @@ import json
 import posixpath
 import re
 import tomllib
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -18,22 +19,29 @@ from devkit.visnir.registration import Registration
 
 NAME = "dataset.toml"
 ROLES = ("image", "nir", "label")
-_PATTERN_KEYS = (*ROLES, "exclude")
+_PATTERN_KEYS = (*ROLES, "exclude", "polygons", "class_files", "split_lists", "signature")
 _PATH_BACKSLASH = re.compile(r'\\\\|\\(?!u[0-9a-fA-F]{4}|")')
 
 Bits = Annotated[int, msgspec.Meta(ge=8, le=16)]
 Value = Annotated[int, msgspec.Meta(ge=0, le=65535)] | str
 """What a label file holds for a class: a number, or a colour as `#rrggbb`."""
+Values = Value | list[Value]
 
 
 class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     taxonomy: str | None = None
-    classes: list[str] | dict[str, Value] | None = None
-    ignore: Value | list[Value] = []
+    classes: list[str] | dict[str, Values] | None = None
+    ignore: Values = []
     image: str | list[str] = []
     nir: str | list[str] = []
     label: str | list[str] = []
     exclude: str | list[str] = []
+    polygons: str | list[str] | None = None
+    """COCO or labelme files. Like the next two, they are looked for if this is None."""
+    class_files: str | list[str] | None = None
+    split_lists: str | list[str] | None = None
+    signature: str | list[str] = []
+    """The files by which a known layout is recognised."""
     splits: dict[str, str] = {}
     """The name of each split, by its spelling in the paths, where the two differ."""
     bands: list[str] | None = None
@@ -45,22 +53,34 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     registration: Registration | None = None
 
     def patterns(self, role: str) -> list[Pattern]:
-        typed = getattr(self, role)
-        return [Pattern.parse(text) for text in ([typed] if isinstance(typed, str) else typed)]
+        typed = getattr(self, role) or []
+        texts = [typed] if isinstance(typed, str) else typed
+        return [Pattern.parse(text, is_picture=role in ROLES) for text in texts]
+
+    def files(self, key: str, paths: Sequence[str]) -> list[str]:
+        """Return the paths that fit one of a key's patterns."""
+        patterns = self.patterns(key)
+        return [path for path in paths if any(pattern.match(path) for pattern in patterns)]
 
     def completed(self, found: "Layout") -> "Layout":
         """Its settings, on the patterns that were found. Classes named here replace those there."""
         given = {key: getattr(self, key) for key in msgspec.to_builtins(self)}
         given |= {"splits": found.splits | self.splits}
         given |= {"exclude": [p.text for one in (self, found) for p in one.patterns("exclude")]}
-        if self.classes is not None:
-            given["taxonomy"] = None
+        if self.classes is not None or self.taxonomy is not None:
+            given |= {"classes": self.classes, "taxonomy": self.taxonomy}
         return msgspec.structs.replace(found, **given)
 
-    def under(self, folder: str) -> "Layout":
-        """As seen from above the folder that it describes."""
-        moved = {key: [folder + p.text for p in self.patterns(key)] for key in _PATTERN_KEYS}
+    def under(self, *folders: str) -> "Layout":
+        """As seen from above the folders that it describes."""
+        keys = (key for key in _PATTERN_KEYS if getattr(self, key) is not None)
+        moved = {k: [top + p.text for top in folders for p in self.patterns(k)] for k in keys}
         return msgspec.structs.replace(self, **moved)
+
+    def without(self, role: str) -> "Layout":
+        """Return the layout with a role's files excluded."""
+        excluded = [pattern.text for key in ("exclude", role) for pattern in self.patterns(key)]
+        return msgspec.structs.replace(self, exclude=excluded, **{role: []})
 
     def lines(self, *keys: str) -> list[str]:
         """As TOML; all of it, or some keys."""

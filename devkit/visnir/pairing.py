@@ -1,14 +1,18 @@
 """From a layout and a list of paths to frames."""
 
+import dataclasses
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
+from msgspec.structs import replace
 
 from devkit.catalog import Catalog, Group, modality_bits
 from devkit.visnir.layout import ROLES, Layout
-from devkit.visnir.patterns import NO_SPLIT, Pattern, composed, natural_order
+from devkit.visnir.patterns import NO_SPLIT, Pattern, composed, is_image, natural_order
 
 Key = tuple[str, str]
 """Split and id."""
@@ -19,15 +23,26 @@ Frame = dict[str, str]
 @dataclass(frozen=True)
 class Pairing:
     frames: dict[Key, Frame]
-    """Those with an image, in key order."""
+    """Those with an image."""
     orphans: list[str]
     """NIR images and labels without an image."""
     unmatched: list[str]
+    excluded: dict[str, Key]
     clashes: list[tuple[str, str, str]]
     """A role, and two files that claim it in one frame."""
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether any image has a second file."""
+        with_more = (key for key, frame in self.frames.items() if len(frame) > 1)
+        return any(key in self.frames for key in chain(with_more, self.excluded.values()))
+
     def paths(self, role: str) -> list[str]:
         return [frame[role] for frame in self.frames.values() if role in frame]
+
+    def in_key_order(self) -> "Pairing":
+        keys = sorted(self.frames, key=lambda key: (key[0], natural_order(key[1])))
+        return dataclasses.replace(self, frames={key: self.frames[key] for key in keys})
 
     def catalog(self) -> Catalog:
         counts = Counter(split for split, _ in self.frames)
@@ -42,29 +57,75 @@ class Pairing:
         for role in filter(self.paths, ("nir", "label")):
             if lone := [frame["image"] for frame in self.frames.values() if role not in frame]:
                 yield f"images with no {role}: {listing(lone)}"
-        if self.orphans:
-            yield f"left out, since they have no image: {listing(self.orphans)}"
-        if self.unmatched:
-            yield f"left out, since they fit no pattern: {listing(self.unmatched)}"
+
+
+class FrameNames:
+    """Finds the frame that a split list or an annotation file names, by any ending of its path."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        self._keys: dict[str, set[Key]] = defaultdict(set)
+        for key, frame in pairing.frames.items():
+            for name in ("/".join(key), *frame.values()):
+                for ending in _endings(name):
+                    self._keys[ending].add(key)
+
+    def find(self, name: str, *folders: str) -> Key | None:
+        """Return the one frame with this name, which may be relative to one of some folders."""
+        name = composed(name).replace("\\", "/")
+        nearby = (
+            _endings(posixpath.normpath(f"{folder}/{name}"))[0] for folder in folders if folder
+        )
+        for ending in chain(nearby, _endings(name)):
+            if len(keys := self._keys.get(ending, ())) == 1:
+                return next(iter(keys))
+        return None
+
+
+def _endings(path: str) -> list[str]:
+    """Return `a/b/c`, `b/c` and `c` for the picture `a/b/c.png`."""
+    parts = (path.rpartition(".")[0] if is_image(path) else path).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def pair(layout: Layout, paths: Sequence[str]) -> Pairing:
+    """Sort files into frames by a layout's patterns."""
     frames: dict[Key, Frame] = defaultdict(dict)
-    unmatched, clashes = [], []
-    for path, (role, key) in zip(paths, _claims(layout, paths), strict=True):
+    unmatched, excluded, clashes = [], {}, []
+    for path, (role, _, key) in zip(paths, _claims(layout, paths), strict=True):
         if key is None:
             unmatched.append(path)
-        elif role != "exclude" and (first := frames[key].setdefault(role, path)) != path:
+        elif role == "exclude":
+            excluded[path] = key
+        elif (first := frames[key].setdefault(role, path)) != path:
             clashes.append((role, first, path))
     if "nir" in map(str.lower, layout.bands or ()):
         for frame in (frame for frame in frames.values() if "image" in frame):
             if frame.setdefault("nir", frame["image"]) != frame["image"]:
                 clashes.append(("nir", frame["image"], frame["nir"]))
     orphans = [path for frame in frames.values() if "image" not in frame for path in frame.values()]
-    keys = sorted(frames, key=lambda key: (key[0], natural_order(key[1])))
-    return Pairing(
-        {k: frames[k] for k in keys if "image" in frames[k]}, orphans, unmatched, clashes
-    )
+    with_image = {key: frame for key, frame in frames.items() if "image" in frame}
+    return Pairing(with_image, orphans, unmatched, excluded, clashes)
+
+
+def without_clashes(layout: Layout, paths: Sequence[str]) -> tuple[Layout, Pairing]:
+    """Drop the patterns that fit nothing, and exclude a later one that clashes with an earlier."""
+    claims = dict(zip(paths, _claims(layout, paths), strict=True))
+    used, beaten = {pattern for _, pattern, _ in claims.values()}, []
+    for role, *both in pair(layout, paths).clashes:
+        one, other = (claims[path][1] for path in both)
+        if one != other:
+            later = max(one, other, key=[p.text for p in layout.patterns(role)].index)
+        else:
+            later = f"{one.rpartition('.')[0]}.{both[1].rpartition('.')[2]}"
+            later = both[1] if one != later and not one.endswith(".*") else later
+        beaten.append(later)
+    kept = {
+        key: [p.text for p in layout.patterns(key) if p.text in used and p.text not in beaten]
+        for key in (*ROLES, "exclude")
+    }
+    kept["exclude"] += dict.fromkeys(beaten)
+    layout = replace(layout, signature=[], **kept)
+    return layout, pair(layout, paths)
 
 
 def listing(paths: Sequence[str], shown: int = 3) -> str:
@@ -82,14 +143,15 @@ def _by_precedence(layout: Layout) -> list[tuple[str, Pattern]]:
     return first + sorted(broad + wanted, key=lambda entry: -entry[1].strictness)
 
 
-def _claims(layout: Layout, paths: Sequence[str]) -> Iterator[tuple[str, Key | None]]:
+def _claims(layout: Layout, paths: Sequence[str]) -> Iterator[tuple[str, str, Key | None]]:
+    """Yield each path's role, the pattern that gives it, and its frame."""
     patterns = _by_precedence(layout)
     names = {composed(spelling).lower(): name for spelling, name in layout.splits.items()}
     for path in map(composed, paths):
         for role, pattern in patterns:
             if found := pattern.match(path):
                 split = found[0] or NO_SPLIT
-                yield role, (names.get(split.lower(), split), found[1])
+                yield role, pattern.text, (names.get(split.lower(), split), found[1])
                 break
         else:
-            yield "", None
+            yield "", "", None

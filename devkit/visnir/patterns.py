@@ -10,8 +10,9 @@ from devkit.errors import RequestError
 
 ENDINGS = ("png", "jpg", "jpeg", "tif", "tiff")
 NO_SPLIT = "all"
+SPLITS = ("train", "val", "test")
 _FIELD = re.compile(r"(\{[^{}]*\})")
-_FIELDS = {"{split}": "[^/]+?", "{folder}": ".+", "{id}": ".+"}
+_FIELDS = {"{split}": "[^/]+?", "{folder}": ".+", "{id}": ".+", "{id:19d}": r"\d{19}"}
 _SAME_ENDINGS = dict.fromkeys(("jpg", "jpeg"), "jpe?g") | dict.fromkeys(("tif", "tiff"), "tiff?")
 
 
@@ -37,13 +38,18 @@ class Pattern:
     text: str
 
     @classmethod
-    def parse(cls, typed: str) -> "Pattern":
+    def parse(cls, typed: str, *, is_picture: bool = True) -> "Pattern":
+        """Check a pattern. One that is not for a frame's pictures needs no id, and may have `*`."""
         text = _FIELD.sub(lambda field: field[0].lower().replace(" ", ""), composed(typed.strip()))
         text = re.sub("/+", "/", text).removeprefix("./")
         if text.startswith(("/", "../", "~/")) or text[1:3] == ":/":
             raise RequestError(f"{typed!r} must be a path inside the folder; link other folders in")
         for field in set(_FIELD.findall(text)).difference(_FIELDS):
-            raise RequestError(f"{typed!r} has {field}; patterns know {', '.join(_FIELDS)}")
+            raise RequestError(
+                f"{typed!r} has {field}; patterns know {{split}}, {{folder}} and {{id}}"
+            )
+        if not is_picture:
+            return cls(f"{text}*" if text.endswith("/") else text)
         if "{id}" not in text:
             raise RequestError(f"{typed!r} needs {{id}} where the file names differ")
         if not (is_image(text) or text.endswith(".*")):
@@ -60,20 +66,35 @@ class Pattern:
         if not (found := self._regex.fullmatch(path)):
             return None
         fields = found.groupdict()
-        return fields.get("split"), "/".join(filter(None, (fields.get("folder"), fields["id"])))
+        return fields.get("split"), "/".join(filter(None, (fields.get("folder"), fields.get("id"))))
+
+    def top_of(self, path: str) -> str | None:
+        """Return the folder under which the path fits, if there is one."""
+        found = self._regex_anywhere.fullmatch(path)
+        return found[1] if found else None
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
-        stem, _, ending = self.text.rpartition(".")
-        endings = "|".join(ENDINGS) if ending == "*" else _SAME_ENDINGS.get(ending.lower(), ending)
-        return re.compile(rf"{''.join(_expressions(stem))}\.(?:{endings})", re.IGNORECASE)
+        stem, dot, ending = self.text.rpartition(".")
+        if ending == "*" and "{id" in stem and "*" not in stem:
+            end = rf"\.(?:{'|'.join(ENDINGS)})"
+        elif dot and ending.lower() in _SAME_ENDINGS:
+            end = rf"\.{_SAME_ENDINGS[ending.lower()]}"
+        else:
+            stem, end = self.text, ""
+        return re.compile("".join(_expressions(stem)) + end, re.IGNORECASE)
+
+    @cached_property
+    def _regex_anywhere(self) -> re.Pattern[str]:
+        return re.compile(f"((?:.*/)?){self._regex.pattern}", re.IGNORECASE)
 
 
 def _expressions(stem: str) -> Iterable[str]:
     seen = set()
     for part in _FIELD.split(stem):
         if part not in _FIELDS:
-            yield re.escape(part)
+            yield ".*".join(map(re.escape, part.split("*")))
         else:
-            yield f"(?P={part[1:-1]})" if part in seen else f"(?P<{part[1:-1]}>{_FIELDS[part]})"
-            seen.add(part)
+            name = part.strip("{}").partition(":")[0]
+            yield f"(?P={name})" if name in seen else f"(?P<{name}>{_FIELDS[part]})"
+            seen.add(name)

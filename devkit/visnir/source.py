@@ -1,55 +1,72 @@
-"""Opening a folder of images."""
+"""Open a folder of images, and account for each of its files."""
 
-from collections.abc import Sequence
+import logging
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from os import PathLike
 
 from msgspec.structs import replace
 
-from devkit.errors import DataError, MissingError, reading
+from devkit.errors import DataError, Error, MissingError, reading
 from devkit.source import Source
 from devkit.storage import File, Store
-from devkit.visnir import bands
-from devkit.visnir.classes import Classes, Legend
-from devkit.visnir.discovery import discover
-from devkit.visnir.evidence import has_tas500_colors, unnamed_classes
-from devkit.visnir.labels import Labels
-from devkit.visnir.layout import NAME, ROLES, Layout, read_layout, read_taxonomy
-from devkit.visnir.pairing import Pairing, listing, pair
-from devkit.visnir.patterns import is_image
+from devkit.taxonomy import Taxonomy, built_in_taxonomies
+from devkit.unread import Unread, is_no_data
+from devkit.visnir import bands, split_lists
+from devkit.visnir.classes import (
+    CLASS_FILE,
+    Classes,
+    ClassTable,
+    Legend,
+    as_taxonomy,
+    read_class_file,
+    renamed,
+)
+from devkit.visnir.discovery import discover, kind_of, split_name
+from devkit.visnir.labels import Labels, Masks, has_tas500_colors, with_values_named
+from devkit.visnir.layout import NAME, ROLES, Layout, LayoutError, read_layout, read_taxonomy
+from devkit.visnir.pairing import Key, Pairing, listing, pair, without_clashes
+from devkit.visnir.patterns import NO_SPLIT, composed, is_image
+from devkit.visnir.polygons import Annotations, Polygons, find_annotations, with_background
 from devkit.visnir.reader import ImageFolder
 
 _SPELLINGS = (NAME, f"{NAME}.txt")  # Notepad adds its own ending, and Windows hides it
-_UNREAD_ENDINGS = (".bmp", ".gif", ".webp", ".pgm", ".ppm", ".exr", ".npy")
+_JOB_MANIFEST = re.compile(rb'\{\s*"format": "([a-z0-9-]+)",\s*"settings"')
+_MOST_CORRECTIONS = 8
 
 
 def open_image_folder(store: Store, classes: Classes | None = None) -> Source:
-    """The frames that its `dataset.toml` describes, or else those that the paths suggest.
+    """Open the frames that a folder's `dataset.toml` describes, or that its paths suggest.
 
-    `classes` replaces the classes that the folder names.
+    Args:
+        classes: These replace the classes that the folder names.
+
+    Raises:
+        LayoutError: The folder can be read in several ways, or lacks a fact that only its owner
+            knows. The message has a `dataset.toml` with which the folder opens.
     """
     files = sorted(folder + name for folder, names in store.walk() for name in names)
-    if not (paths := [*filter(is_image, files)]):
-        raise MissingError(
-            f"{store} holds nothing to read. Give a folder with any part of A2D2, a pack from "
-            "`a2d2 convert --to hdf5`, or PNG, JPEG or TIFF images: TAS-NIR, TAS500, GOOSE or "
-            f"your own, with a {NAME} if need be. Unpack zip files first."
-        )
-    file = _description(store, files)
-    layout = read_layout(file) if file else Layout()
-    if not (typed := any(map(layout.patterns, ROLES))):
-        layout = _discovered(store, layout, paths, classes)
-    pairing = pair(layout, paths)
-    _require_frames(file or store, layout, pairing, paths, typed=typed)
-    legend = _legend(file or store, layout, classes)
-    if legend is None and (labels := pairing.paths("label")):
-        raise unnamed_classes(store, labels, layout)
-    source = ImageFolder(store, layout, pairing, legend and Labels(layout, legend))
-    found = [] if typed else [f"found by the paths (a {NAME} overrides this):"]
-    found += [f"  {line}" if found else line for line in layout.lines(*ROLES, "exclude")]
-    if unread := [path for path in files if path.lower().endswith(_UNREAD_ENDINGS)]:
-        found.append(f"left out, since they are no PNG, JPEG or TIFF: {listing(unread)}")
-    notes, unread_bands = bands.inspect_bands(store, layout, pairing)
-    source.notes, source.unread = (*found, *pairing.notes(), *notes), tuple(unread_bands)
-    return source
+    description = _description(store, files)
+    settings = read_layout(description) if description else Layout()
+    try:
+        return _Opening(store, files, description, settings, classes).source()
+    except LayoutError as error:
+        causes, suggestion = [error.cause], error.suggestion
+        with suppress(Error):
+            for _ in range(_MOST_CORRECTIONS):
+                try:
+                    _Opening(store, files, description, suggestion, None, is_trial=True).source()
+                    break
+                except LayoutError as further:
+                    causes, suggestion = (
+                        [*causes, f"Also, {further.file}: {further.cause}"],
+                        further.suggestion,
+                    )
+        raise LayoutError(error.file, ". ".join(causes[:3]), suggestion) from None
 
 
 def _description(store: Store, files: Sequence[str]) -> File | None:
@@ -61,47 +78,268 @@ def _description(store: Store, files: Sequence[str]) -> File | None:
     return File(store, found[0]) if found else None
 
 
-def _discovered(
-    store: Store, settings: Layout, paths: Sequence[str], classes: Classes | None
-) -> Layout:
-    """Ids need their classes named. TAS500's colours name themselves, and each is checked."""
-    paths = pair(settings, paths).unmatched or paths  # those that are not excluded
-    layouts = [settings.completed(found) for found in discover(store, paths)]
-    if classes is None and not (layouts[0].taxonomy or layouts[0].classes):
-        for layout in layouts:
-            if has_tas500_colors(store, pair(layout, paths).paths("label")):
-                return replace(layout, taxonomy="tas500")
-    return max(layouts, key=lambda layout: len(pair(layout, paths).paths("label")))
+@dataclass
+class _Opening:
+    """One attempt to open a folder. Each step takes the files that it reads out of `files`."""
 
+    store: Store
+    files: list[str]
+    description: File | None
+    layout: Layout
+    classes: Classes | None
+    is_trial: bool = False
+    """Whether this only tries a suggestion, so that nothing is logged."""
+    unread: list[Unread] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
-def _require_frames(
-    where: object, layout: Layout, pairing: Pairing, paths: Sequence[str], *, typed: bool
-) -> None:
-    for role, one, other in pairing.clashes:
-        advice = "Make the patterns stricter" if typed else layout.as_advice()
-        raise DataError(where, f"{one} and {other} would be the {role} of one frame. {advice}")
-    if not layout.image:
-        raise DataError(where, 'needs a pattern for the images, as in image = "{split}/{id}.png"')
-    for role in ROLES if typed else ():
-        if layout.patterns(role) and not pairing.paths(role):
-            raise DataError(where, _why_none(role, layout, pairing, paths))
+    def source(self) -> Source:
+        self.is_typed, self.stated = any(map(self.layout.patterns, ROLES)), self.layout
+        self.where = self.description or self.store
+        if not self.is_typed:
+            self._leave_out_exports()
+        if not any(map(is_image, self.files)):
+            raise MissingError(
+                f"{self.store} holds nothing to read. Give a folder with any part of A2D2, a pack "
+                "from `a2d2 convert --to hdf5`, or PNG, JPEG or TIFF images, with a "
+                f"{NAME} if need be. Unpack zip files first."
+            )
+        if not self.is_typed:
+            self.layout = self._discovered()
+        pairing = self._paired()
+        annotations = self._annotations(pairing)
+        pairing = self._with_splits(pairing, annotations).in_key_order()
+        source = ImageFolder(self.store, self.layout, pairing, self._labels(pairing, annotations))
+        notes, unread_bands = bands.inspect_bands(self.store, self.layout, pairing)
+        self._report_the_rest()
+        found = [] if self.is_typed else [f"found by the paths (a {NAME} overrides this):"]
+        found += [f"  {line}" if found else line for line in self.layout.lines(*ROLES, "exclude")]
+        source.notes = (*found, *pairing.notes(), *notes, *self.notes)
+        source.unread = (*self.unread, *unread_bands)
+        return source
+
+    def _leave_out_exports(self) -> None:
+        """The pictures that a job wrote are no data set, except in Cityscapes' layout."""
+        for path in [path for path in self.files if path.rpartition("/")[2] == "manifest.json"]:
+            with reading(file := File(self.store, path)), self.store.open(path) as stream:
+                job = _JOB_MANIFEST.match(stream.read(200))
+            if not job or job[1] == b"cityscapes":
+                continue
+            top, what = path.removesuffix(file.name), f"the output of a2d2's {job[1].decode()} job"
+            inside = [other for other in self.files if other.startswith(top)]
+            self.files = [other for other in self.files if not other.startswith(top)]
+            remedy = "Open its source, or a pack's own folder."
+            if not any(map(is_image, self.files)):
+                raise DataError(f"{self.store}/{top}", f"is {what}. {remedy[:-1]}")
+            self._report(inside, f"in {what}", remedy)
+
+    def _discovered(self) -> Layout:
+        """Ids need their classes named. TAS500's colours name themselves, and each is checked."""
+        paths = [*map(composed, pair(self.layout, self.files).unmatched)]
+        found = discover(self.store, paths if any(map(is_image, paths)) else self.files)
+        layouts = [self.layout.completed(layout) for layout in found]
+        if self.classes is None and not (layouts[0].taxonomy or layouts[0].classes):
+            for layout in (layout for layout in layouts if layout.label):
+                if has_tas500_colors(self.store, pair(layout, self.files).paths("label")):
+                    return replace(layout, taxonomy="tas500")
+        if len(layouts) == 1:
+            return layouts[0]
+        return max(layouts, key=lambda layout: len(pair(layout, self.files).paths("label")))
+
+    def _paired(self) -> Pairing:
+        layout, pairing = self.layout, pair(self.layout, self.files)
+        for role, one, other in pairing.clashes:
+            cause = f"{one} and {other} would be the {role} of one frame"
+            raise LayoutError(self.where, cause, without_clashes(layout, self.files)[0])
+        if not layout.image:
+            raise DataError(
+                self.where, 'needs a pattern for the images, as in image = "{split}/{id}.png"'
+            )
+        for role in ROLES:
+            if layout.patterns(role) and not pairing.paths(role):
+                cause = _why_none(role, layout, pairing, self.files)
+                if self.is_typed or role == "image":
+                    raise DataError(self.where, cause)
+                raise LayoutError(self.where, cause, layout.without(role))
+        self.files = pairing.unmatched
+        remedy = f"Add the images, or list these under exclude in {NAME}."
+        self._report(pairing.orphans, "with NIR or a label but no image", remedy)
+        if not self.is_typed:
+            self._report_guessed_exclusions(pairing)
+            self._leave_out_stray_folders(pairing)
+        return pairing
+
+    def _report_guessed_exclusions(self, pairing: Pairing) -> None:
+        """A label in a second form is no loss. Depth maps, say, are data that cannot be read."""
+        stated = set(self.stated.files("exclude", list(pairing.excluded)))
+        for path, key in pairing.excluded.items():
+            if key[1] and path not in stated:  # a known layout's `*` gives no id
+                kind = kind_of(path)
+                role = kind if kind in ("nir", "other") else "label"
+                self.files += [path] * (role not in pairing.frames.get(key, ()))
+
+    def _leave_out_stray_folders(self, pairing: Pairing) -> None:
+        """`{split}` fits any folder, but one with an unknown name and only images is no split."""
+        splits = {key[0] for key, frame in pairing.frames.items() if len(frame) > 1}
+        for key in list(pairing.frames) if splits else ():
+            if key[0] not in splits and key[0] != NO_SPLIT and not split_name(key[0]):
+                self.files.append(pairing.frames.pop(key)["image"])
+
+    def _annotations(self, pairing: Pairing) -> Annotations:
+        if self.layout.label and not self.layout.polygons:
+            return Annotations()
+        paths = self._candidates("polygons", lambda path: path.lower().endswith(".json"))
+        if not paths:
+            return Annotations()
+        if self.layout.label:
+            raise DataError(self.where, "has both label and polygons; keep one")
+        found = find_annotations(self.store, self.layout, pairing, paths)
+        for key, path in found.files.items():
+            pairing.frames[key]["label"] = path
+        self._take(set(found.files.values()), found.notes)
+        return found
+
+    def _with_splits(self, pairing: Pairing, annotations: Annotations) -> Pairing:
+        has_splits = any(split != NO_SPLIT for split, _ in pairing.frames)
+        is_settled = self.is_typed and has_splits and self.layout.split_lists is None
+        paths = self._candidates("split_lists", split_lists.is_split_list)
+        lists, notes = split_lists.read_lists(self.store, paths, pairing) if paths else ({}, [])
+        if is_settled:  # the patterns name the splits, so a list that says otherwise is not used
+            lists = {
+                p: keys
+                for p, keys in lists.items()
+                if {k[0] for k in keys} <= {split_lists.split_in_name(p)}
+            }
+        self._take({*lists, *filter(split_lists.UNION_LIST.fullmatch, self.files)}, notes)
+        if not (lists or has_splits):  # as instances_train.json does
+            for key, path in annotations.files.items():
+                is_coco = pairing.frames[key]["image"] in annotations.image_ids
+                if is_coco and split_lists.split_in_name(path):
+                    lists.setdefault(path, set[Key]()).add(key)
+        return split_lists.with_listed_splits(self.store, self.layout, pairing, lists)
+
+    def _labels(self, pairing: Pairing, annotations: Annotations) -> Labels | None:
+        paths = pairing.paths("label")
+        if not paths and (self.stated.taxonomy or not self.layout.taxonomy):
+            self._require_no_classes()  # a known layout's test split has its classes, and no labels
+            return None
+        classes = self._named_classes()
+        if annotations.files:
+            return self._polygons(classes, annotations)
+        if classes is None:
+            cause = (
+                f"has labels such as {paths[0]}, but nothing says what their values mean. Pass "
+                "classes= (--classes) with the names in id order or a taxonomy such as tas500, or "
+                "describe the folder"
+            )
+            raise LayoutError(
+                self.store, cause, with_values_named(self.store, paths, self.layout, None)
+            )
+        if self.classes is not None:
+            return Masks(paths, self.layout, Legend.of(classes, self.layout.ignore))
+        with reading(self.where):
+            return Masks(paths, self.layout, Legend.of(classes, self.layout.ignore))
+
+    def _require_no_classes(self) -> None:
+        files = self._candidates("class_files", CLASS_FILE.fullmatch)
+        if self.stated.classes or self.stated.taxonomy or files:
+            cause = (
+                "names classes, but no frame has a label that can be read. Add a pattern for the "
+                'masks, as in label = "masks/{id}.png", or leave the classes out'
+            )
+            plain = replace(
+                self.layout, classes=None, taxonomy=None, class_files=[] if files else None
+            )
+            raise LayoutError(File(self.store, files[0]) if files else self.where, cause, plain)
+
+    def _polygons(self, classes: Classes | ClassTable | None, annotations: Annotations) -> Polygons:
+        drawn = annotations.names
+        taxonomy = as_taxonomy(with_background(drawn, drawn) if classes is None else classes)
+        if len(names := with_background(taxonomy.names, drawn)) > len(taxonomy):
+            if self.classes or self.stated.classes or self.stated.taxonomy:
+                cause = "has polygons, but no class for the pixels that none of them covers"
+                raise LayoutError(
+                    self.where, cause, replace(self.layout, taxonomy=None, classes=names)
+                )
+            taxonomy = as_taxonomy(names)
+        return Polygons(taxonomy, annotations)
+
+    def _named_classes(self) -> Classes | ClassTable | None:
+        """Return those of the argument, the layout or the class files. Suggestions keep them."""
+        layout, paths = self.layout, self._candidates("class_files", CLASS_FILE.fullmatch)
+        self._take(set(paths))
+        named: Classes | ClassTable | None = layout.taxonomy or layout.classes
+        if self.description and layout.taxonomy and layout.taxonomy.lower().endswith(".toml"):
+            named = read_taxonomy(self.description, layout.taxonomy)
+        stored = self._read_class_files(paths, is_needed=not (named or self.classes))
+        stored = layout.classes if isinstance(layout.classes, dict) else stored
+        given = self.classes if self.classes is not None else named
+        classes = given or stored
+        if given is not None and given is not stored and isinstance(stored, dict):
+            classes = renamed(stored, as_taxonomy(given).names) or given
+        if isinstance(classes, list | tuple | dict):
+            self.layout = replace(
+                layout, taxonomy=None, classes=classes if isinstance(classes, dict) else [*classes]
+            )
+        elif self.classes is not None and isinstance(classes, Taxonomy | str | PathLike):
+            taxonomy = as_taxonomy(classes)
+            is_built_in = taxonomy.name in built_in_taxonomies()
+            self.layout = replace(
+                layout,
+                taxonomy=taxonomy.name if is_built_in else None,
+                classes=None if is_built_in else [*taxonomy.names],
+            )
+        return classes
+
+    def _read_class_files(
+        self, paths: Sequence[str], is_needed: bool
+    ) -> list[str] | ClassTable | None:
+        try:
+            contents = {path: read_class_file(File(self.store, path)) for path in paths}
+            for path in (path for path in paths if contents[path] != contents[paths[0]]):
+                cause = f"{paths[0]} and {path} list different classes"
+                raise LayoutError(self.store, cause, replace(self.layout, class_files=paths[0]))
+        except DataError:
+            if is_needed:
+                raise
+            return None
+        return contents[paths[0]] if paths else None
+
+    def _candidates(self, key: str, is_likely: Callable[[str], object]) -> list[str]:
+        """Return the files that the layout names under a key, or else those with a likely name."""
+        if getattr(self.layout, key) is None:
+            return list(filter(is_likely, self.files))
+        found = self.layout.files(key, self.files)
+        if self.layout.patterns(key) and not found:
+            raise DataError(self.where, f"{self.layout.lines(key)[0]} fits no file")
+        self.files = [path for path in self.files if path in found or not is_likely(path)]
+        return found
+
+    def _take(self, paths: set[str], warnings: Sequence[str] = ()) -> None:
+        self.files = [path for path in self.files if path not in paths]
+        self.notes += warnings
+        for warning in () if self.is_trial else warnings:
+            logging.getLogger("tasnir_a2d2").warning(warning)
+
+    def _report(self, paths: Sequence[str], reason: str, remedy: str) -> None:
+        self.unread += Unread.of(self.store, paths, reason, remedy)
+
+    def _report_the_rest(self) -> None:
+        own = set()
+        if self.description:
+            beside = posixpath.dirname(path := self.description.path)
+            own = {path, posixpath.normpath(posixpath.join(beside, self.stated.taxonomy or ""))}
+        rest = [path for path in self.files if path not in own and not is_no_data(path)]
+        accept = f"list them under exclude in {NAME}."
+        pictures, others = [*filter(is_image, rest)], [*filterfalse(is_image, rest)]
+        self._report(pictures, "that no pattern fits", f"Add a pattern for them, or {accept}")
+        self._report(others, "of a kind that cannot be used", f"Convert them, or {accept}")
 
 
 def _why_none(role: str, layout: Layout, pairing: Pairing, paths: Sequence[str]) -> str:
-    patterns, line = layout.patterns(role), layout.lines(role)[0]
-    if lone := [path for path in pairing.orphans if any(p.match(path) for p in patterns)]:
+    line = layout.lines(role)[0]
+    if lone := layout.files(role, pairing.orphans):
         return (
             f"{line} fits {listing(lone)}, but none has the {{split}} and {{id}} of an image: "
             f"{listing(pairing.paths('image'))}"
         )
     return f"{line} fits no file of its own. There are {listing(pairing.unmatched or paths)}"
-
-
-def _legend(where: object, layout: Layout, classes: Classes | None) -> Legend | None:
-    if classes is not None:
-        return Legend.of(classes, layout.ignore)
-    named: Classes | dict[str, int | str] | None = layout.taxonomy or layout.classes
-    if isinstance(where, File) and layout.taxonomy and layout.taxonomy.lower().endswith(".toml"):
-        named = read_taxonomy(where, layout.taxonomy)
-    with reading(where):
-        return Legend.of(named, layout.ignore) if named else None

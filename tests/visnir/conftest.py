@@ -1,3 +1,7 @@
+import shutil
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -35,9 +39,20 @@ class Maker:
         return ta.open(self.root, **options)
 
     def error(self, read=lambda dataset: None, **options):
+        """Give the error's text. If it suggests a dataset.toml, that must open the folder."""
         with pytest.raises(ta.Error) as caught:
             read(self.open(**options))
-        return str(caught.value)
+        if "Save this as" in (message := str(caught.value)):
+            with tempfile.TemporaryDirectory() as scratch:
+                copy = shutil.copytree(self.root, Path(scratch, "copy"))
+                (copy / "dataset.toml").write_text(message.partition("\n\n")[2])
+                assert len(ta.open(copy))
+        return message
+
+    def unread(self, **options):
+        """Give the number of unread files for each reason, by the path of its example."""
+        found = self.open(**options).source.unread
+        return {files.example.removeprefix(f"{self.root}/"): files.count for files in found}
 
     def follow(self, message):
         """Save the dataset.toml that an error prints."""

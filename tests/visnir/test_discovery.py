@@ -105,7 +105,7 @@ def test_goose_leaves_its_colour_and_instance_files(folder):
     dataset = folder.open()
     assert dataset.keys() == ["val/s/1", "val/s/2"]
     assert dataset.taxonomy.name == "goose"
-    assert not any("left out" in note for note in dataset.source.notes)
+    assert not folder.unread()
 
 
 def test_plain_pictures_keep_their_names(folder):
@@ -129,13 +129,13 @@ def test_info_shows_patterns_and_unpaired_files(folder, a2d2):
     output = a2d2("info", folder.root).output
     assert 'nir = "nir/{id}.png"' in output
     assert "images with no nir: 1 (vis/1.png)" in output
-    assert "no image: 1 (nir/4.png)" in output
+    assert "1 file with NIR or a label but no image" in output
 
 
 def test_nir_that_pairs_with_nothing_is_not_taken_for_pictures(folder):
     folder.frames("vis/{id}.png", ids="12")
     folder.frames(None, "nir/{id}.png", ids="34")
-    assert 'nir = "nir/{id}.png"' in folder.error()
+    assert folder.follow(folder.error()).keys() == ["all/vis/1", "all/vis/2"]
 
 
 @pytest.mark.parametrize("second", ["vis/{id}.jpg", "rgb/{id}.png"])
@@ -159,7 +159,7 @@ def test_stray_files_and_words_change_nothing(folder):
     folder.write("overview.png", folder.rgb)
     dataset = folder.open()
     assert dataset.keys()[2:4] == ["all/forest/3", "all/train_station/1"]
-    assert "overview.png" in dataset.source.notes[-1]
+    assert folder.unread() == {"overview.png": 1}
 
 
 def test_a_palette_of_tas500_colours_names_its_classes(folder):
@@ -183,7 +183,7 @@ def test_found_frames_survive_a_pack(folder, a2d2, tmp_path, patterns, options):
     folder.frames(*patterns, ids=["9", STAMP])
     a2d2("info", folder.root, *options)
     a2d2("convert", folder.root, "--to", "hdf5", "-o", tmp_path / "pack", *options)
-    dataset, pack = folder.open(classes=CLASSES), ta.open(tmp_path / "pack")
+    dataset, pack = folder.open(classes=CLASSES if options else None), ta.open(tmp_path / "pack")
     assert pack.keys() == dataset.keys()
     assert len(pack) == 2
     for one, other in zip(dataset, pack, strict=True):
@@ -193,4 +193,4 @@ def test_found_frames_survive_a_pack(folder, a2d2, tmp_path, patterns, options):
 
 def test_other_picture_formats_are_reported(folder):
     folder.frames("rgb/{id}.png", "nir/{id}.png", "labels/{id}.bmp")
-    assert "no PNG, JPEG or TIFF: 2 (labels/1.bmp" in "".join(folder.open().source.notes)
+    assert folder.unread() == {"labels/1.bmp": 2}
