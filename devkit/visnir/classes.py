@@ -114,7 +114,8 @@ def read_class_file(file: File) -> list[str] | ClassTable:
             return parse_json(content, list[str])
         lines = [line.strip() for line in decode_text(content).splitlines()]
         lines = [line for line in lines if line.strip(",;") and line != "__ignore__"]
-        rows = [_class_row(line) for line in lines if line[0] != "#" or _COLOR.match(line)]
+        cells = [_cells(line) for line in lines if line[0] != "#" or _COLOR.match(line)]
+        rows = list(map(_class_row, _with_colors_joined(cells)))
         if not any(values for _, values in rows):
             return list(as_taxonomy([name for name, _ in rows]).names)
         while not rows[0][1]:  # a title or a header
@@ -122,27 +123,42 @@ def read_class_file(file: File) -> list[str] | ClassTable:
         table = {name: values if len(values) > 1 else values[0] for name, values in rows if values}
         if len(table) < len(rows):
             raise ValueError("each class needs a line with its own name, and a number or a colour")
+        Legend.of(table, [])  # so that a fault is blamed on this file
         return table
 
 
-def _class_row(line: str) -> tuple[str, list[Value]]:
-    """Return a line's name, and its number (one integer) and colour (three, or `#rrggbb`)."""
+def _cells(line: str) -> list[str]:
     if delimiter := next((mark for mark in ":\t;," if mark in line), None):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     else:  # a name may end in a number, as in "Car 1", but not in three
         cells = re.split(r"(?<=\d)\s+(?=\D)|\s+(?=#|\d+\s+\d+\s+\d+$)", line, maxsplit=1)
-    texts = [cell.strip() for cell in cells if re.search(r"[^\d\s,()\[\]]", cell)]
-    numbers = [
-        int(n) for cell in cells if cell.strip() not in texts for n in re.findall(r"\d+", cell)
-    ]
-    colors, names = (
-        list(filter(_COLOR.fullmatch, texts)),
-        [t for t in texts if not _COLOR.fullmatch(t)],
-    )
-    if not names or len(numbers) not in (0, 1, 3, 4):
-        raise ValueError(f"{line[:80]!r} is no name with a number or a colour")
+    return [re.sub(r"^(\d+)\.0*$", r"\1", cell.strip()) for cell in cells]
+
+
+def _with_colors_joined(rows: list[list[str]]) -> Iterator[list[str]]:
+    """Where a header names columns of red, green and blue, turn them into one `#rrggbb`."""
+    columns: list[int] = []
+    for row in rows:
+        titles = [{"red": "r", "green": "g", "blue": "b"}.get(c.lower(), c.lower()) for c in row]
+        if {*"rgb"} <= {*titles}:
+            columns = [titles.index(title) for title in "rgb"]
+        elif columns:
+            color = bytes(round(float(row[column])) for column in columns)
+            yield [*(c for place, c in enumerate(row) if place not in columns), f"#{color.hex()}"]
+        else:
+            yield row
+
+
+def _class_row(cells: list[str]) -> tuple[str, list[Value]]:
+    """Return a line's name, and its number (one integer) and colour (three, or `#rrggbb`)."""
+    texts = [cell for cell in cells if re.search(r"[^\d\s,()\[\]]", cell)]
+    numbers = [int(n) for cell in cells if cell not in texts for n in re.findall(r"\d+", cell)]
+    colors = list(filter(_COLOR.fullmatch, texts))
+    if len(texts) == len(colors) or len(numbers) not in (0, 1, 3, 4):
+        raise ValueError(f"{', '.join(cells)[:80]!r} is no name with a number or a colour")
     colors += [f"#{bytes(numbers[-3:]).hex()}"] if len(numbers) > 1 else []
-    return names[0], [*numbers[: len(numbers) % 3], *colors[:1]]
+    name = next(text for text in texts if text not in colors)
+    return name, [*numbers[: len(numbers) % 3], *colors[:1]]
 
 
 def _parsed(values: Values) -> list[int | Color]:

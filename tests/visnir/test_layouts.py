@@ -151,6 +151,7 @@ def test_other_numbers_than_tas500s_do_not_get_its_classes(folder):
         ("labelmap.txt", "background: 0\na: 1\nb: 2"),
         ("classes.csv", '\ufeff"id";"name"\n0;"background"\n1;"a"\n2;"b"\n;\n'),
         ("class_dict.csv", "name,r,g,b\nbackground, 0, 0, 0\na, 250, 50, 83\nb, 61, 245, 61"),
+        ("classes.csv", "B,G,R,name,id\n0,0,0,background,0.0\n83,50,250,a,1\n61,245,61,b,2"),
         ("label_colors.txt", "0 0 0 background\n250 50 83\ta\n61 245 61 b"),
         ("classes.csv", "0,background,#000000\n1,a,#fa3253\n2,b,#3DF53D"),
     ],
