@@ -136,7 +136,7 @@ def _plain(store: Store, paths: Sequence[str], words: Words) -> Layout:
     layout = Layout(
         image=[f"{s}{{id}}.*" for s in sorted(map(str, {top} if None in starts else starts))]
     )
-    examples, marked = _examples(paths), ("nir", *_LABEL_KINDS[:3])
+    examples, marked = _examples(paths), ("nir", "other", *_LABEL_KINDS[:3])
     named = [path for path in examples if kind_of(path.removeprefix(top), words) in marked]
     count = sum(examples[path] for path in named)
     is_chance = count == len(paths) or (count <= max(1, len(paths) / 5) and len(paths) != 2)
