@@ -5,6 +5,7 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import ArrayLike
 
+from baselines.crf.scale import Range, on_8_bit_scale
 from devkit.arrays import Array, Floats32
 from devkit.errors import RequestError
 from devkit.limits import MAX_PIXELS
@@ -15,8 +16,8 @@ MAX_WEIGHT = 1e9
 MAX_ITERATIONS = 10_000
 
 
-def checked_guide(guide: ArrayLike) -> Array:
-    """A copy with shape (H, W, C)."""
+def checked_guide(guide: ArrayLike, guide_range: Range | None, theta_beta: float) -> Array:
+    """A copy with shape (H, W, C), on a scale of 0..255."""
     array = _numbers("guide", guide)
     if array.ndim not in (2, 3) or np.atleast_3d(array).shape[2] > MAX_CHANNELS:
         raise RequestError(
@@ -25,13 +26,14 @@ def checked_guide(guide: ArrayLike) -> Array:
         )
     if array.shape[0] * array.shape[1] > MAX_PIXELS:
         raise RequestError(f"guide has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels.")
+    array = on_8_bit_scale(np.atleast_3d(array), _checked_range(guide_range), theta_beta)
     extreme = max(float(np.nanmax(array, initial=0)), -float(np.nanmin(array, initial=0)))
     if extreme > MAX_GUIDE_VALUE:
         raise RequestError(
             f"guide holds a value of magnitude {extreme:g}. "
             "Scale it to 0..255, with NaN where there is no pixel."
         )
-    return np.atleast_3d(array).copy()
+    return array.copy()
 
 
 def checked_probs(probs: ArrayLike, size: tuple[int, ...]) -> Floats32:
@@ -56,6 +58,15 @@ def _require_probabilities(probs: Floats32) -> None:
         raise RequestError("probs holds NaN or infinity. Check the network that produced it.")
     if probs.min() < 0:
         raise RequestError("probs holds negative values. If they are logits, apply a softmax.")
+
+
+def _checked_range(value: Range | None) -> Range | None:
+    if value is None:
+        return None
+    ends = _numbers("guide_range", value).astype(float)
+    if ends.shape != (2,) or not (np.isfinite(ends).all() and ends[0] < ends[1]):
+        raise RequestError(f"guide_range must be (lowest, highest), such as (0, 1), not {value!r}.")
+    return float(ends[0]), float(ends[1])
 
 
 def checked_width(name: str, value: object) -> float:

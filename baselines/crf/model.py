@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from baselines.crf import checks
 from baselines.crf.features import Features
+from baselines.crf.scale import Range
 from devkit.arrays import Floats32
 from devkit.errors import unknown
 
@@ -27,15 +28,13 @@ class DenseCrf:
         theta_beta: float = 13,
         theta_gamma: float = 3,
         backend: str = "numba",
+        guide_range: Range | None = None,
     ) -> None:
         if backend not in BACKENDS:
             raise unknown("CRF back end", backend, BACKENDS)
-        values = checks.checked_guide(guide)
-        appearance = Features(
-            values,
-            checks.checked_width("theta_alpha", theta_alpha),
-            checks.checked_width("theta_beta", theta_beta),
-        )
+        theta_beta = checks.checked_width("theta_beta", theta_beta)
+        values = checks.checked_guide(guide, guide_range, theta_beta)
+        appearance = Features(values, checks.checked_width("theta_alpha", theta_alpha), theta_beta)
         smoothness = Features(values[..., :0], checks.checked_width("theta_gamma", theta_gamma))
         self._size = values.shape[:2]
         self._mean_field = import_module(_MODULES[backend]).MeanField((appearance, smoothness))
@@ -70,6 +69,7 @@ def dense_crf(
     smoothness_weight: float = 3,
     iterations: int = 5,
     backend: str = "numba",
+    guide_range: Range | None = None,
 ) -> Floats32:
     """Pull class probabilities towards those of nearby pixels that look alike.
 
@@ -79,22 +79,28 @@ def dense_crf(
     Args:
         probs: (K, H, W), not negative. Each pixel is normalised; one that is all zero has no
             preference and takes its class from its neighbours.
-        guide: (H, W) or (H, W, C) on a 0..255 scale, with NaN where a channel has no pixel. A pixel
-            that lacks some channels is compared, on the rest, with pixels that lack the same ones.
-            One that lacks all is left to the smoothness kernel.
+        guide: (H, W) or (H, W, C), with NaN where a channel has no pixel. A pixel that lacks some
+            channels is compared, on the rest, with pixels that lack the same ones. One that lacks
+            all is left to the smoothness kernel.
         theta_alpha: The appearance kernel's width in pixels.
-        theta_beta: Its width in guide values. Widths under a millionth act as a millionth.
+        theta_beta: Its width in guide values, on a scale of 0..255. Widths under a millionth act
+            as a millionth.
         theta_gamma: The smoothness kernel's width in pixels.
         appearance_weight: 0 switches that kernel off.
         smoothness_weight: Likewise.
         iterations: Mean-field updates.
         backend: "numba", whose result does not depend on its thread count (NUMBA_NUM_THREADS), or
             "pydensecrf", which needs the extra of that name.
+        guide_range: The guide values that stand for 0 and 255, such as (-1, 1) for NDVI. Guides in
+            0..255, in 0..1 or with the full range of uint16 need none.
 
     Returns:
         (K, H, W) float32 that sums to 1 over K.
+
+    Raises:
+        RequestError: If an argument is wrong, or the guide's values do not show its range.
     """
-    crf = DenseCrf(guide, theta_alpha, theta_beta, theta_gamma, backend)
+    crf = DenseCrf(guide, theta_alpha, theta_beta, theta_gamma, backend, guide_range)
     return crf.refine(probs, appearance_weight, smoothness_weight, iterations)
 
 

@@ -95,6 +95,8 @@ class Refiner:
     def _model(self, crf: Crf) -> DenseCrf:
         widths = crf.theta_alpha, crf.theta_beta, crf.theta_gamma
         if (kernels := (crf.guide, crf.index_gain, widths)) not in self._last_crf:
-            model = DenseCrf(self._frame.guide(crf), *widths, self._stages.crf_backend)
+            # The range is stated, so that a dark frame or a large gain is not scaled.
+            guide, backend = self._frame.guide(crf), self._stages.crf_backend
+            model = DenseCrf(guide, *widths, backend, guide_range=(0, 255))
             self._last_crf = {kernels: model}
         return self._last_crf[kernels]

@@ -43,6 +43,14 @@ def spoiled(array, value):
         ({"guide": spoiled(GUIDE, -np.inf)}, "0..255"),
         ({"guide": "image.png"}, "real numbers"),
         ({"guide": np.broadcast_to(0, (9000, 9000))}, "limit"),
+        ({"guide": GUIDE / 127.5 - 1}, r"guide_range, such as \(-1, 1\)"),
+        ({"guide": (GUIDE - 120) / 58}, "guide_range"),
+        ({"guide": GUIDE / [1, 1, 255]}, "channel 2 stays close to 0"),
+        ({"guide": (GUIDE * 16).astype(np.uint16)}, r"\(0, 4095\) for 12 bits"),
+        ({"guide": GUIDE * 257}, r"\(0, 65535\) for 16"),
+        ({"guide_range": (1, 1)}, "guide_range must"),
+        ({"guide_range": 255}, "guide_range must"),
+        ({"guide_range": (0, 1e-9)}, "magnitude"),
         ({"theta_alpha": 0}, "theta_alpha"),
         ({"theta_beta": np.nan}, "theta_beta"),
         ({"theta_gamma": "3"}, "theta_gamma"),
@@ -78,6 +86,39 @@ def test_types_and_layouts_share_one_result_and_one_compilation():
         result = dense_crf(probs, guide, np.float32(10), iterations=np.int8(5))
         assert_array_equal(result, expected)
     assert len(sweep.sweep.signatures) == 1
+
+
+@pytest.mark.parametrize(
+    ("white", "dtype", "options"),
+    [
+        (255, np.uint8, {}),
+        (1, np.float32, {}),
+        (1, np.float16, {}),
+        (65535, np.uint16, {}),
+        (65535, ">u2", {}),
+        (4095, np.uint16, {"guide_range": (0, 4095)}),
+        (2, np.float32, {"guide_range": (-1, 1)}),
+        (1, np.float32, {"theta_beta": 13 / 255}),
+        (65535, np.uint16, {"theta_beta": 13 * 257}),
+    ],
+)
+def test_a_thin_object_survives_on_any_scale(white, dtype, options):
+    pole = np.zeros((40, 40), bool)
+    pole[:, 18:23] = True
+    probs = np.where([~pole, pole], 0.7, 0.3)
+    assert not dense_crf(probs, np.zeros(pole.shape)).argmax(0).any()
+    grey = np.where(pole, 0.7, 0.3) + np.random.default_rng(0).normal(0, 0.01, pole.shape)
+    guide = (grey * white).astype(dtype)
+    for result in dense_crf(probs, guide, **options), DenseCrf(guide, **options).refine(probs):
+        assert_array_equal(result.argmax(0), pole)
+    expected = dense_crf(probs, grey * 255, smoothness_weight=0, iterations=1)
+    one_step = dense_crf(probs, guide, smoothness_weight=0, iterations=1, **options)
+    np.testing.assert_allclose(one_step, expected, atol=0.01)
+
+
+def test_a_dark_8_bit_image_is_not_scaled():
+    dark = GUIDE // 40
+    assert_array_equal(dense_crf(PROBS, dark), dense_crf(PROBS, dark, guide_range=(0, 255)))
 
 
 def test_negative_zero_is_a_probability():
