@@ -30,13 +30,17 @@ class Probe(msgspec.Struct, frozen=True):
     """The mean RGB of 4x4 cells, which survives lossy packing."""
     checksum: int
     """Of the exact pixels of everything that training reads."""
+    image_checksum: int | None = None
+    """Of the image alone, to find it under another key. Only a run with its own split has it."""
 
     @classmethod
-    def of(cls, sample: Sample, needs: Sequence[str]) -> Self:
+    def of(cls, sample: Sample, needs: Sequence[str], traceable: bool = False) -> Self:
         image = _stored_image(sample)
         others = [getattr(sample, need)() for need in needs if need != "image"]
         checksum = zlib.crc32(b"".join(pixels.tobytes() for pixels in (image, *others)))
-        return cls(sample.key, sample.source.size(sample.row), _colors(image).tobytes(), checksum)
+        size, colors = sample.source.size(sample.row), _colors(image).tobytes()
+        image_checksum = zlib.crc32(image.tobytes()) if traceable else None
+        return cls(sample.key, size, colors, checksum, image_checksum)
 
     def differs_from(self, sample: Sample) -> bool:
         """A picture of another size may be a crop of this one, so it is not known to differ."""
@@ -55,6 +59,35 @@ def is_other_data(probes: Sequence[Probe], dataset: Dataset) -> bool:
                 return False
             differing = True
     return differing
+
+
+def renamed_frame(
+    probes: Sequence[Probe], trained: Sequence[str], dataset: Dataset
+) -> tuple[str, str] | None:
+    """The old and the new key of a probed frame that would now pass for one that is held out.
+
+    Other frames of the source are read only if a probed picture is no longer under its own key.
+    """
+    whole = Dataset.whole(dataset.source)
+
+    def search() -> tuple[str, str] | None:
+        exact = [probe for probe in probes if probe.image_checksum is not None]
+        if not (lost := [p for p in exact if not (p.key in whole and _shown([p], whole[p.key]))]):
+            return None
+        still_refused = () if is_other_data(probes, whole) else set(trained)
+        found = ((_shown(lost, s), s.key) for s in whole if s.key not in still_refused)
+        return next(((probe.key, key) for probe, key in found if probe), None)
+
+    return dataset.source.remember((tuple(probes), tuple(trained)), search)
+
+
+def _shown(probes: Sequence[Probe], sample: Sample) -> Probe | None:
+    """The probe with exactly this frame's picture."""
+    with suppress(Error):  # a damaged frame says nothing
+        size = sample.source.size(sample.row)
+        if candidates := {probe.image_checksum: probe for probe in probes if probe.size == size}:
+            return candidates.get(zlib.crc32(_stored_image(sample).tobytes()))
+    return None
 
 
 def _stored_image(sample: Sample) -> Array:

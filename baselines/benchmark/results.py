@@ -53,6 +53,8 @@ class FrameCounts(Struct, frozen=True):
     held_out: int
     skipped: int
     """Frames of either split that lack a label, or an input of a network."""
+    training: int = 0
+    """Test frames that the network was trained on, or that the stages were fitted on."""
 
 
 class Results(Struct, frozen=True, kw_only=True):

@@ -36,7 +36,7 @@ def run_trial(run: Run, splits: Splits, settings: Settings) -> Trial:
         data=tuple(test.source.roots),
         split=splits.split,
         fit_split=splits.fit_split,
-        frames=FrameCounts(*counts),
+        frames=FrameCounts(*counts, splits.training_frames),
         checkpoint=_described(run),
         settings=settings,
         best=validated.best,

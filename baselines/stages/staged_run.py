@@ -37,8 +37,12 @@ class StagedRun:
                 f"These do without: {', '.join(others)}."
             )
 
+    def seen(self, dataset: Dataset) -> list[str]:
+        """The keys of the frames in `dataset` that the stages were fitted on."""
+        return sorted(set(self._stages.frames).intersection(dataset.keys()))
+
     def require_unseen(self, dataset: Dataset) -> None:
-        if seen := sorted(set(self._stages.frames).intersection(dataset.keys())):
+        if seen := self.seen(dataset):
             raise RequestError(
                 f"The stages were fitted on {len(seen):,} of these frames, such as {seen[0]}. "
                 "Score another --split, or pass --allow-training-frames."

@@ -1,21 +1,15 @@
 """`a2d2 benchmark`."""
 
-import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.networks import loading_options, typed_split
-from tasnir_a2d2.cli.options import Command, dataset_options, given
+from tasnir_a2d2.cli.networks import keeping_every_split, loading_options, typed_split
+from tasnir_a2d2.cli.options import dataset_options, given
 
 if TYPE_CHECKING:
     from devkit.dataset import Dataset
-
-
-def _keeping_every_split(command: Command) -> Command:
-    """Here `--split` names what to score, and the frames to fit on lie outside it."""
-    return functools.wraps(command)(lambda **options: command(**options | {"split": None}))
 
 
 @click.command("benchmark")
@@ -35,7 +29,7 @@ def _keeping_every_split(command: Command) -> Command:
 @click.option("--allow-other-classes", is_flag=True, help="Match differing classes by name.")
 @click.option("--allow-training-frames", is_flag=True, help="Use frames seen in training.")
 @loading_options
-@_keeping_every_split
+@keeping_every_split
 @dataset_options
 def command(dataset: "Dataset", out: Path, limit: int | None, **options: Any) -> None:
     """Fit temperature scaling, index fusion and the CRF, and score each combination.

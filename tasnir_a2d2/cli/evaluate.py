@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.networks import loader_option, loading_options, stages_options, typed_split
+from tasnir_a2d2.cli.networks import (
+    keeping_every_split,
+    loader_option,
+    loading_options,
+    stages_options,
+    typed_split,
+)
 from tasnir_a2d2.cli.options import dataset_options, given
 
 if TYPE_CHECKING:
@@ -23,6 +29,7 @@ if TYPE_CHECKING:
 @stages_options
 @loader_option
 @loading_options
+@keeping_every_split
 @dataset_options
 def command(dataset: "Dataset", limit: int | None, as_json: bool, **options: Any) -> None:
     """Print per-class IoU and mIoU, on the test split unless --split names another."""

@@ -1,5 +1,6 @@
 """Options of the commands that run a network."""
 
+import functools
 from pathlib import Path
 
 import click
@@ -34,7 +35,12 @@ def stages_options(command: Command) -> Command:
     return row(folder(command))
 
 
+def keeping_every_split(command: Command) -> Command:
+    """Leave `--split` to the library, since it may name a split that only a run records."""
+    return functools.wraps(command)(lambda **options: command(**options | {"split": None}))
+
+
 def typed_split() -> str | None:
-    """What `--split` says. The dataset comes narrowed to it, but without its name."""
+    """What `--split` says."""
     split: str | None = click.get_current_context().params["split"]
     return split

@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.networks import loading_options, stages_options
+from tasnir_a2d2.cli.networks import (
+    keeping_every_split,
+    loading_options,
+    stages_options,
+    typed_split,
+)
 from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
 
 if TYPE_CHECKING:
@@ -20,6 +25,7 @@ if TYPE_CHECKING:
 @run_options
 @stages_options
 @loading_options
+@keeping_every_split
 @dataset_options
 def command(
     dataset: "Dataset", out: Path, limit: int | None, overlays: bool, **options: Any
@@ -30,4 +36,5 @@ def command(
     """
     from tasnir_a2d2.learning.predict import predict
 
-    print_report(lambda: predict(dataset, out, overlays=overlays, limit=limit, **given(options)))
+    typed = given({**options, "split": typed_split()})
+    print_report(lambda: predict(dataset, out, overlays=overlays, limit=limit, **typed))

@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.networks import device_option, loader_option, precision_option, typed_split
+from tasnir_a2d2.cli.networks import (
+    device_option,
+    keeping_every_split,
+    loader_option,
+    precision_option,
+    typed_split,
+)
 from tasnir_a2d2.cli.options import SIZE, dataset_options, out_folder
 
 if TYPE_CHECKING:
@@ -37,11 +43,15 @@ if TYPE_CHECKING:
 )  # fmt: skip
 @device_option
 @loader_option
+@keeping_every_split
 @dataset_options
 def command(
     dataset: "Dataset", out: Path, limit: int | None, fields: tuple[str, ...], **options: Any
 ) -> None:
     """Train a segmentation network, on the train split unless --split names another.
+
+    For a folder without splits, it makes them from blocks of neighbouring frames and records them
+    with the run. --split all trains on every frame.
 
     The same command resumes a run that was stopped. Under torchrun, the processes train together.
     """

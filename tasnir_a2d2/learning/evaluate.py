@@ -1,5 +1,6 @@
 """Score a network, or another tool's masks, against the labels."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from baselines.class_presence import ClassPresence
 from baselines.metrics import ScoreClasses, Scores, scored_classes, summed_confusion
-from baselines.selection import choose_split, having
+from baselines.selection import having, scoring_split, training_frames_note
 from devkit.arrays import UInt8s
 from devkit.dataset import Dataset, as_dataset
 from devkit.errors import RequestError
@@ -22,6 +24,8 @@ from tasnir_a2d2.progress import progress_bar
 if TYPE_CHECKING:
     from baselines.inference.loading import RunLike
     from baselines.recipes.fields import Precision
+
+_log = logging.getLogger("tasnir_a2d2")
 
 Pairs = Iterator[tuple[UInt8s, UInt8s]]
 """Each frame's label and prediction."""
@@ -37,9 +41,12 @@ class Evaluation(Scores):
     """Frames of the split that lack a label, or an input of the network."""
     scored: str
     """The checkpoint or the folder of masks."""
+    training_frames: int = 0
+    """Scored frames that are not held out from the network's training or its stages' fitting."""
 
     def as_dict(self) -> dict[str, Any]:
-        what = {name: getattr(self, name) for name in ("scored", "split", "frames", "skipped")}
+        fields = "scored", "split", "frames", "skipped", "training_frames"
+        what = {name: getattr(self, name) for name in fields}
         classes = {"taxonomy": self.taxonomy.name, "classes": self.taxonomy.names}
         return {**super().as_dict(), **what, **classes, "confusion": self.matrix.tolist()}
 
@@ -49,6 +56,7 @@ class Evaluation(Scores):
         lines = [f"{n:<{width}}  {'absent' if v is None else f'{v:6.2f}'}" for n, v in rows.items()]
         skipped = f" ({self.skipped:,} skipped)" if self.skipped else ""
         title = f"IoU in percent on {self.frames:,} frames of {self.split}{skipped}"
+        title += training_frames_note(self.training_frames)
         return "\n".join([title, "", *lines[:-2], "", *lines[-2:]])
 
 
@@ -75,6 +83,7 @@ def evaluate(
         checkpoint: A run's folder or model file. See `baselines.load_run` for how it is loaded.
         predictions: Instead, a folder of id masks, one PNG for each frame.
         split: By default `test`, unless `dataset` is one split already. `all` takes every frame.
+            For data without splits, they are those that `train` recorded with the run.
         score_classes: Those to average: names, or `tas-nir-9`. All others still count as errors.
         stages: A row that `benchmark` fitted, such as `best`, to apply after the network.
         stages_from: A benchmark's folder, for its stages instead of those saved with the run.
@@ -82,11 +91,12 @@ def evaluate(
         allow_training_frames: Score frames that the network or its stages were fitted on.
         workers: Processes that read ahead for a network without stages; by default none on a CPU.
     """
-    split, chosen = choose_split(as_dataset(dataset), split, "test")
+    dataset = as_dataset(dataset)
     if checkpoint is not None and predictions is None:
         run = baselines.load_run(
             checkpoint, device=device, precision=precision, trust_model=trust_model
         )
+        split, chosen = scoring_split(dataset, split, run.card.split_for(dataset))
         usable = having(chosen, ("label", *run.card.needs), split)
         frames = run.card.matched(usable[:limit], allow_other_classes=allow_other_classes)
         staged = staged_run(run, frames, stages, stages_from)
@@ -94,20 +104,40 @@ def evaluate(
             run.card.require_unseen(frames)
             if staged:
                 staged.require_unseen(frames)
+        seen = {*run.card.seen(frames), *(staged.seen(frames) if staged else ())}
         pairs = _pairs(frames, staged.labels) if staged else run.pairs(frames, workers)
         pairs = _by_name(pairs, run.taxonomy, frames.taxonomy)
         scored = f"{run.file} with the stages {staged.row}" if staged else str(run.file)
     elif predictions is not None and not (checkpoint or stages or stages_from):
+        masks = MaskFolder(predictions)
+        split, chosen = scoring_split(dataset, split, masks.block_split)
         usable = having(chosen, ("label",), split)
-        masks = MaskFolder(predictions, frames := usable[:limit])
-        pairs, scored = _pairs(frames, masks.labels), str(masks.root)
+        frames = usable[:limit]
+        seen = set(masks.block_split.train if masks.block_split else ()).intersection(frames.keys())
+        pairs, scored = _pairs(frames, masks.reader(frames).labels), str(masks.root)
     else:
         raise RequestError("Give either --checkpoint or --predictions; --stages needs the first.")
     names = scored_classes(frames.taxonomy, score_classes)
     with progress_bar("evaluate", len(frames)) as advance:
         matrix = summed_confusion(pairs, len(frames.taxonomy), advance)
-    counts = {"frames": len(frames), "skipped": len(chosen) - len(usable)}
-    return Evaluation(matrix, frames.taxonomy, names, split=split, scored=scored, **counts)
+    ClassPresence(frames.taxonomy, matrix.sum(1) > 0, f"the selected labels of {split}").report(
+        names
+    )
+    if predictions is not None and (missed := matrix[:, -1].sum()):
+        _log.warning(
+            f"The masks give no class to {missed:,} of {matrix.sum():,} labelled pixels: they are "
+            "255, black or transparent there. These pixels count as misses."
+        )
+    return Evaluation(
+        matrix,
+        frames.taxonomy,
+        names,
+        split=split,
+        frames=len(frames),
+        skipped=len(chosen) - len(usable),
+        scored=scored,
+        training_frames=len(seen),
+    )
 
 
 def _pairs(frames: Dataset, labeller: Callable[[Sample], UInt8s]) -> Pairs:

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 
 from baselines.card import Card
 from baselines.checkpoint import read_tensors
+from baselines.class_presence import ClassPresence
 from baselines.data.pixels import read_pixels
 from baselines.training.batches import Batches
 from baselines.training.team import Team, joined_team
@@ -26,8 +28,12 @@ def fit(
     out: Path,
     device: str | None,
     workers: int | None,
+    announce: Callable[[], None] | None = None,
 ) -> Card:
-    """Train as the card says, from wherever the folder's run stands, and return the final card."""
+    """Train as the card says, from wherever the folder's run stands, and return the final card.
+
+    Only one process calls `announce`, and only if there are steps left to take.
+    """
     folder = RunFolder(out)
     with joined_team(device) as team, ExitStack() as stack:
         _lock(folder, team, stack)
@@ -36,6 +42,10 @@ def fit(
             raise Error(f"{out} differs between the machines. To resume, they must share it.")
         if card.step == card.recipe.steps:
             return card
+        if team.leads and announce:
+            announce()
+        classes = ClassPresence.search(frames, card.split)
+        (classes.report if team.leads else classes.require_two)(card.taxonomy.names)
         batches = Batches(frames, card.recipe, team)
         trainer = _trainer(card, batches, team, folder)
         share = _readable(validation[team.rank :: team.size], card) if validation else None

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from baselines.card import Card
+from baselines.class_presence import ClassPresence
 from baselines.inference.predictor import Predictor
 from baselines.metrics import Scores, summed_confusion
 from baselines.training.optimizer import learning_rate
 from baselines.training.trainer import Trainer
 from devkit.dataset import Dataset
-from devkit.errors import Error, if_present
+from devkit.errors import Error, MissingError
 from devkit.writing import writing
 from tasnir_a2d2.learning.run_folder import RunFolder
 from tasnir_a2d2.progress import progress_bar
@@ -91,7 +92,15 @@ class Monitor:
         predictor = Predictor(self._trainer.result, self.card, self.card.recipe.precision)
         share = summed_confusion(predictor.pairs(frames, self._workers), len(taxonomy))
         scores = Scores(team.total(torch.from_numpy(share)).numpy(), taxonomy)
-        miou = if_present(lambda: scores.miou)
+        classes = ClassPresence(taxonomy, scores.matrix.sum(1) > 0, "the selected labels of val")
+        try:
+            classes.require_two(taxonomy.names)
+        except MissingError as error:
+            self._validation = None  # the labels will be the same next time
+            if team.leads:
+                print(f"Training goes on without validation. {error}", file=sys.stderr)
+            return None
+        miou = scores.miou
         figures = {"validation/miou": miou, **{f"iou/{n}": iou for n, iou in scores.iou.items()}}
         for name, figure in figures.items():
             if team.leads and figure is not None:

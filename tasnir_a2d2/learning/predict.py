@@ -9,6 +9,7 @@ import cv2
 import msgspec
 import numpy as np
 
+from baselines.selection import choose_split
 from devkit.arrays import Array, Bools
 from devkit.dataset import Dataset, as_dataset
 from devkit.images import as_8_bits, encode_jpeg, encode_png
@@ -16,7 +17,7 @@ from devkit.sample import Sample
 from tasnir_a2d2 import baselines, jobs
 from tasnir_a2d2.draw.overlays import with_label
 from tasnir_a2d2.jobs import Frame, Job, Output, Report, RunOptions
-from tasnir_a2d2.learning.masks import CLASSES_FILE, MASKS_FOLDER
+from tasnir_a2d2.learning.masks import CLASSES_FILE, MASKS_FOLDER, SPLIT_FILE
 from tasnir_a2d2.learning.staging import staged_run
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def predict(
     out: str | Path,
     *,
     checkpoint: "RunLike",
+    split: str | None = None,
     blur: str | Sequence[str] = (),
     overlays: bool = True,
     stages: str | None = None,
@@ -46,6 +48,7 @@ def predict(
 
     Args:
         checkpoint: A run's folder or model file. See `baselines.load_run` for how it is loaded.
+        split: By default every frame. For data without splits, one that the run recorded.
         blur: The classes to make unrecognisable, in the overlays too.
         stages: A row that `benchmark` fitted, such as `best`, to apply after the network.
         stages_from: A benchmark's folder, for its stages instead of those saved with the run.
@@ -55,6 +58,8 @@ def predict(
     run = baselines.load_run(
         checkpoint, device=device, precision=precision, trust_model=trust_model
     )
+    if split is not None:
+        dataset = choose_split(dataset, split, split, run.card.split_for(dataset))[1]
     run.card.geometry.require_lens(dataset)
     blurred = tuple(sorted({*map(run.taxonomy.index, [blur] if isinstance(blur, str) else blur)}))
     if not options.get("scheduler"):
@@ -101,6 +106,8 @@ class Prediction(Job):
 
     def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
         output.write(f"{MASKS_FOLDER}/{CLASSES_FILE}", msgspec.json.encode(self.run.taxonomy.names))
+        if recorded := self.run.card.split_for(dataset):  # for `evaluate --predictions`
+            output.write(f"{MASKS_FOLDER}/{SPLIT_FILE}", msgspec.json.encode(recorded))
         return []
 
 

@@ -39,18 +39,23 @@ class RunFolder:
         saved = self._model_card()
         return saved is not None and saved.step == saved.recipe.steps
 
-    def progress(self, card: Card) -> Card:
-        """How far this same run has come here. Anything else in the folder is an error."""
+    def saved_card(self) -> Card | None:
+        """The card of the last save, or None if the folder holds no run."""
         if not (self.model_file.exists() or self.state_file.exists()):
-            self._require_empty()
-            return card
+            return None
         # Resuming needs the state alone, and its next save replaces a damaged model.
         resumes = self.state_file.exists() and not self.is_finished()
-        earlier = read_card(self.state_file if resumes else self.model_file)
+        return read_card(self.state_file if resumes else self.model_file)
+
+    def progress(self, card: Card) -> Card:
+        """How far this same run has come here. Anything else in the folder is an error."""
+        if (earlier := self.saved_card()) is None:
+            self._require_empty()
+            return card
         self._require_same_run(earlier, card)
         if earlier.step == card.recipe.steps:
             return earlier
-        if not resumes:
+        if not self.state_file.exists():
             raise DataError(self.state_file, "is missing, so this run cannot be resumed")
         return msgspec.structs.replace(card, step=earlier.step)
 

@@ -1,22 +1,27 @@
 """Train a network by a recipe."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from baselines.block_split import EVERY_FRAME, FEWEST_FRAMES, BlockSplit, has_no_splits
 from baselines.card import Card
 from baselines.fingerprint import PROBED_FRAMES, Probe
 from baselines.geometry import Geometry
 from baselines.recipes import Recipe, RecipeLike, load_recipe
-from baselines.selection import having, thinned, training_split
-from devkit.dataset import Dataset, as_dataset
+from baselines.selection import choose_split, having, thinned, training_split
+from devkit.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import RequestError, needs_extra
 from devkit.splits import beside
 from devkit.writing import outside
+
+_log = logging.getLogger("tasnir_a2d2")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,9 @@ def train(
     Args:
         recipe: A built-in name, a TOML file or a `Recipe`. `overrides` replace its fields.
         split: What to train on; by default `train`, or the training split that `dataset` lies in.
-            `all` takes every frame. The `val` split beside it is scored now and then.
+            `all` takes every frame. The `val` split beside it is scored now and then. For data
+            without splits, `train`, `val` and `test` are made from blocks of neighbouring frames
+            and recorded with the run.
         exclude: Keys to leave out of both training and validation.
         device: `cpu`, `cuda` or `cuda:N`; by default a GPU if there is one.
         workers: Processes that load batches; by default none on a CPU.
@@ -63,20 +70,55 @@ def train(
     needs = ("image", "label", *["nir"] * settings.nir)
     dataset = as_dataset(dataset)
     folder = outside(dataset.source.roots, out)
-    split, chosen = training_split(dataset, split)
-    frames = _viewed(having(chosen.select(exclude=exclude), needs, split)[:limit], settings)
     with needs_extra("baselines"):
         from tasnir_a2d2.learning.fitting import fit
+        from tasnir_a2d2.learning.run_folder import RunFolder
 
-    card = _card(frames, split, settings, needs)
+    blocks, needs_split = None, split in (None, "train") and has_no_splits(dataset)
+    if needs_split:
+        usable = having(require_frames(dataset).select(exclude=exclude), needs, EVERY_FRAME)
+        blocks = _block_split(usable, RunFolder(folder).saved_card())
+        split, chosen = choose_split(dataset, "train" if blocks else EVERY_FRAME, "train", blocks)
+    else:
+        split, chosen = training_split(dataset, split)
+    frames = _viewed(having(chosen.select(exclude=exclude), needs, split)[:limit], settings)
+    card = _card(frames, split, settings, needs, blocks)
     # A selection within the training split says nothing about which frames may validate.
     offered = dataset if len(dataset) > len(chosen) else Dataset.whole(dataset.source)
-    validation = _validation(offered, frames, split, settings).select(has=needs, exclude=exclude)
+    validation = _validation(offered, frames, card).select(has=needs, exclude=exclude)
     validation = card.geometry.with_lens(thinned(validation, settings.validation_frames))
-    return Trained(folder, fit(card, frames, validation, folder, device, workers))
+    announce = partial(_announce_split, usable, blocks) if needs_split else None
+    return Trained(folder, fit(card, frames, validation, folder, device, workers, announce))
 
 
-def _card(frames: Dataset, split: str, recipe: Recipe, needs: Sequence[str]) -> Card:
+def _block_split(usable: Dataset, earlier: Card | None) -> BlockSplit | None:
+    """The split for data without any, or None to train on every frame.
+
+    A stopped run keeps its split, even if frames were added. One that had none goes on without.
+    """
+    if earlier:
+        kept, stopped = earlier.block_split, earlier.step < earlier.recipe.steps
+        if kept is None or (stopped and kept.covers(usable)):
+            return kept
+    return BlockSplit.of(usable) if len(usable) >= FEWEST_FRAMES else None
+
+
+def _announce_split(usable: Dataset, blocks: BlockSplit | None) -> None:
+    if blocks is None:
+        few = len(usable) < FEWEST_FRAMES
+        cause = "there are too few frames to make one" if few else "the run was started without one"
+        _log.warning(f"The data has no split, and {cause}, so every frame is trained on.")
+        return
+    _log.warning(
+        f"The data has no splits, so the run records its own, from blocks of neighbouring frames: "
+        f"{blocks}. evaluate and benchmark use it. --split all trains on every frame."
+    )
+    blocks.report_changes(usable)
+
+
+def _card(
+    frames: Dataset, split: str, recipe: Recipe, needs: Sequence[str], blocks: BlockSplit | None
+) -> Card:
     probed = thinned(frames, PROBED_FRAMES)
     return Card(
         recipe=recipe,
@@ -84,7 +126,8 @@ def _card(frames: Dataset, split: str, recipe: Recipe, needs: Sequence[str]) -> 
         geometry=Geometry.of(*probed),
         split=split,
         frames=tuple(frames.keys()),
-        fingerprint=tuple(Probe.of(sample, needs) for sample in probed),
+        fingerprint=tuple(Probe.of(sample, needs, blocks is not None) for sample in probed),
+        block_split=blocks,
     )
 
 
@@ -99,11 +142,13 @@ def _viewed(frames: Dataset, recipe: Recipe) -> Dataset:
     return frames
 
 
-def _validation(offered: Dataset, frames: Dataset, split: str, recipe: Recipe) -> Dataset:
+def _validation(offered: Dataset, frames: Dataset, card: Card) -> Dataset:
     """The same cameras' unseen frames in the same scheme's `val`, which may not exist."""
     others = Dataset(frames.source, frames.view, offered.rows)
     others = others[~np.isin(others.rows, frames.rows)].select(camera=frames.cameras or None)
     with suppress(RequestError):
-        if recipe.validate_every:
-            return others.select(split=beside(split, "val"))
+        if card.recipe.validate_every:
+            if card.block_split:
+                return card.block_split.frames(others, "val")
+            return others.select(split=beside(card.split, "val"))
     return others[:0]

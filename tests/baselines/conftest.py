@@ -81,3 +81,26 @@ def plug_in(tmp_path_factory):
 def small(tiny, plug_in):
     """Overrides for the cheapest run of all."""
     return {**tiny, "model": f"{plug_in}:small"}
+
+
+@pytest.fixture
+def write_frames(tmp_path):
+    """Writes 32x24 frames of soil with a plant, each with its own noise, into `tmp_path/data`."""
+
+    def write(ids, classes=("soil", "plant"), plant=1, root=tmp_path / "data", folders=""):
+        root.mkdir(exist_ok=True)
+        (root / "dataset.toml").write_text(
+            f'classes = {list(classes)}\nimage = "{folders}{{id}}_rgb.png"\n'
+            f'label = "{folders}{{id}}_label.png"\n'
+        )
+        for name in ids:
+            random = np.random.default_rng([*f"{root.name}/{name}".encode()])
+            label = np.zeros((24, 32), np.uint8)
+            label[4:16, (left := random.integers(0, 20)) : left + 12] = plant
+            image = COLORS[label] + random.integers(0, 30, (24, 32, 3), np.uint8)
+            (root / str(name)).parent.mkdir(parents=True, exist_ok=True)
+            cv2.imwrite(f"{root}/{name}_rgb.png", image)
+            cv2.imwrite(f"{root}/{name}_label.png", label)
+        return root
+
+    return write

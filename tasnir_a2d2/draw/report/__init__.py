@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from baselines.benchmark.trial import Trial
+from baselines.selection import training_frames_note
 from baselines.stages.fusion import PAPER_BINS, RANGES, histograms
 from devkit.arrays import UInt8s
 from devkit.images import encode_jpeg, encode_png
@@ -24,6 +25,7 @@ def report_page(trials: Sequence[Trial], comparison: Sequence[dict[str, Any]]) -
     )
     pages.filters.update(photo=_photo, mask=_mask, fixed=_fixed, signed=_signed)
     pages.globals.update(histograms=histograms, PAPER_BINS=PAPER_BINS, RANGES=RANGES, zip=zip)
+    pages.globals.update(training_frames_note=training_frames_note)
     return pages.get_template("page.html").render(trials=trials, comparison=comparison)
 
 

@@ -37,7 +37,7 @@ def benchmark(
     """Write `results.json` and `report.html`, and save the fitted stages with each run.
 
     Args:
-        dataset: With both splits in it.
+        dataset: With both splits in it, or without splits if the runs recorded their own.
         checkpoint: One run or several. `loading` goes to `baselines.load_run`.
         fit_split: What to fit, tune and choose on; by default the `val` beside `split`.
         score_classes: Those to average and to tune for: names, or `tas-nir-9`.
@@ -45,7 +45,8 @@ def benchmark(
         crf_backend: As in `baselines.dense_crf`.
         limit: The most frames of each split.
         allow_other_classes: Match classes by name, and ignore those that the network lacks.
-        allow_training_frames: Fit on, or score, frames that a network was trained on.
+        allow_training_frames: Fit on, or score, frames that a network was trained on. With
+            `split="all"`, it also lets the frames to fit on be scored.
     """
     with needs_extra("baselines"):
         from baselines.benchmark.trial import run_trial
@@ -56,9 +57,12 @@ def benchmark(
     if not named or fit_frames < 1 or (limit is not None and limit < 1):
         raise RequestError("A benchmark needs a checkpoint, and fit_frames and limit from 1 up.")
     runs = [baselines.load_run(run, **loading) for run in named]
-    chosen = Splits.choose(dataset, split, fit_split, [run.card for run in runs], limit)
+    cards = [run.card for run in runs]
+    chosen = Splits.choose(dataset, split, fit_split, cards, limit, allow_training_frames)
     splits = [chosen.matched(r.card, allow_other_classes, allow_training_frames) for r in runs]
     classes = [scored_classes(run.taxonomy, score_classes) for run in runs]
+    for names, frames in dict(zip(classes, splits, strict=True)).items():
+        frames.check_classes(names)
     settings = [Settings(names, fit_frames, crf_backend) for names in classes]
     with exclusive(root := outside(dataset.source.roots, out)):
         folder = BenchmarkFolder(root, runs, chosen, settings)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from baselines.benchmark.results import Results, Row
+from baselines.selection import training_frames_note
 from baselines.stages.calibration import Reliability
 from baselines.stages.pipeline import BEST, NETWORK
 
@@ -61,6 +62,7 @@ def _described(results: Results) -> list[str]:
         f"{results.checkpoint.file}\nIoU in percent on {frames.test:,} frames of {results.split}, "
         f"fitted on {frames.validation:,} of {results.fit_split}"
     ) + (f" ({frames.skipped:,} skipped)" if frames.skipped else "")
+    title += training_frames_note(frames.training)
     choice = f"best is {results.best}, chosen on {results.fit_split}."
     return [title, _rows(results), choice + _losses(results.row(BEST)), _calibration(results)]
 
