@@ -49,6 +49,7 @@ class Monitor:
                 self._log = stack.enter_context(
                     SummaryWriter(folder.logs, purge_step=card.step + 1)
                 )
+                self._log.flush()  # its thread would otherwise write at an unknown later time
             self._advance = stack.enter_context(progress_bar("train", card.recipe.steps, card.step))
 
     def after_step(self, loss: Tensor) -> None:
