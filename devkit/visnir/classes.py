@@ -57,6 +57,8 @@ class Legend:
         numbers = {value: id_ for value, id_ in pairs if isinstance(value, int)}
         colors = {value: id_ for value, id_ in pairs if isinstance(value, tuple)}
         shown = {id_: color for color, id_ in reversed(colors.items())}
+        if numbers == {255: 0, 0: 1} and not colors:  # so that predicted masks are read alike
+            shown = {0: (255, 255, 255), 1: BLACK}
         named = as_taxonomy(classes, [shown[id_] for id_ in sorted(shown)])
         stated = {*numbers, *colors, *ignored} | (set() if colors else {BLACK})
         if not numbers and colors and all(len(set(color)) == 1 for color in colors):

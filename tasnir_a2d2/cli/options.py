@@ -39,7 +39,7 @@ _DATASET_OPTIONS = [
     click.argument("sources", metavar="SRC...", nargs=-1, required=True),
     click.option("--scene", multiple=True, help="Such as 20181107_133258. Repeatable."),
     click.option("--camera", multiple=True, help="Such as front_center. Repeatable."),
-    click.option("--split", help="train, val or test; also xmuda/test or FILE.toml/NAME."),
+    click.option("--split", help="train, val, test or all; also xmuda/test or FILE.toml/NAME."),
     click.option("--key", multiple=True, help="One frame, as scene/camera/number. Repeatable."),
     click.option(
         "--exclude",

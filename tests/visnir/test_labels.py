@@ -181,3 +181,10 @@ def test_labelme(folder, nested):
     folder.write("1.json", labelme(crop)[:-9])
     assert "1.json: cannot be read" in folder.error(first_label)
     assert np.array_equal(folder.open()[1].label(), nested)
+
+
+def test_predictions_of_0_and_255_follow_the_order_of_the_classes(folder, tmp_path):
+    write_masks(folder, np.uint8([0, 255, 255])[folder.ids])
+    folder.write("dataset.toml", "classes = { plant = 255, soil = 0 }")
+    result = ta.evaluate(folder.open(), predictions=folder.root / "masks", split="all")
+    assert result.miou == pytest.approx(1)
