@@ -48,6 +48,11 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     """The names of the bands of each image file, in their order there."""
     image_bits: Bits | None = None
     nir_bits: Bits | None = None
+    image_white: Annotated[float, msgspec.Meta(gt=0, le=1e30)] | None = None
+    """The stored value that stands for white, such as 10000 for scaled reflectance."""
+    nir_white: Annotated[float, msgspec.Meta(gt=0, le=1e30)] | None = None
+    orientation: Literal["upright", "stored"] | None = None
+    """Whether a frame's files fit each other with their orientation tags applied, or without."""
     nir_channel: Literal["red", "green", "blue"] | None = None
     nir_stretch: bool = False
     registration: Registration | None = None
