@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from devkit.geometry.box import Box
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import Rig
+from devkit.limits import MAX_PIXELS, require_within
 from devkit.pack import contents, pixels, records
 from devkit.source import ALL_ROWS, NO_TIME, RawBus, Source
 from devkit.storage import File, Folder, Store
@@ -196,7 +198,19 @@ def _checked(entry: Any) -> memoryview:
 def _picture(content: memoryview, shard: object, band: slice = ALL_ROWS) -> Array:
     if content[:4] == pixels.MAGIC:
         return pixels.decode(content, band)
-    return images.decode(bytes(content), shard)[band]
+    file = bytes(content)
+    decode = _decode_tiff if file.startswith(images.TIFF_SIGNATURES) else images.decode
+    return decode(file, shard)[band]
+
+
+def _decode_tiff(content: bytes, shard: object) -> Array:
+    """Release 0.1 kept any TIFF file, and its pixels are those that OpenCV made of it."""
+    with suppress(DataError):
+        if images.decode_header(content, shard).is_plain:
+            return images.decode(content, shard)
+    with reading(shard, "an image"), images.opened(content, shard) as image:
+        require_within(shard, image.width * image.height, MAX_PIXELS, "pixels")
+    return images.decode_with_opencv(content, shard)
 
 
 def _read_contents(file: File) -> contents.Contents:

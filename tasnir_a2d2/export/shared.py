@@ -77,7 +77,7 @@ def in_key_order(dataset: Dataset) -> Dataset:
 def image_file(sample: Sample) -> tuple[str, bytes]:
     """`png` or `jpg`, and the file. It is the stored one wherever the pixels are unchanged."""
     stored = sample.encoded() or b""
-    if stored.startswith(PNG_SIGNATURE):
+    if stored.startswith(PNG_SIGNATURE) and images.decode_header(stored, sample.key).is_plain:
         return "png", stored
     if stored.startswith(_JPEG_SIGNATURE) and _is_upright(stored, sample.key):
         return "jpg", stored
