@@ -1,19 +1,33 @@
 """A folder of images as a source."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from devkit import images
 from devkit.arrays import Array, Bools
 from devkit.errors import DataError
+from devkit.geometry.warp import Warp
+from devkit.geometry.window import Window
+from devkit.images import UPRIGHT, Header
+from devkit.limits import MAX_FILE_BYTES
 from devkit.source import ALL_ROWS, Source
 from devkit.storage import File, Store
-from devkit.visnir import bands
+from devkit.visnir import bands, bit_depth, orientation
 from devkit.visnir.labels import Labels
 from devkit.visnir.layout import NAME, Layout
 from devkit.visnir.pairing import Pairing
 from devkit.visnir.registration import overlap, warp_nir
 
-_SHAPE_TOLERANCE = 0.02
+
+@dataclass(frozen=True)
+class _LoadedFile(File):
+    """A file that is in memory, so that its header and its pixels cost one request."""
+
+    content: bytes = field(repr=False, compare=False)
+
+    def read(self, limit: int = MAX_FILE_BYTES) -> bytes:
+        return self.content
 
 
 class ImageFolder(Source):
@@ -27,24 +41,40 @@ class ImageFolder(Source):
         self.taxonomy = labels.taxonomy if labels else None
 
     def size(self, row: int) -> images.Size:
-        return self.remember(("size", row), lambda: images.read_size(self._file(row, "image")))
+        header = self._image_header(row)
+        return images.oriented_size(header.size, self._orientation(row, "image", header))
 
     def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
-        read = {"image": self._image, "nir": self._nir, "label": self._label}[modality]
-        return read(row)[band]
+        if modality == "image":
+            return self._picture(row, "image")[band]
+        return {"nir": self._nir, "label": self._label}[modality](row)[band]
 
-    def encoded(self, row: int, modality: str) -> bytes | None:
+    def encoded(self, row: int, modality: str) -> bytes:
+        """The stored file if every loader reads it as `pixels`, or else a PNG of them."""
         file = self._file(row, modality)
         if modality == "image":
-            return images.read_intact(file) if self._layout.image_bits in (None, 16) else None
-        nir, stored = self._nir(row), images.decode(content := file.read(), file)
+            if bands.is_stored_as_read(self._image_header(row), self._layout):
+                return images.read_intact(file)
+            return images.encode_png(self._picture(row, "image"))
+        nir, (stored, header) = self._nir(row), images.decode_bands(content := file.read(), file)
+        is_same = header.is_plain and nir.dtype == stored.dtype and np.array_equal(nir, stored)
         # A small NIR image is worth keeping small, also once its channels or bits are put right.
-        return content if np.array_equal(nir, stored) else images.encode_png(nir)
+        return content if is_same else images.encode_png(nir)
 
     def nir_mask(self, row: int) -> Bools | None:
+        measured = self._measured_nir(row)
         if self._vis_from_nir is None:
-            return None
-        return overlap(self._vis_from_nir, images.read_size(self._file(row, "nir")), self.size(row))
+            if measured is None:
+                return None
+            measured = Warp(Window(*measured.shape[::-1]).resized(*self.size(row))).blend(measured)
+        elif measured is None:
+            header = images.read_header(self._file(row, "nir"))
+            size = images.oriented_size(header.size, self._orientation(row, "nir", header))
+            return overlap(self._vis_from_nir, size, self.size(row))
+        else:
+            measured = self._registered(row, measured)
+        # A pixel that is blended with a missing one is darker than it should be.
+        return np.asarray(measured == 255)
 
     def stamp(self, row: int) -> str:
         states = [self._file(row, role).state() for role in self._frames[row]]
@@ -53,36 +83,74 @@ class ImageFolder(Source):
     def _file(self, row: int, role: str) -> File:
         return File(self._store, self._frames[row][role])
 
-    def _image(self, row: int) -> Array:
-        file = self._file(row, "image")
-        return bands.full_scale(images.read(file), self._layout.image_bits, file)
+    def _image_header(self, row: int) -> Header:
+        return self.remember(("header", row), lambda: images.read_header(self._file(row, "image")))
+
+    def _orientation(self, row: int, role: str, header: Header | None) -> int:
+        """The orientation to apply to a file. Without tags, no other file is looked at."""
+        is_tagged = header is not None and header.orientation != UPRIGHT
+        if not is_tagged and self._image_header(row).orientation == UPRIGHT:
+            return UPRIGHT
+
+        def choose() -> dict[str, int]:
+            return orientation.choose(self._store, self._frames[row], self._layout, self._labels)
+
+        return self.remember(("orientations", row), choose).get(role, UPRIGHT)
+
+    def _picture(self, row: int, role: str) -> Array:
+        file = self._file(row, role)
+        values, header = bands.read_bands(file, self._layout, role)
+        pixels = bit_depth.full_scale(values, header, self._layout, role, file)
+        if role == "nir":
+            pixels = bands.one_band(pixels, file)
+        return images.oriented(pixels, self._orientation(row, role, header))
 
     def _nir(self, row: int) -> Array:
-        file = self._file(row, "nir")
-        nir = bands.one_band(images.read(file), self._layout.nir_channel, file)
-        nir = bands.full_scale(nir, self._layout.nir_bits, file)
-        if self._vis_from_nir is None:
-            self._require_same_field(row, nir)
-            return nir
+        nir = self._picture(row, "nir")
+        if self._vis_from_nir is not None:
+            return self._registered(row, nir)
+        (height, width), size = nir.shape, self.size(row)
+        if not (self._layout.nir_stretch or orientation.is_same_shape((width, height), size)):
+            raise DataError(
+                self._file(row, "nir"),
+                f"is {width}x{height}, another shape than its image of {self._described(row)}. "
+                f"In {NAME}, add [registration], or nir_stretch = true if both show the same field",
+            )
+        return nir
+
+    def _registered(self, row: int, nir: Array) -> Array:
+        assert self._vis_from_nir is not None
         width, height = self.size(row)
         return warp_nir(nir, self._vis_from_nir, width=width, height=height)[0]
 
-    def _require_same_field(self, row: int, nir: Array) -> None:
-        (width, height), (nir_height, nir_width) = self.size(row), nir.shape[:2]
-        off = abs(nir_width * height / width - nir_height)
-        if off > 1 + _SHAPE_TOLERANCE * nir_height and not self._layout.nir_stretch:
-            raise DataError(
-                self._file(row, "nir"),
-                f"is {nir_width}x{nir_height}, another shape than its image of {width}x{height}. "
-                f"In {NAME}, add [registration], or nir_stretch = true if both show the same field",
-            )
+    def _measured_nir(self, row: int) -> Array | None:
+        """255 where the NIR file has a value and 0 elsewhere, or None if it lacks none."""
+        file = self._file(row, "nir")
+        is_tiff = file.path.lower().endswith((".tif", ".tiff"))
+        if not is_tiff or images.read_header(file).dtype in bit_depth.PIXEL_TYPES:
+            return None
+        values, header = bands.read_bands(file, self._layout, "nir")
+        if not (missing := np.atleast_3d(bit_depth.missing(values, header)).any(axis=2)).any():
+            return None
+        measured = np.where(missing, np.uint8(0), np.uint8(255))
+        return images.oriented(measured, self._orientation(row, "nir", header))
 
     def _label(self, row: int) -> Array:
         if self._labels is None:
             raise self._lacks("classes")
-        file = self._file(row, "label")
+        file, header = self._file(row, "label"), None
+        if orientation.is_picture(file):
+            file = _LoadedFile(file.store, file.path, content := file.read())
+            header = images.decode_header(content, file)
         label = self._labels.read(file, self._frames[row]["image"])
-        if label.shape[::-1] != (size := self.size(row)):
-            shapes = "is {}x{}, but its image is {}x{}".format(*label.shape[::-1], *size)
-            raise DataError(file, f"{shapes}. Export both at one size")
+        label = images.oriented(label, self._orientation(row, "label", header))
+        if label.shape[::-1] != self.size(row):
+            height, width = label.shape
+            sizes = f"is {width}x{height}, but its image is {self._described(row)}"
+            raise DataError(file, f"{sizes}. Export both at one size")
         return label
+
+    def _described(self, row: int) -> str:
+        """The image's size, for messages."""
+        (width, height), tag = self.size(row), self._image_header(row).orientation
+        return f"{width}x{height}" + f", with the EXIF orientation {tag}" * (tag != UPRIGHT)
