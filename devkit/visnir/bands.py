@@ -2,12 +2,10 @@
 
 import difflib
 import json
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -20,11 +18,10 @@ from devkit.images import Header
 from devkit.storage import File, Store
 from devkit.unread import Unread
 from devkit.visnir import bit_depth, orientation
+from devkit.visnir.evidence import PROBED_FILES, spread
 from devkit.visnir.labels import only_channel
 from devkit.visnir.layout import NAME, Layout, LayoutError
 from devkit.visnir.pairing import Pairing
-
-T = TypeVar("T")
 
 _RGB = ["red", "green", "blue"]
 _READ = (*_RGB, "grey", "nir")
@@ -40,7 +37,7 @@ _STAND_INS = {
 }
 """The bands that may fill each channel, the best first."""
 _CHROMA_NOISE = 4  # of 255; what a lossy codec may add to a grey picture
-_PROBED_FILES, _MOST_PROBED_FILES = 5, 25
+_MOST_PROBED_FILES = 25
 
 
 def read_bands(file: File, layout: Layout, role: str) -> tuple[Array, Header]:
@@ -120,7 +117,7 @@ def _inspect(store: Store, layout: Layout, pairing: Pairing) -> tuple[list[str],
         paths["nir"] = nir
     probes = {role: partial(_deep_pictures, store, paths[role], layout, role) for role in paths}
     notes = [*_name_notes(_names(layout)), *bit_depth.inspect(store, layout, probes)]
-    for frame in _spread([*pairing.frames.values()]):
+    for frame in spread([*pairing.frames.values()]):
         try:
             orientation.choose(store, frame, layout)
         except LayoutError:
@@ -134,10 +131,6 @@ def _names(layout: Layout) -> list[str]:
     return [name.lower().replace("gray", "grey") for name in layout.bands or ()]
 
 
-def _spread(items: Sequence[T], count: int = _PROBED_FILES) -> Sequence[T]:
-    return items[:: math.ceil(len(items) / count) or 1]
-
-
 def _headers(store: Store, paths: Sequence[str]) -> Iterator[tuple[File, Header]]:
     """A damaged file fails its own frame, and not the opening."""
     for file in (File(store, path) for path in paths):
@@ -149,7 +142,7 @@ def _deep_pictures(
     store: Store, paths: Sequence[str], layout: Layout, role: str, is_thorough: bool
 ) -> bit_depth.Pictures:
     """Decode some of the files whose format leaves their scale open."""
-    probed = _spread(paths, _MOST_PROBED_FILES if is_thorough else _PROBED_FILES)
+    probed = spread(paths, _MOST_PROBED_FILES if is_thorough else PROBED_FILES)
     for file, header in _headers(store, probed):
         if header.dtype != np.uint8 and not header.is_stretched:
             with suppress(DataError):
@@ -201,7 +194,7 @@ def _check_files(
         by_ending[path.rpartition(".")[2]].append(path)
     unread, misfit, misfit_files = list[str](), None, 0.0
     for group in by_ending.values():
-        probed, with_fourth = _spread(group), []
+        probed, with_fourth = spread(group), []
         for file, header in _headers(store, probed):
             if header.bands in ((len(names),) if names else (1, 3)):
                 continue

@@ -11,14 +11,20 @@ from devkit.errors import DataError
 from devkit.storage import File, Store
 
 T = TypeVar("T")
+PROBED_FILES = 5
 _MASK_FLATNESS = 0.8  # the share of pixels that equal both neighbours; in photographs it is small
 
 
+def spread(items: Sequence[T], most: int = PROBED_FILES) -> Sequence[T]:
+    """Return some of the items, evenly spaced."""
+    return items[:: max(1, -(-len(items) // most))]
+
+
 def probe(
-    store: Store, paths: Sequence[str], read: Callable[[File], T], most: int = 5
+    store: Store, paths: Sequence[str], read: Callable[[File], T], most: int = PROBED_FILES
 ) -> Iterator[T]:
     """Read some files, spread over the folder. A damaged one fails its frame, not the opening."""
-    for path in paths[:: (len(paths) - 1) // most + 1 or 1]:
+    for path in spread(paths, most):
         with suppress(DataError):
             yield read(File(store, path))
 

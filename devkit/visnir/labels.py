@@ -18,7 +18,7 @@ from devkit.runs import Runs
 from devkit.storage import File, Store
 from devkit.taxonomy import IGNORE, Color, Taxonomy, taxonomy
 from devkit.visnir.classes import BLACK, ClassTable, Legend
-from devkit.visnir.evidence import probe
+from devkit.visnir.evidence import probe, spread
 from devkit.visnir.layout import Layout, LayoutError, Value
 
 _MOST_PROBED, _MOST_LISTED = 32, 64
@@ -42,7 +42,7 @@ class Masks:
     """
 
     def __init__(self, paths: Sequence[str], layout: Layout, legend: Legend) -> None:
-        self._sample = paths[:: len(paths) // _MOST_PROBED + 1]
+        self._sample = spread(paths, _MOST_PROBED)
         self._layout, self._stated, self._legend = layout, legend, legend
         self.taxonomy = legend.taxonomy
 
@@ -199,22 +199,27 @@ def present(numbers: Array) -> list[int]:
 def _decode(content: bytes, file: File, legend: Legend) -> tuple[Array, Bools | None]:
     if images.plain_png_mode(content):
         return images.decode(content, file), None
+    is_tiff = content.startswith(images.TIFF_SIGNATURES)
+    values, palette, clear = (images.decode_tiff_label if is_tiff else _decode_png)(content, file)
+    if palette is not None and _means_colors(palette, legend):
+        return palette[values.astype(np.intp)], clear
+    if values.dtype == bool:
+        return values * np.uint8(1 if 1 in legend.numbers else 255), clear
+    return values, clear
+
+
+def _decode_png(content: bytes, file: File) -> tuple[Array, UInt8s | None, Bools | None]:
+    """Return the stored values, the palette and the transparent pixels."""
     images.read_size(file)  # refuses a huge picture
     with reading(file, "an image"), images.opened(content, file) as image:
-        if image.format not in ("PNG", "TIFF"):
+        if image.format != "PNG":
             raise DataError(file, "is a JPEG, which changes values. Use the original label")
-        clear = np.asarray(image.getchannel("A")) == 0 if image.mode in ("LA", "RGBA") else None
         if image.mode == "P":
-            palette = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
-            indices = np.array(image)
-            return palette[indices] if _means_colors(palette, legend) else indices, None
-        if image.mode == "I":  # as NumPy's default integers are saved
-            if (ids := np.array(image)).min() < 0 or ids.max() >= 1 << 16:
-                raise DataError(file, "has values outside 0 to 65535. Save ignored pixels as 255")
-            return ids.astype(np.uint16), None
+            return np.array(image), np.array(image.getpalette(), np.uint8).reshape(-1, 3), None
         if image.mode == "1":
-            return np.array(image, np.uint8) * np.uint8(1 if 1 in legend.numbers else 255), None
-    return images.decode(content, file), clear
+            return np.array(image, np.uint8) > 0, None, None
+        clear = np.asarray(image.getchannel("A")) == 0 if image.mode in ("LA", "RGBA") else None
+    return images.decode(content, file), None, clear
 
 
 def _means_colors(palette: UInt8s, legend: Legend) -> bool:

@@ -48,7 +48,7 @@ def test_the_nearest_return_wins_a_pixel(real, npz):
     for i in np.argsort(-npz["depth"]):
         expected[int((npz["row"][i] + 0.5) / 8), int((npz["col"][i] + 0.5) / 8)] = npz["depth"][i]
     assert np.count_nonzero(expected) < len(npz["depth"])
-    depth = real.undistorted().resized(width=240, height=151)[LIDAR_KEY].depth()
+    depth = real.undistorted().resized(width=240, height=151)[LIDAR_KEY].depth(keep_hidden=True)
     np.testing.assert_array_equal(depth, expected, strict=True)
 
 

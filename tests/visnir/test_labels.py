@@ -187,4 +187,4 @@ def test_predictions_of_0_and_255_follow_the_order_of_the_classes(folder, tmp_pa
     write_masks(folder, np.uint8([0, 255, 255])[folder.ids])
     folder.write("dataset.toml", "classes = { plant = 255, soil = 0 }")
     result = ta.evaluate(folder.open(), predictions=folder.root / "masks", split="all")
-    assert result.miou == pytest.approx(1)
+    assert result.miou == 100

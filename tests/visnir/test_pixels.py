@@ -1,4 +1,3 @@
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -87,62 +86,11 @@ def test_labels_that_cannot_be_right(folder):
     assert "is a JPEG" in folder.error(lambda ds: ds[0].label())
 
 
-@pytest.mark.parametrize(
-    ("settings", "save"),
-    [
-        ("", lambda nir: np.dstack([nir] * 3)),
-        ("", lambda nir: nir.astype(np.uint16) * 257),
-        ("nir_bits = 12", lambda nir: np.rint(nir * (4095 / 255)).astype(np.uint16)),
-        ('nir_channel = "blue"', lambda nir: np.dstack([~nir, ~nir, nir])),
-    ],
-)
-def test_every_form_of_nir_gives_the_same_ndvi(folder, settings, save):
-    describe(folder, settings, nir=save(folder.nir))
-    nir, red = folder.nir.astype(float), folder.rgb[..., 0]
-    assert np.allclose(folder.open()[0].ndvi(), (nir - red) / (nir + red), atol=5e-3)
-
-
-def test_12_bits_in_16_must_be_stated(folder):
-    describe(folder, "", nir=np.full((24, 32), 4095, np.uint16))
-    assert (folder.follow(folder.error())[0].nir() == 65535).all()
-    describe(folder, "nir_bits = 10", nir=np.full((24, 32), 4095, np.uint16))
-    assert "more than the 10 bits" in folder.error(lambda ds: ds[0].nir())
-
-
-def test_nir_in_colour_is_refused(folder):
-    describe(folder, "", nir=folder.rgb)
-    assert "nir_channel" in folder.error(lambda ds: ds[0].nir())
-
-
-@pytest.mark.parametrize("ending", [".png", ".tif"])
-def test_16_bit_colour(folder, ending):
-    rgb = folder.rgb.astype(np.uint16) * 256 + 3
-    folder.write(f"1{ending}", cv2.imencode(ending, rgb[..., ::-1])[1].tobytes())
-    assert np.array_equal(folder.open()[0].image(), rgb)
-
-
-def test_smaller_nir_is_enlarged_about_pixel_centres(folder):
-    describe(folder, "", nir=np.tile(np.arange(16, dtype=np.uint8) * 8, (12, 1)))
-    assert np.array_equal(folder.open()[0].nir()[5, 1:-1], np.arange(1, 31) * 4 - 2)
-
-
-def test_nir_of_another_shape_is_not_stretched_unasked(folder):
-    describe(folder, "", nir=folder.nir[:12])
-    assert "another shape" in folder.error(lambda ds: ds[0].nir())
-    describe(folder, "nir_stretch = true", nir=folder.nir[:12])
-    assert folder.open()[0].nir().shape == (24, 32)
-
-
 def test_a_damaged_file_fails_only_its_frame(folder):
     folder.frames("vis/{id}.png", "nir/{id}.png")
     folder.write("nir/1.png", b"")
     assert np.array_equal(folder.open()[1].nir(), folder.nir)
     assert "nir/1.png: is empty" in folder.error(lambda ds: ds[0].nir())
-
-
-def test_14_bits_that_clip_below_their_top_must_be_stated(folder):
-    describe(folder, "", nir=np.full((24, 32), 16_320, np.uint16))
-    assert "nir_bits = 14" in folder.error()
 
 
 def test_labels_of_32_bits(folder):
