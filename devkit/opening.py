@@ -7,19 +7,23 @@ from os import PathLike
 from typing import get_args
 
 from devkit.a2d2.calibration import read_rig
-from devkit.a2d2.finding import Finder
+from devkit.a2d2.finding import NEAR_MISS, Finder
 from devkit.a2d2.index import CALIBRATION_NAME
 from devkit.a2d2.scope import Scope
 from devkit.a2d2.source import Stored
+from devkit.accounting import Account
+from devkit.catalog import modality_bits
 from devkit.combined import Combined
 from devkit.dataset import Dataset
 from devkit.deferred import Deferred
 from devkit.errors import MissingError, RequestError, unknown
+from devkit.pack.files import unread_in_pack
 from devkit.pack.reader import PackSource, is_pack
 from devkit.source import Source
 from devkit.storage import File, Store
 from devkit.storage.locations import Location, file_in, is_url, store_at
 from devkit.taxonomy import TaxonomyLike
+from devkit.unread import merged
 
 Classes = Sequence[str] | TaxonomyLike | None
 
@@ -32,7 +36,8 @@ def open(
 ) -> Dataset:
     """Index whatever is in one or more folders, tars, packs or s3:// URLs. No frame is read.
 
-    A URL is listed on first use, and only in part if that use selects scenes or keys.
+    A URL is listed on first use, and only in part if that use selects scenes or keys. Files that
+    are left unread are reported in one warning, unless a `.a2d2ignore` file lists them.
 
     Args:
         sources: Any part of A2D2 under any folder names, packs, or folders of images.
@@ -61,29 +66,45 @@ def _opened(
     classes: Classes,
     scope: Scope | None,
 ) -> Dataset:
-    finder = Finder(stores)
+    finder, stores = Finder(), scope.narrow(stores) if scope else stores
     found: list[Source] = []
-    for store in scope.narrow(stores) if scope else stores:
-        finder.report(store)
-        known = store.notes
-        if is_pack(store):
+    accounts = [Account(store, stores) for store in stores]
+    for account in accounts:
+        if is_pack(store := account.store):
             found.append(PackSource(store))
-        elif store.has("dataset.toml") or not (finder.add(store) or scope):
-            from devkit.visnir.source import open_image_folder
-
-            found.append(open_image_folder(store, classes))
-        finder.notes += store.notes[len(known) :]  # a folder warns of links while it is walked
-    if finder.stores and classes is not None and not found:
+            found[-1].unread = (*found[-1].unread, *unread_in_pack(account))
+        elif store.has("dataset.toml") or not (finder.add(account) or scope):
+            found.append(_image_folder(account, classes))
+    if finder.accounts and classes is not None and not found:
         raise RequestError("A2D2's classes are built in. For others, use relabeled() (--taxonomy).")
-    if finder.stores:
+    if finder.accounts:
         found.append(finder.source(calibration, stored))
     elif not found:
         raise MissingError(f"{stores[0]} has no frames of this selection.")
     elif calibration or stored:
         raise RequestError("calibration and stored apply to A2D2's own files; a pack has its own.")
     source = found[0] if len(found) == 1 else Combined(found)
-    source.notes = (*source.notes, *finder.notes)
-    source.damage = finder.damage
+    source.notes = (*source.notes, *(note for account in accounts for note in account.notes()))
+    source.damage = {file: cause for each in accounts for file, cause in each.damage().items()}
+    source.unread = merged(source.unread)
     if source.unread:
         logging.getLogger("tasnir_a2d2").warning("\n".join(map(str, source.unread)))
+    if classes is not None and not (source.catalog.modalities & modality_bits(["label"])).any():
+        raise MissingError(
+            f"classes (--classes) names the classes of labels, but no label was found in "
+            f"{', '.join(source.roots)}. Leave it out, or say where they are in a dataset.toml."
+        )
     return Dataset.whole(source)
+
+
+def _image_folder(account: Account, classes: Classes) -> Source:
+    from devkit.visnir.source import open_image_folder
+
+    try:
+        source = open_image_folder(account.store, classes)
+    except MissingError as error:  # it may have been meant as A2D2, so say what that left out
+        if unread := merged(account.unread(NEAR_MISS)):
+            raise MissingError("\n".join(map(str, [*unread, error]))) from error
+        raise
+    source.unread = (*source.unread, *account.faults(account.store))
+    return source

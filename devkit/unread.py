@@ -1,15 +1,15 @@
 """Accounting for files: each one is read, is known to be no data, or is reported as unread."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 _NO_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|checksums|(md5|sha\d+)sums|requirements)"
     r"([-_. ].*)?(?<!\.png)(?<!\.jpg)(?<!\.jpeg)(?<!\.tif)(?<!\.tiff)"
     r"|.*\.(md|rst|pdf|html?|bib|py|pyc|ipynb|sh|bat|m|log|md5|sha\d+|url|truth)"
-    r"|thumbs\.db|desktop\.ini|makefile|.*:zone\.identifier",
+    r"|thumbs\.db|desktop\.ini|makefile|synthetic(-demo)?\.txt|.*:zone\.identifier",
     re.IGNORECASE,
 )
 
@@ -36,6 +36,17 @@ class Unread:
         return f"Not read: {files} {self.reason}, such as {self.example}. {self.remedy}"
 
 
+def merged(unread: Iterable[Unread]) -> tuple[Unread, ...]:
+    """Add up the entries of each reason. The first one gives the example and the remedy."""
+    by_reason: dict[str, Unread] = {}
+    for files in unread:
+        first = by_reason.get(files.reason)
+        by_reason[files.reason] = (
+            replace(first, count=first.count + files.count) if first else files
+        )
+    return tuple(by_reason.values())
+
+
 def is_no_data(path: str) -> bool:
-    """Whether a file's name shows that it is a document, a script or a system's own file."""
-    return bool(_NO_DATA.fullmatch(path.rpartition("/")[2]))
+    """Whether a file is a document, a script, a system's own file or synthetic ground truth."""
+    return bool(_NO_DATA.fullmatch(path.rpartition("/")[2])) or "/synthetic-truth/" in f"/{path}"

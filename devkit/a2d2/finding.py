@@ -1,61 +1,91 @@
-"""A2D2's files, gathered from several stores."""
+"""Gathers A2D2's files from several sources, and accounts for the other files in them."""
 
-import logging
-from collections.abc import Sequence
+import re
+from pathlib import Path
 
+from devkit.a2d2.copies import differing_copies
 from devkit.a2d2.index import CALIBRATION_NAME, IndexBuilder
 from devkit.a2d2.source import A2D2Source, Stored
+from devkit.accounting import ANY_NAME, ARCHIVE, Account, Cause
 from devkit.errors import DataError, Error, MissingError
-from devkit.storage import File, Store
-from devkit.storage.locations import store_at, tars_in
-from devkit.storage.tar import Tar
+from devkit.storage import File, Folder, Store
+from devkit.storage.locations import store_at
+from devkit.storage.tar_scan import is_unpacked
+from devkit.unread import Unread
+
+_EXAMPLE = "20181107133258_camera_frontcenter_000000250.png"
+_TAR_AT_TOP = re.compile(r"[^/]+\.tar", re.IGNORECASE)
+NEAR_MISS = Cause(
+    re.compile(
+        r"[0-9]{8}[-_ ]?[0-9]{6}[-_ ](camera|label|lidar|instance|bus)|bus.?signals|cams.?lidars",
+        re.IGNORECASE,
+    ),
+    "with a name that is nearly A2D2's",
+    f"Use the published names, like {_EXAMPLE}. Only camera images may be JPEG.",
+)
+_OTHER = Cause(
+    ANY_NAME, "not belonging to A2D2", "Open a pack or a folder of images by its own path."
+)
 
 
 class Finder:
-    def __init__(self, named: Sequence[Store]) -> None:
-        self.stores: list[Store] = []
-        self.notes: list[str] = []
-        self.damage: dict[str, str] = {}
+    def __init__(self) -> None:
+        self.accounts: list[Account] = []
+        """Those of the sources that hold A2D2's files."""
+        self._stores: list[Store] = []
         self._builder = IndexBuilder()
-        self._named_tars = {store.path for store in named if isinstance(store, Tar)}
 
-    def add(self, store: Store) -> bool:
-        """Whether it has anything of A2D2's. A folder stands for its tars too."""
-        series, stores = self._builder.series_count, len(self.stores)
-        if self._builder.add(store):
-            self.stores.append(store)
-        is_unpacked, tars = self._builder.series_count > series, tars_in(store)
-        for path in (path for path in tars if path not in self._named_tars):
-            # Indexing a tar that lies beside its own contents would take long, and add nothing.
-            if is_unpacked and (root := path.with_name(path.stem.partition("-")[0])).is_dir():
-                self.notes.append(f"{path} is not read, since {root} is there. Name it too.")
-                continue
-            try:
-                self.report(tar := store_at(path))
-                self.add(tar)
-            except Error as error:
-                self.warn(f"Left out: {error}")
-                if isinstance(error, DataError):
-                    self.damage[str(path)] = error.cause
-        return len(self.stores) > stores or not self._named_tars.isdisjoint(tars)
-
-    def report(self, store: Store) -> None:
-        """Pass on what a store knows to be missing or damaged."""
-        self.warn(*store.notes)
-        self.damage |= store.damage
-
-    def warn(self, *notes: str) -> None:
-        """Say at once that data is missing. With no handler, it goes to standard error."""
-        for note in notes:
-            self.notes.append(note)
-            logging.getLogger("tasnir_a2d2").warning(note)
+    def add(self, account: Account) -> bool:
+        """Index a source, and say whether it has anything of A2D2's. A folder includes its tars."""
+        before = len(self._stores)
+        tars = self._index(account.store, account)
+        for path in tars:
+            if not account.is_named(path):
+                self._add_tar(path, account)
+        is_a2d2 = len(self._stores) > before or any(map(account.is_named, tars))
+        self.accounts += [account] * is_a2d2
+        return is_a2d2
 
     def source(self, calibration: File | None, stored: Stored | None) -> A2D2Source:
+        unread = [u for each in self.accounts for u in each.unread(ARCHIVE, NEAR_MISS, _OTHER)]
         if not (index := self._builder.build()):
-            raise MissingError(
-                f"{self.stores[0]} has no frames. A2D2's files are named like "
-                "20181107133258_camera_frontcenter_000000250.png."
-            )
-        above = filter(None, (store.above(CALIBRATION_NAME) for store in self.stores))
+            store = self.accounts[0].store
+            problem = f"{store} has no frames. A2D2's files are named like {_EXAMPLE}."
+            raise MissingError("\n".join([*map(str, unread), problem]))
+        above = filter(None, (store.above(CALIBRATION_NAME) for store in self._stores))
         files = (calibration,) if calibration else index.calibrations or (*dict.fromkeys(above),)
-        return A2D2Source(index, tuple(map(str, self.stores)), files, stored)
+        source = A2D2Source(index, tuple(map(str, self._stores)), files, stored)
+        by_number = {account.number: account for account in self.accounts}
+        for number, copies in differing_copies(index.all_overlaps(), self._builder.file_count):
+            unread.append(by_number[number].with_hint(copies))
+        source.unread = tuple(unread)
+        return source
+
+    def _index(self, store: Store, account: Account) -> list[Path]:
+        """Index one store, and return the tars that lie directly in it if it is a folder."""
+        before, tars = self._builder.file_count, []
+        for run in self._builder.add(store, account.runs(store), account.number):
+            if isinstance(store, Folder) and isinstance(run, str) and _is_tar(store, run):
+                tars.append(store.root / run)
+            elif not (isinstance(run, str) and run.lower().endswith("class_list.json")):
+                account.add_unknown(store, run)
+        if self._builder.file_count > before:
+            self._stores.append(store)
+        return sorted(tars)
+
+    def _add_tar(self, path: Path, account: Account) -> None:
+        # Indexing a tar that lies beside its own contents would take long, and add nothing.
+        if is_unpacked(path):
+            remedy = "If the unpacking was not finished, name the tar as a source too."
+            account.add(Unread(1, str(path), "in tar format and already unpacked", remedy))
+            return
+        try:
+            self._index(store_at(path), account)
+        except Error as error:
+            account.add(Unread(1, str(path), "unreadable as a tar", f"{str(error).rstrip('.')}."))
+            if isinstance(error, DataError):
+                account.add_damage(str(path), error.cause)
+
+
+def _is_tar(folder: Folder, path: str) -> bool:
+    return bool(_TAR_AT_TOP.fullmatch(path)) and folder.has(path)

@@ -4,42 +4,32 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
+from devkit.a2d2.copies import Overlap, Place, Series, best_placed
 from devkit.arrays import Array
 from devkit.catalog import Catalog, Group, modality_bits
 from devkit.storage import File, Store
-from devkit.storage.names import Run, joined
+from devkit.storage.names import Run
 
 CALIBRATION_NAME = "cams_lidars.json"
 CAMERAS = ("front_center", "front_left", "front_right", "rear_center", "side_left", "side_right")
 KINDS = {
     ("camera", ".png"): "image",
+    ("camera", ".jpg"): "image",
+    ("camera", ".jpeg"): "image",
     ("camera", ".json"): "info",
     ("label", ".png"): "label",
     ("instance", ".png"): "instances",
     ("lidar", ".npz"): "lidar",
     ("label3d", ".json"): "boxes",
 }
-PARTS = tuple(KINDS.values())
+PARTS = tuple(dict.fromkeys(KINDS.values()))
 _CAMERA_BY_TAG = {camera.replace("_", ""): camera for camera in CAMERAS}
 _HEAD = re.compile(r"([0-9]{8})([0-9]{6})_([a-z0-9]+)_([a-z]+)")
-_IN_ROOT = re.compile(r"/camera_lidar(_semantic(_bboxes|_instance)?)?/[0-9]{8}_[0-9]{6}/")
 _BUS = re.compile(r"([0-9]{8})([0-9]{6})_bus_signals\.json|bus_signals_([0-9]{8})([0-9]{6})\.json")
-
-
-@dataclass(frozen=True)
-class Series:
-    """The files of one folder whose names differ only in the frame number."""
-
-    store: Store
-    head: str
-    suffix: str
-
-    def file(self, number: int) -> File:
-        return File(self.store, joined(self.head, number, self.suffix))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,51 +37,78 @@ class Index:
     catalog: Catalog
     series: tuple[Series, ...]
     locations: Array
-    """For each row and each of `PARTS`, the series that has the file, or -1."""
-    buses: dict[str, File]
+    """For each row and each of `PARTS`, the best placed series that has the file, or -1."""
+    overlaps: dict[int, list[Overlap]]
+    """By the number of their first series."""
+    buses: dict[str, list[Series]]
+    """By scene, with the best placed first."""
     calibrations: tuple[File, ...]
 
     def file(self, row: int, part: str) -> File | None:
-        location = self.locations[row, PARTS.index(part)]
-        return self.series[location].file(int(self.catalog.ids[row])) if location >= 0 else None
+        """Return one of the `candidates`, or None if the frame lacks this part."""
+        location = self.locations.item(row, PARTS.index(part))
+        return self.series[location].file(self.catalog.ids.item(row)) if location >= 0 else None
 
+    def candidates(self, row: int, part: str) -> list[File]:
+        """List the best placed copies of a frame's file. Usually there is one, or none."""
+        location, number = self.locations.item(row, PARTS.index(part)), self.catalog.ids.item(row)
+        if location not in self._tied:
+            return [self.series[location].file(number)] if location >= 0 else []
+        return [series.file(number) for series in best_placed(self.copies(row, part))]
 
-class _Found(NamedTuple):
-    rank: tuple[int, bool, bool]
-    """Of several copies, that of the lowest rank is read."""
-    series: int
-    part: str
-    numbers: Array
+    def copies(self, row: int, part: str) -> list[Series]:
+        """List all series that have a frame's file."""
+        if (location := self.locations.item(row, PARTS.index(part))) < 0:
+            return []
+        number, overlaps = self.catalog.ids.item(row), self.overlaps.get(location, ())
+        return [self.series[location], *(o.second for o in overlaps if number in o.numbers)]
+
+    def bus_candidates(self, scene: str) -> list[File]:
+        return [series.file() for series in best_placed(self.buses.get(scene, ()))]
+
+    def all_overlaps(self) -> list[Overlap]:
+        """List the overlaps of the frames' files, and those of the bus files."""
+        return [overlap for group in self.overlaps.values() for overlap in group] + [
+            Overlap(first, other, "bus", np.zeros(1, np.int32))
+            for first, *others in self.buses.values()
+            for other in others
+        ]
+
+    @cached_property
+    def _tied(self) -> set[int]:
+        return {first for first, group in self.overlaps.items() if any(o.is_tie for o in group)}
 
 
 class IndexBuilder:
     def __init__(self) -> None:
+        self.file_count = 0
         self._series: list[Series] = []
-        self._stores: dict[Store, int] = {}
-        self._found: dict[Group, list[_Found]] = defaultdict(list)
-        self._buses: dict[str, File] = {}
+        self._found: dict[Group, list[tuple[int, str, Array]]] = defaultdict(list)
+        self._buses: dict[str, list[Series]] = defaultdict(list)
         self._calibrations: list[File] = []
 
-    @property
-    def series_count(self) -> int:
-        return len(self._series)
+    def add(self, store: Store, runs: Iterable[Run | str], source: int = 0) -> list[Run | str]:
+        """Index files of a store, and return those that are not A2D2's.
 
-    def add(self, store: Store, runs: Iterable[Run | str] | None = None) -> bool:
-        """Index a store, or only these of its files, and say whether any is A2D2's."""
-        before = len(self._series), len(self._buses), len(self._calibrations)
-        for run in store.runs() if runs is None else runs:
-            if isinstance(run, Run):
-                self._add_series(store, run)
+        `source` is the position of the store, or of its folder, among those that the user named.
+        """
+        unknown: list[Run | str] = []
+        for run in runs:
+            if isinstance(run, Run) and self._add_series(store, run, source):
+                self.file_count += len(run.numbers)
+            elif isinstance(run, str) and self._add_other(store, run, source):
+                self.file_count += 1
             else:
-                self._add_other(File(store, run))
-        return before != (len(self._series), len(self._buses), len(self._calibrations))
+                unknown.append(run)
+        return unknown
 
     def build(self) -> Index | None:
         """A frame that several folders hold is one row."""
         if not self._found:
             return None
         groups = sorted(self._found, key=lambda group: group.prefix)
-        numbers, locations = zip(*(_merged(self._found[group]) for group in groups), strict=True)
+        overlaps: dict[int, list[Overlap]] = {}
+        numbers, locations = zip(*(self._merged(group, overlaps) for group in groups), strict=True)
         bits = np.array(
             [0 if part == "info" else modality_bits([part]) for part in PARTS], np.uint8
         )
@@ -99,41 +116,51 @@ class IndexBuilder:
             (located >= 0) @ bits | np.uint8(modality_bits(["bus"]) * (group.scene in self._buses))
             for group, located in zip(groups, locations, strict=True)
         ]
-        catalog = Catalog.of(groups, numbers, modalities)
         return Index(
-            catalog,
+            Catalog.of(groups, numbers, modalities),
             (*self._series,),
             np.concatenate(locations),
-            self._buses,
+            overlaps,
+            {scene: sorted(files, key=lambda s: s.place) for scene, files in self._buses.items()},
             (*self._calibrations,),
         )
 
-    def _add_series(self, store: Store, run: Run) -> None:
+    def _add_series(self, store: Store, run: Run, source: int) -> bool:
         if not (match := _HEAD.fullmatch(run.head.rpartition("/")[2].lower())):
-            return
+            return False
         day, time, kind, tag = match.groups()
         part, camera = KINDS.get((kind, run.suffix.lower())), _CAMERA_BY_TAG.get(tag)
-        if part and camera:
-            # Users keep edited copies and predictions beside the data, under the same names.
-            path, scene = f"{store}/{run.head}".lower(), f"{day}_{time}"
-            in_place = f"/{scene}/{kind}/cam_{camera}/" in path
-            in_root = bool(_IN_ROOT.search(path))
-            rank = self._stores.setdefault(store, len(self._stores)), not in_root, not in_place
-            found = _Found(rank, len(self._series), part, run.numbers)
-            self._found[Group(scene, camera)].append(found)
-            self._series.append(Series(store, run.head, run.suffix))
+        if not (part and camera):
+            return False
+        scene, file = f"{day}_{time}", File(store, run.head + run.suffix)
+        place = Place.of(file, source, [f"{scene}/{kind}/cam_{camera}"])
+        self._found[Group(scene, camera)].append((len(self._series), part, np.sort(run.numbers)))
+        self._series.append(Series(place, store, run.head, run.suffix))
+        return True
 
-    def _add_other(self, file: File) -> None:
-        if (name := file.name.lower()) == CALIBRATION_NAME:
-            self._calibrations.append(file)
+    def _add_other(self, store: Store, path: str, source: int) -> bool:
+        if (name := path.rpartition("/")[2].lower()) == CALIBRATION_NAME:
+            self._calibrations.append(File(store, path))
         elif match := _BUS.fullmatch(name):
-            self._buses.setdefault("_".join(filter(None, match.groups())), file)
+            scene = "_".join(filter(None, match.groups()))
+            place = Place.of(File(store, path), source, [f"{scene}/bus", scene])
+            self._buses[scene].append(Series(place, store, path, None))
+        else:
+            return False
+        return True
 
-
-def _merged(found: list[_Found]) -> tuple[Array, Array]:
-    repeated = np.sort(np.concatenate([files.numbers for files in found]))
-    frames = repeated[np.diff(repeated, prepend=-1) > 0]
-    locations = np.full((len(frames), len(PARTS)), -1, np.int32)
-    for _, series, part, numbers in sorted(found, reverse=True):
-        locations[frames.searchsorted(np.sort(numbers)), PARTS.index(part)] = series
-    return frames, locations
+    def _merged(self, group: Group, overlaps: dict[int, list[Overlap]]) -> tuple[Array, Array]:
+        """Return a group's frame numbers and their locations, and add to `overlaps`."""
+        found = sorted(self._found[group], key=lambda files: self._series[files[0]].place)
+        repeated = np.sort(np.concatenate([numbers for _, _, numbers in found]))
+        frames = repeated[np.diff(repeated, prepend=-1) > 0]
+        locations = np.full((len(frames), len(PARTS)), -1, np.int32)
+        for series, part, numbers in found:
+            column, rows = locations[:, PARTS.index(part)], frames.searchsorted(numbers)
+            earlier = column[rows]
+            column[rows[earlier < 0]] = series
+            for first in set(earlier[earlier >= 0].tolist()):
+                pair = self._series[first], self._series[series]
+                overlap = Overlap(*pair, part, numbers[earlier == first])
+                overlaps.setdefault(first, []).append(overlap)
+        return frames, locations

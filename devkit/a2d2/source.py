@@ -1,6 +1,7 @@
 """A2D2's own files as a source."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Literal
@@ -11,10 +12,12 @@ from devkit import images
 from devkit.a2d2.audit import audit_boxes, audit_cloud
 from devkit.a2d2.boxes import read_boxes
 from devkit.a2d2.calibration import Calibration, read_calibration
+from devkit.a2d2.copies import choose, differ
 from devkit.a2d2.frame_info import FrameInfo, read_frame_info
 from devkit.a2d2.index import CALIBRATION_NAME, PARTS, Index
 from devkit.a2d2.lidar import read_cloud
 from devkit.a2d2.refined import moved_boxes, moved_cloud, moves_lidars
+from devkit.a2d2.scenes import DRIVES
 from devkit.arrays import Array
 from devkit.catalog import modality_bits
 from devkit.colors import ids_from_colors
@@ -29,7 +32,6 @@ from devkit.taxonomy import taxonomy
 from devkit.view import View
 
 Stored = Literal["raw", "undistorted"]
-_DRIVES = ("20180810_150607", "20190401_121727", "20190401_145936")
 _NEIGHBOURS = 30
 _ANNOTATED = modality_bits(["label", "instances", "boxes"])
 _COLORS, _CLASSES = taxonomy("a2d2-55"), taxonomy("a2d2-38")
@@ -118,6 +120,7 @@ class A2D2Source(Source):
         return [
             *(audit_cloud(self._file(row, "lidar"), cloud, camera) if cloud else ()),
             *(audit_boxes(self._file(row, "boxes"), boxes, camera) if boxes else ()),
+            *self._audit_copies(row),
         ]
 
     def bus(self, scene: str) -> RawBus:
@@ -125,16 +128,18 @@ class A2D2Source(Source):
 
         if scene not in self._index.buses:
             raise self._lacks(f"bus signals of {scene} ({scene.replace('_', '')}_bus_signals.json)")
-        return self.remember(("raw bus", scene), lambda: read_bus(self._index.buses[scene]))
+        return self.remember(
+            ("raw bus", scene), lambda: read_bus(choose(self._index.bus_candidates(scene), "bus"))
+        )
 
     def is_drive(self, scene: str) -> bool:
-        return scene in _DRIVES or self.remember(("drive", scene), lambda: self._is_drive(scene))
+        return scene in DRIVES or self.remember(("drive", scene), lambda: self._is_drive(scene))
 
     def stamp(self, row: int) -> str:
-        files = [self._index.file(row, part) for part in PARTS]
-        files.append(self._index.buses.get(str(self.catalog.group(row).scene)))
-        files.extend(self._calibrations if self._is_refined else ())
-        return repr([file and file.state() for file in files])
+        parts = [self._index.candidates(row, part) for part in PARTS]
+        parts.append(self._index.bus_candidates(str(self.catalog.group(row).scene)))
+        parts.extend([file] for file in self._calibrations if self._is_refined)
+        return repr([file and file.state() for files in parts for file in files or (None,)])
 
     @property
     def _is_refined(self) -> bool:
@@ -172,19 +177,39 @@ class A2D2Source(Source):
         return "camera_lidar" in re.split(r"[/\\]", str(file))
 
     def _file(self, row: int, part: str) -> File:
-        if (file := self._index.file(row, part)) is None:
+        if (file := self._optional_file(row, part)) is None:
             raise self._lacks(f"{part} of {self.catalog.key(row)}")
         return file
 
+    def _optional_file(self, row: int, part: str) -> File | None:
+        if len(files := self._index.candidates(row, part)) < 2:
+            return files[0] if files else None
+        if (row, part) not in self._choices:
+            self._choices[row, part] = files.index(choose(files, part))
+        return files[self._choices[row, part]]
+
+    @cached_property
+    def _choices(self) -> dict[tuple[int, str], int]:
+        """Which of several candidates is read, so that they are compared only once."""
+        return {}
+
+    def _audit_copies(self, row: int) -> Iterator[Discrepancy]:
+        for part in PARTS:
+            copies = self._index.copies(row, part)
+            with suppress(DataError):  # reading the part reports it
+                for file in (copy.file(self.catalog.ids.item(row)) for copy in copies):
+                    if file != (read := self._file(row, part)) and differ(read, file):
+                        yield Discrepancy("copy", f"{read} is read, but {file} differs from it")
+
     def _first_picture(self, row: int) -> File | None:
         parts = ("image", "label", "instances")
-        return next(filter(None, (self._index.file(row, part) for part in parts)), None)
+        return next(filter(None, (self._optional_file(row, part) for part in parts)), None)
 
     def _has_info(self, row: int) -> bool:
         return self._index.file(row, "info") is not None
 
     def _info(self, row: int) -> FrameInfo | None:
-        file = self._index.file(row, "info")
+        file = self._optional_file(row, "info")
         return read_frame_info(file, str(self.catalog.group(row).camera)) if file else None
 
     def _raw_camera(self, row: int) -> Camera:

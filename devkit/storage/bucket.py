@@ -30,6 +30,8 @@ class Listing(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket(Store):
+    is_remote = True
+
     client: Client
     prefix: str
     """Empty, or ending in a slash."""

@@ -1,6 +1,5 @@
 """A folder on disk."""
 
-import logging
 import os
 import stat
 from collections.abc import Iterator
@@ -14,33 +13,28 @@ from devkit.storage.names import SYSTEM_FOLDERS
 from devkit.storage.store import File, Store
 
 _LEVELS_ABOVE = 5  # from a camera's folder up to the top of a download
-_LISTED_LINKS = 5
 
 
 @dataclass(frozen=True)
 class Folder(Store):
     root: Path
-    _notes: list[str] = field(default_factory=list, init=False, compare=False, repr=False)
+    _broken_links: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Folder, (self.root,)
 
     def __str__(self) -> str:
         return str(self.root)
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        """The links that cannot be followed. They are known once the folder has been walked."""
-        return tuple(self._notes)
+    def broken_links(self) -> tuple[str, ...]:
+        return tuple(sorted(self._broken_links))
 
     def walk(self) -> Iterator[tuple[str, list[str]]]:
         """A link that cannot be followed counts as a file, so that a frame which needs it fails."""
-        broken_links: list[str] = []
-        yield from self._walk("", frozenset(), broken_links)
-        if broken_links and (note := _describe_links(sorted(broken_links))) not in self._notes:
-            self._notes.append(note)
-            logging.getLogger("tasnir_a2d2").warning(note)
+        return self._walk("", frozenset())
 
-    def _walk(
-        self, folder: str, parents: frozenset[object], broken_links: list[str]
-    ) -> Iterator[tuple[str, list[str]]]:
+    def _walk(self, folder: str, parents: frozenset[object]) -> Iterator[tuple[str, list[str]]]:
         path = f"{self.root}/{folder}"
         with reading(path):
             status = os.stat(path)  # noqa: PTH116
@@ -54,13 +48,13 @@ class Folder(Store):
                     if (name := entry.name)[0] == ".":
                         continue
                     if entry.is_symlink() and not _can_follow(entry):
-                        broken_links.append(entry.path)
+                        self._broken_links.add(entry.path)
                         names.append(name)
                     else:
                         (children if entry.is_dir() else names).append(name)
         yield folder, names
         for child in sorted(set(children) - SYSTEM_FOLDERS):
-            yield from self._walk(f"{folder}{child}/", parents | {identity}, broken_links)
+            yield from self._walk(f"{folder}{child}/", parents | {identity})
 
     def has(self, path: str) -> bool:
         with reading(self.root):
@@ -107,9 +101,3 @@ def _can_follow(link: os.DirEntry[str]) -> bool:
     except OSError:
         return False
     return True
-
-
-def _describe_links(paths: list[str]) -> str:
-    listed = ", ".join(paths[:_LISTED_LINKS])
-    more = f" and {len(paths) - _LISTED_LINKS:,} more" if len(paths) > _LISTED_LINKS else ""
-    return f"Links that cannot be followed: {listed}{more}."

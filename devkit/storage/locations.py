@@ -7,7 +7,6 @@ from pathlib import Path
 
 from devkit.errors import RequestError, reading
 from devkit.storage.folder import Folder, file_at
-from devkit.storage.names import is_hidden
 from devkit.storage.store import File, Store
 from devkit.storage.tar import Tar
 
@@ -57,12 +56,6 @@ def file_in(location: Location, name: str) -> File:
     url = fspath(location)
     folder, _, name = url.rpartition("/") if url.endswith(Path(name).suffix) else (url, "", name)
     return File(store_at(folder), name)
-
-
-def tars_in(store: Store) -> list[Path]:
-    """Those directly in a folder on disk."""
-    paths = store.root.glob("*.[tT][aA][rR]") if isinstance(store, Folder) else ()
-    return sorted(path for path in paths if not is_hidden(path.name) and path.is_file())
 
 
 def _tar_at(path: Path) -> Tar:

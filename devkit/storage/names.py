@@ -13,7 +13,7 @@ from devkit.arrays import Array
 SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 _DIGITS = 9
 _POWERS = 10 ** np.arange(_DIGITS - 1, -1, -1, dtype=np.int32)
-_NUMBERED = re.compile(rf"(.*)_([0-9]{{{_DIGITS}}})([^_]*)", re.DOTALL)
+_NUMBERED = re.compile(rf"(.*)_([0-9]{{{_DIGITS}}})(?![0-9])([^_]*)", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, ClassVar
 
 from devkit.errors import reading
 from devkit.limits import MAX_FILE_BYTES, require_within
@@ -12,6 +12,9 @@ from devkit.storage.names import Run, runs_in
 
 class Store(ABC):
     """Files under one root, by relative paths with forward slashes. Stores pickle small."""
+
+    is_remote: ClassVar[bool] = False
+    """Whether each access is a request over the network."""
 
     @abstractmethod
     def __str__(self) -> str:
@@ -37,8 +40,8 @@ class Store(ABC):
         """A file of this name in the folders that hold the root, nearest first."""
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        """What users should know, such as that files are missing."""
+    def broken_links(self) -> tuple[str, ...]:
+        """The full paths of links that cannot be followed. They are known after a `walk`."""
         return ()
 
     @property

@@ -45,9 +45,9 @@ class Tar(Store):
         return f"{self.path}/{self._table.top}".removesuffix("/")
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        faults = self._table.cut, self._table.lost_links
-        return tuple(f"{self.path} {fault}." for fault in faults if fault)
+    def broken_links(self) -> tuple[str, ...]:
+        """Sparse files and devices count too, since they cannot be read in place either."""
+        return tuple(f"{self.path}/{name}" for name in self._table.lost_links)
 
     @property
     def damage(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import posixpath
 import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,13 +18,14 @@ Spans = dict[str, tuple[int, int]]
 _MOST_LINK_STEPS = 8
 _MOST_PADDING = 4 << 20
 _MEGABYTE = 1_000_000
+_FIRST_FILES = 50
 
 
-def scan(path: Path, size: int) -> tuple[Spans, str | None, str | None]:
+def scan(path: Path, size: int) -> tuple[Spans, str | None, list[str]]:
     """List a tar's whole, visible files. Of two with the same name, the later wins.
 
     Returns:
-        The files, a message if the tar is cut off, and a message if it has links to nothing.
+        The files, a message if the tar is cut off, and the links that lead to no file.
     """
     spans: Spans = {}
     links: dict[str, str | None] = {}
@@ -46,6 +48,16 @@ def scan(path: Path, size: int) -> tuple[Spans, str | None, str | None]:
         lost_links = _follow(links, spans)
     visible = {name: span for name, span in spans.items() if _is_visible(name)}
     return visible, _bad_end(rest, min(end, size)), lost_links
+
+
+def is_unpacked(path: Path) -> bool:
+    """Whether the tar's first files lie beside it, or in a folder that is named after it."""
+    with suppress(tarfile.TarError, OSError), tarfile.open(path, "r:") as archive:
+        names = (_normal(member.name) for member in archive if member.isfile())
+        first = list(islice(filter(_is_visible, names), _FIRST_FILES))
+        folders = path.parent, path.with_suffix("")
+        return bool(first) and any(all((f / name).is_file() for name in first) for f in folders)
+    return False
 
 
 def _opened(stream: BinaryIO, path: Path) -> tarfile.TarFile:
@@ -98,16 +110,11 @@ def _target(name: str, member: tarfile.TarInfo) -> str | None:
     return _normal(member.linkname) if member.islnk() else None
 
 
-def _follow(links: dict[str, str | None], spans: Spans) -> str | None:
-    """Give each link the span of its file, and say which ones have none."""
+def _follow(links: dict[str, str | None], spans: Spans) -> list[str]:
+    """Give each link the span of its file, and return the links that have none."""
     for _ in range(_MOST_LINK_STEPS):
         spans.update({name: spans[target] for name, target in links.items() if target in spans})
-    if lost := [name for name in links if name not in spans and _is_visible(name)]:
-        return (
-            f"has {len(lost):,} members that are no plain file and link to none in it, such as "
-            f"{lost[0]}. They are left out; unpack it to read them"
-        )
-    return None
+    return [name for name in links if name not in spans and _is_visible(name)]
 
 
 def _normal(name: str) -> str:

@@ -15,7 +15,7 @@ from devkit.arrays import Ints
 from devkit.storage.names import Run, runs_in, split
 from devkit.storage.tar_scan import Spans, scan
 
-_LAYOUT = 2
+_LAYOUT = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +31,10 @@ class Table:
     others: Spans
     cut: str | None
     """A message, if the tar is cut off."""
-    lost_links: str | None
+    lost_links: list[str]
 
     @classmethod
-    def of(cls, spans: Spans, cut: str | None, lost_links: str | None) -> Self:
+    def of(cls, spans: Spans, cut: str | None, lost_links: list[str]) -> Self:
         tops = {name.partition("/")[0] for name in spans}
         top = f"{tops.pop()}/" if len(tops) == 1 and tops.isdisjoint(spans) else ""
         numbered, others, rows = {}, {}, 0

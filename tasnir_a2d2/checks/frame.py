@@ -102,9 +102,9 @@ def _inspect_geometry(sample: Sample, found: Inspection) -> PointCloud | None:
     if cloud is not None:
         _inspect_cloud(cloud, found)
         found.attempt(lambda: source.point_labels(row))
-    if cloud or boxes:
-        for discrepancy in found.attempt(lambda: source.audit(row, cloud, boxes or [])) or ():
-            found.report(discrepancy.kind, "error", discrepancy.message)
+    for discrepancy in found.attempt(lambda: source.audit(row, cloud, boxes or [])) or ():
+        severity: Severity = "warning" if discrepancy.kind == "copy" else "error"
+        found.report(discrepancy.kind, severity, discrepancy.message)
     return cloud
 
 

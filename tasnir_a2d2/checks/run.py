@@ -35,7 +35,8 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
         return CheckReport((Finding(CALIBRATION, "broken", "error", message),))
     damage = stored.source.damage.items()
     findings = [Finding(file, "broken", "error", f"{file} {cause}.") for file, cause in damage]
-    findings += [Finding(u.example, "unread", "warning", str(u)) for u in stored.source.unread]
+    unread = (files for files in stored.source.unread if files.example not in stored.source.damage)
+    findings += [Finding(files.example, "unread", "warning", str(files)) for files in unread]
     states: dict[str, Counter[str]] = defaultdict(Counter)
     times, lacks_time = np.empty(len(stored), np.int64), np.empty(len(stored), bool)
     evidence: dict[str, Evidence] = {}

@@ -40,11 +40,12 @@ class Survey:
         return cls(Dataset.whole(A2D2Source(index, (str(bucket),), (), None)), index, entries)
 
     def files(self, row: int, parts: Collection[str] = PARTS) -> list[Entry]:
-        found = (self.index.file(row, part) for part in PARTS if part in parts)
-        return [self.entries[file.path] for file in found if file]
+        """Where the places of several copies decide nothing, all of them are fetched."""
+        found = (self.index.candidates(row, part) for part in PARTS if part in parts)
+        return [self.entries[file.path] for files in found for file in files]
 
     def bus(self, scene: str) -> list[Entry]:
-        return [self.entries[self.index.buses[scene].path]] if scene in self.index.buses else []
+        return [self.entries[file.path] for file in self.index.bus_candidates(scene)]
 
     def essentials(self) -> Iterator[Entry]:
         """The calibration, licence, class lists and READMEs."""

@@ -26,7 +26,8 @@ def test_the_rest_opens_and_the_link_is_named(folder, labelled, kind, caplog):
     assert dataset.keys() == labelled.keys()
     assert (dataset[0].image() == labelled[0].image()).all()
     [message] = caplog.messages
-    assert all(f"{folder}/camera_lidar_semantic/{name}" in message for name in LINKS[kind])
+    assert message.startswith(f"Not read: {len(LINKS[kind])} file")
+    assert f"cannot be followed, such as {folder}/camera_lidar_semantic/here." in message
     assert ta.info(dataset)["notes"] == [message]
     with pytest.raises(ta.RequestError, match="here is a link that cannot be followed"):
         ta.open(folder / "camera_lidar_semantic/here")
@@ -38,7 +39,7 @@ def test_an_image_folder_names_many_links_in_one_short_warning(labelled, tmp_pat
         (tmp_path / name).symlink_to(name)
     assert len(ta.open(tmp_path)) == 1
     [message] = caplog.messages
-    assert message.endswith(f"{tmp_path}/e and 2 more.")
+    assert f"7 files behind a link that cannot be followed, such as {tmp_path}/a." in message
 
 
 @pytest.mark.parametrize("is_loop", [False, True])

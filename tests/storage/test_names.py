@@ -81,6 +81,6 @@ def test_one_odd_letter_anywhere_in_a_regular_folder(odd):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_tar_table_finds_its_names_and_no_others(seed):
     spans = {name: (512 * place, place) for place, name in enumerate(random_names(seed))}
-    table = Table.of(spans, [])
+    table = Table.of(spans, None, [])
     for name in [*spans, *random_names(seed + 6)]:
         assert table.find(name) == spans.get(name)

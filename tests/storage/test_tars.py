@@ -47,7 +47,7 @@ def test_a_tar_from_the_systems_tar_gives_what_its_folder_does(data, tmp_path, c
     subprocess.run(["tar", "-cf", tmp_path / "dot.tar", "-C", data, "."], check=True)
     dataset = ta.open(tmp_path / "dot.tar")
     assert contents(dataset) == clean
-    assert dataset.source.notes == ()
+    assert ta.info(dataset)["notes"] == []
 
 
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -74,13 +74,13 @@ def test_a_folder_of_downloads_stands_for_its_tars(data, published, tmp_path, co
     (tmp_path / "b.tar").touch()
     shutil.copy(data / "cams_lidars.json", tmp_path)
     assert contents(dataset := ta.open(tmp_path)) == clean
-    assert "b.tar" in dataset.source.notes[0]
+    [note] = ta.info(dataset)["notes"]
+    assert "b.tar: is no tar" in note
     assert ta.open(tar).rig == dataset.rig
     (tmp_path / IMAGE.format(1)).touch()
     assert len(ta.open(tmp_path)) == len(dataset) + 1
-    (tmp_path / "a").mkdir()
-    assert len(dataset := ta.open(tmp_path)) == 1
-    assert "a.tar is not read" in dataset.source.notes[0]
+    (tmp_path / "a").mkdir()  # a folder of the same name does not show that it was unpacked
+    assert len(ta.open(tmp_path)) == len(dataset) + 1
 
 
 def test_links_and_repeated_members(tmp_path):
@@ -100,7 +100,7 @@ def test_links_and_repeated_members(tmp_path):
     assert read_all(path) == {
         "a/file": b"new", "b/hard": b"old", "b/soft": b"new", "early": b"new", "up": b"inside",
     }  # fmt: skip
-    assert "3 members" in store_at(path).notes[0]
+    assert store_at(path).broken_links == tuple(f"{path}/{n}" for n in ("loop", "out", "absolute"))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_cut_off_tar_gives_its_whole_members(tmp_path, size, count):
     members = {IMAGE.format(n): bytes([n + 1]) * 1000 for n in range(3)}  # 1,536 bytes each
     os.truncate(path := write(tmp_path / "cut.tar", members), size)
     assert read_all(path) == dict(list(members.items())[:count])
-    assert "is cut off" in store_at(path).notes[0]
+    assert "is cut off" in store_at(path).damage[str(path)]
 
 
 def test_a_cut_off_tar_says_so_each_time(whole, a2d2, caplog):
@@ -119,7 +119,7 @@ def test_a_cut_off_tar_says_so_each_time(whole, a2d2, caplog):
     assert "is cut off" in a2d2("info", whole).output
     caplog.clear()
     ta.open(whole)
-    assert f"{whole} is cut off" in caplog.text
+    assert f"{whole}. It is cut off" in caplog.text
 
 
 def test_a_download_that_reserved_its_space_is_not_taken_for_whole(tmp_path):
@@ -127,7 +127,7 @@ def test_a_download_that_reserved_its_space_is_not_taken_for_whole(tmp_path):
     os.truncate(path, 2500)
     os.truncate(path, 8 << 20)
     assert read_all(path) == {"a": b"a" * 1000}
-    assert "is cut off" in store_at(path).notes[0]
+    assert "is cut off" in store_at(path).damage[str(path)]
 
 
 @pytest.mark.parametrize("kind", ["gz", "xz"])

@@ -1,0 +1,169 @@
+"""Collects the files that opening one folder, tar, bucket or pack leaves unread."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from devkit.errors import reading
+from devkit.limits import MAX_SETTINGS_BYTES
+from devkit.storage import Folder, Store
+from devkit.storage.folder import file_at
+from devkit.storage.names import Run, joined
+from devkit.storage.tar import Tar
+from devkit.unread import Unread, is_no_data
+
+IGNORE_FILE, IGNORE_VARIABLE = ".a2d2ignore", "A2D2_IGNORE"
+
+
+class Cause(NamedTuple):
+    """Why a reader leaves files unread. `reason` and `remedy` are those of `Unread`."""
+
+    names: re.Pattern[str]
+    """It is searched for in the file's name."""
+    reason: str
+    remedy: str
+
+
+ANY_NAME = re.compile("")
+ARCHIVE = Cause(
+    re.compile(r"\.(tar|tgz|gz|bz2|xz|zst|zip|7z|rar)$", re.IGNORECASE),
+    "in an archive format",
+    "Unpack archives, or name a plain tar as a source too.",
+)
+
+
+class Account:
+    """One source that the user named, with the tars in it and the patterns of its ignore file."""
+
+    def __init__(self, store: Store, named: Sequence[Store]) -> None:
+        self.store, self.number = store, named.index(store)
+        self._unknown_runs: dict[Store, list[Run | str]] = {store: []}
+        self._damage: dict[str, str] = {}
+        self._unread: list[Unread] = []
+        paths = [f"{other.path if isinstance(other, Tar) else other}/" for other in named]
+        own = paths[self.number]
+        self._inner_sources = tuple(path for path in paths if path.startswith(own) and path != own)
+        self._ignore = _IgnoreList(store)
+
+    def runs(self, store: Store) -> list[Run | str]:
+        """List the files of the source, or of a tar in it, without the ignored ones."""
+        runs = list(self._ignore.kept(store))  # it raises if the store is no readable tar
+        self._unknown_runs.setdefault(store, [])
+        return runs
+
+    def is_named(self, path: object) -> bool:
+        """Whether a file is a source of its own, or lies in one, and so is accounted for there."""
+        return f"{path}/".startswith(self._inner_sources)
+
+    def add_unknown(self, store: Store, run: Run | str) -> None:
+        """Record files from `runs` that the reader does not know."""
+        self._unknown_runs[store].append(run)
+
+    def add(self, unread: Unread) -> None:
+        self._unread.append(self.with_hint(unread))
+
+    def add_damage(self, file: str, cause: str) -> None:
+        self._damage[file] = cause
+
+    def damage(self) -> dict[str, str]:
+        """Return the cause by file, for damage that hides frames."""
+        return self._damage | {f: c for s in self._unknown_runs for f, c in s.damage.items()}
+
+    def notes(self) -> list[str]:
+        count = self._ignore.count
+        return [f"Files in {self.store} that an ignore file lists: {count:,}."] if count else []
+
+    def unread(self, *causes: Cause) -> list[Unread]:
+        """Describe all that is left unread. An unknown file gets the first cause that fits it."""
+        found = list(self._unread)
+        for store in self._unknown_runs:
+            found += [*self.faults(store), *map(self.with_hint, self._unknown(store, causes))]
+        return found
+
+    def faults(self, store: Store) -> list[Unread]:
+        """Describe what no reader can get from a store: broken links, and a tar's lost end."""
+        found = [
+            Unread(1, file, "to the end", f"It {cause}.") for file, cause in store.damage.items()
+        ]
+        if links := [path for path in store.broken_links if not self._ignore.lists(path)]:
+            reason = "behind a link that cannot be followed"
+            remedy = "Unpack the tar." if isinstance(store, Tar) else "Repair or delete such links."
+            found.append(self.with_hint(Unread(len(links), links[0], reason, remedy)))
+        return found
+
+    def _unknown(self, store: Store, causes: Sequence[Cause]) -> Iterator[Unread]:
+        root, links = str(store), set(store.broken_links)
+        counts, examples = [0] * len(causes), [""] * len(causes)
+        for run in self._unknown_runs[store]:
+            path, count = (run, 1) if isinstance(run, str) else (_first(run), len(run.numbers))
+            if is_no_data(path) or (path := f"{root}/{path}") in links or self.is_named(path):
+                continue
+            name = path.rpartition("/")[2]
+            for place, cause in enumerate(causes):
+                if cause.names.search(name):
+                    counts[place] += count
+                    examples[place] = min(examples[place] or path, path)
+                    break
+        for count, example, cause in zip(counts, examples, causes, strict=True):
+            if count:
+                yield Unread(count, example, cause.reason, cause.remedy)
+
+    def with_hint(self, unread: Unread) -> Unread:
+        hint = f"To ignore files, list them in {self._ignore.where}."
+        return replace(unread, remedy=f"{unread.remedy} {hint}")
+
+
+class _IgnoreList:
+    """The patterns of `.a2d2ignore`, in a folder or beside a tar, and of `A2D2_IGNORE`."""
+
+    def __init__(self, store: Store) -> None:
+        folder = Folder(store.path.parent) if isinstance(store, Tar) else store
+        self._base, self.count = str(folder), 0
+        self.where = f"a file that the variable {IGNORE_VARIABLE} names"
+        files = [file_at(path)] if (path := os.environ.get(IGNORE_VARIABLE)) else []
+        if isinstance(folder, Folder):
+            files += [file_at(folder.root / IGNORE_FILE)] * folder.has(IGNORE_FILE)
+            if os.access(folder.root, os.W_OK):
+                self.where = f"{folder}/{IGNORE_FILE}"
+        lines: list[str] = []
+        for file in files:
+            with reading(file, "a list of files to ignore, in UTF-8"):
+                lines += file.read(MAX_SETTINGS_BYTES).decode("utf-8-sig").splitlines()
+        self._patterns = [
+            re.sub(r"^\./", "/", line.replace("\\", "/").removeprefix(self._base)).rstrip("/")
+            for line in map(str.strip, lines)
+            if line and not line.startswith("#")
+        ]
+        self._exact = _compiled(self._patterns)
+        self._any_digits = _compiled(re.sub("[0-9]", "?", pattern) for pattern in self._patterns)
+
+    def lists(self, path: str) -> bool:
+        return bool(self._patterns and self._exact.match(f"{path.removeprefix(self._base)}/"))
+
+    def kept(self, store: Store) -> Iterator[Run | str]:
+        root = str(store).removeprefix(self._base)
+        for run in store.runs():
+            first = run if isinstance(run, str) else _first(run)
+            # A run's names differ only in digits, so its first one rules out most patterns.
+            if not (self._patterns and self._any_digits.match(f"{root}/{first}/")):
+                yield run
+                continue
+            paths = [run] if isinstance(run, str) else run.paths()
+            keep = [not self._exact.match(f"{root}/{path}/") for path in paths]
+            self.count += keep.count(False)
+            if any(keep):
+                yield run if isinstance(run, str) else replace(run, numbers=run.numbers[keep])
+
+
+def _compiled(patterns: Iterable[str]) -> re.Pattern[str]:
+    """Match `/path/` if a pattern fits whole names in it. A leading slash ties it to the top."""
+    wrapped = (f"{p}/*" if p.startswith("/") else f"*/{p}/*" for p in patterns if p)
+    choices = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in wrapped]
+    return re.compile("|".join(choices) or "(?!)", re.IGNORECASE)
+
+
+def _first(run: Run) -> str:
+    return joined(run.head, int(run.numbers.min()), run.suffix)
