@@ -63,7 +63,7 @@ class Account:
         self._unknown_runs[store].append(run)
 
     def add(self, unread: Unread) -> None:
-        self._unread.append(self.with_hint(unread))
+        self._unread.append(self._with_hint(unread))
 
     def add_damage(self, file: str, cause: str) -> None:
         self._damage[file] = cause
@@ -80,7 +80,7 @@ class Account:
         """Describe all that is left unread. An unknown file gets the first cause that fits it."""
         found = list(self._unread)
         for store in self._unknown_runs:
-            found += [*self.faults(store), *map(self.with_hint, self._unknown(store, causes))]
+            found += [*self.faults(store), *map(self._with_hint, self._unknown(store, causes))]
         return found
 
     def faults(self, store: Store) -> list[Unread]:
@@ -91,7 +91,7 @@ class Account:
         if links := [path for path in store.broken_links if not self._ignore.lists(path)]:
             reason = "behind a link that cannot be followed"
             remedy = "Unpack the tar." if isinstance(store, Tar) else "Repair or delete such links."
-            found.append(self.with_hint(Unread(len(links), links[0], reason, remedy)))
+            found.append(self._with_hint(Unread(len(links), links[0], reason, remedy)))
         return found
 
     def _unknown(self, store: Store, causes: Sequence[Cause]) -> Iterator[Unread]:
@@ -111,7 +111,7 @@ class Account:
             if count:
                 yield Unread(count, example, cause.reason, cause.remedy)
 
-    def with_hint(self, unread: Unread) -> Unread:
+    def _with_hint(self, unread: Unread) -> Unread:
         hint = f"To ignore files, list them in {self._ignore.where}."
         return replace(unread, remedy=f"{unread.remedy} {hint}")
 

@@ -1,7 +1,8 @@
 """The errors that bad data or a bad request raises."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from difflib import SequenceMatcher
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -46,6 +47,22 @@ def unknown(what: str, name: object, choices: Iterable[object]) -> RequestError:
     listed = [str(choice) for choice in choices]
     shown = ", ".join(listed[:60]) + (", ..." if len(listed) > 60 else "")
     return RequestError(f"There is no {what} {name!r}. Available: {shown or 'none'}.")
+
+
+def corrected(what: str, name: str, choices: Collection[str]) -> str:
+    """Return the choice that differs from a typed name at most in letter case.
+
+    Raises:
+        RequestError: There is none. The message names the nearest choice.
+    """
+    if name in choices:
+        return name
+    typed = name.lower()
+    for choice in choices:
+        if choice.lower() == typed:
+            return choice
+    nearest = max(choices, key=lambda c: SequenceMatcher(None, typed[:100], c.lower()).ratio())
+    raise RequestError(f"There is no {what} {name!r}. The nearest is {nearest!r}.")
 
 
 def if_present(read: Callable[[], T]) -> T | None:

@@ -68,13 +68,16 @@ def _opened(
 ) -> Dataset:
     finder, stores = Finder(), scope.narrow(stores) if scope else stores
     found: list[Source] = []
-    accounts = [Account(store, stores) for store in stores]
-    for account in accounts:
-        if is_pack(store := account.store):
+    accounts = []
+    for store in stores:
+        account = Account(store, stores)
+        if is_pack(store):
             found.append(PackSource(store))
             found[-1].unread = (*found[-1].unread, *unread_in_pack(account))
         elif store.has("dataset.toml") or not (finder.add(account) or scope):
             found.append(_image_folder(account, classes))
+            account = Account(store, stores)  # what the search for A2D2 recorded does not apply
+        accounts.append(account)
     if finder.accounts and classes is not None and not found:
         raise RequestError("A2D2's classes are built in. For others, use relabeled() (--taxonomy).")
     if finder.accounts:

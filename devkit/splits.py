@@ -1,17 +1,18 @@
 """Which frames are for training, validation and test."""
 
 import re
+from functools import partial
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 import numpy as np
 
 from devkit.a2d2.index import CAMERAS
+from devkit.a2d2.scenes import DRIVES, LABELLED_SCENES
 from devkit.arrays import Bools
-from devkit.errors import DataError, RequestError, reading, unknown
+from devkit.errors import DataError, RequestError, corrected, reading, unknown
 from devkit.limits import MAX_SPLIT_BYTES
 from devkit.source import Source
 from devkit.storage.folder import file_at, names_a_file
@@ -19,22 +20,17 @@ from devkit.text import parse_toml
 
 _BUILT_IN = Path(__file__).parent / "data" / "splits"
 DEFAULT_SCHEME = "authors"
-
-
-# A scheme may name what a partial download lacks, so only the form can show a typing error.
-_SCENE, _CAMERA = r"\d{8}_\d{6}", f"({'|'.join(CAMERAS)})"
-_Scene = Annotated[str, msgspec.Meta(pattern=f"^{_SCENE}$")]
-_Camera = Annotated[str, msgspec.Meta(pattern=f"^{_CAMERA}$")]
-_A2D2_KEY = re.compile(rf"{_SCENE}/{_CAMERA}/\d+")
+EVERY_FRAME = "all"
+_A2D2_KEY = re.compile(r"([^/]+)/([^/]+)/([0-9]+)")
 
 
 class _Rule(msgspec.Struct, forbid_unknown_fields=True):
-    scenes: list[_Scene] = []
-    from_frame: dict[_Scene, int] = {}
+    scenes: list[str] = []
+    from_frame: dict[str, int] = {}
     keys: list[str] = []
     rest: bool = False
-    cameras: list[_Camera] = []
-    except_scenes: list[_Scene] = []
+    cameras: list[str] = []
+    except_scenes: list[str] = []
 
 
 def built_in_schemes() -> list[str]:
@@ -57,12 +53,20 @@ def beside(split: str, name: str) -> str:
 
 
 def members(source: Source, split: str) -> Bools:
+    """Return the rows of a split, which must have some."""
     scheme, name = scheme_and_name(split)
-    mask = partition(source, scheme).get(name)
+    mask = selectable(source, scheme).get(name)
     if mask is None or not mask.any():
         own = [scheme] if scheme and scheme not in built_in_schemes() else []
         raise unknown("frame in the split", str(split), available(source, *own))
     return mask
+
+
+def selectable(source: Source, scheme: str | None) -> dict[str, Bools]:
+    """Return the splits of `partition`, and `all` unless the scheme's file defines that name."""
+    every_frame = {EVERY_FRAME: np.ones(len(source.catalog), bool)}
+    masks = partition(source, scheme)
+    return every_frame | masks if scheme else masks | every_frame
 
 
 def available(source: Source, *schemes: str) -> dict[str, Bools]:
@@ -107,13 +111,36 @@ def _scheme_file(scheme: str) -> Path:
 def _read_rules(path: Path, source: Source) -> dict[str, _Rule]:
     with reading(path, "a split scheme"):
         rules = parse_toml(file_at(path).read(MAX_SPLIT_BYTES), dict[str, _Rule])
-    if not rules:
-        raise DataError(path, "defines no split")
-    is_a2d2 = any(group.scene for group in source.catalog.groups)
-    for key in (key for rule in rules.values() for key in rule.keys):
-        if not (_A2D2_KEY.fullmatch(key) if is_a2d2 else source.catalog.find(key) is not None):
-            raise DataError(path, f"names {key!r}, but keys look like {source.catalog.key(0)!r}")
-    return rules
+        if not rules:
+            raise DataError(path, "defines no split")
+        return {name: _with_known_names(rule, source) for name, rule in rules.items()}
+
+
+def _with_known_names(rule: _Rule, source: Source) -> _Rule:
+    """Check each name, since a mistyped one would leave its frames to the `rest`."""
+    catalog = source.catalog
+    present = [group.scene for group in catalog.groups if group.scene]
+    # A scheme may name published scenes that a partial download lacks.
+    scene = partial(
+        corrected, "scene", choices=dict.fromkeys([*LABELLED_SCENES, *DRIVES, *present])
+    )
+    camera = partial(corrected, "camera", choices=CAMERAS)
+
+    def key(text: str) -> str:
+        if present and (match := _A2D2_KEY.fullmatch(text)):
+            return f"{scene(match[1])}/{camera(match[2])}/{match[3]}"
+        if present or catalog.find(text) is None:
+            raise ValueError(f"it names {text!r}, but keys look like {catalog.key(0)!r}")
+        return text
+
+    return _Rule(
+        scenes=list(map(scene, rule.scenes)),
+        from_frame={scene(name): first for name, first in rule.from_frame.items()},
+        keys=list(map(key, rule.keys)),
+        rest=rule.rest,
+        cameras=list(map(camera, rule.cameras)),
+        except_scenes=list(map(scene, rule.except_scenes)),
+    )
 
 
 def _named(source: Source, rule: _Rule) -> Bools:

@@ -7,11 +7,16 @@ import cv2
 import msgspec
 import numpy as np
 
-from devkit.errors import reading
+from devkit.errors import corrected, reading
 from devkit.geometry.box import Box
 from devkit.limits import MAX_JSON_BYTES
 from devkit.storage import File
 from devkit.text import Finite, Vector, parse_json
+
+CATEGORIES = (
+    "Animal", "Bicycle", "Bus", "Car", "CaravanTransporter", "Cyclist", "EmergencyVehicle",
+    "MotorBiker", "Motorcycle", "Pedestrian", "Trailer", "Truck", "UtilityVehicle", "VanSUV",
+)  # fmt: skip
 
 
 class _Entry(msgspec.Struct):
@@ -48,6 +53,5 @@ def _box(name: str, entry: _Entry, frame: str) -> Box:
     # The axis often points down, so the angle alone is not the yaw.
     rotation = np.array(cv2.Rodrigues(axis / (length or 1) * entry.rot_angle)[0], np.float64)
     center, size = np.array(entry.center), np.array(entry.size)
-    return Box(
-        entry.category, center, size, rotation, frame, None, entry.occlusion, entry.truncation
-    )
+    category = corrected("box class", entry.category, CATEGORIES)
+    return Box(category, center, size, rotation, frame, None, entry.occlusion, entry.truncation)

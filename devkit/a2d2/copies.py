@@ -28,7 +28,7 @@ _TOP_AND_ROOT = re.compile(
     r"(.*?/)((?:camera_lidar(?:_semantic(?:_bboxes|_instance|_bus)?|-\d{14}_\w+)?(?:\.tar)?/)*)",
     re.DOTALL,
 )
-_TAIL_BYTES = 64 << 10
+_TAIL_BYTES, _BLOCK_BYTES = 64 << 10, 1 << 20
 _LEAST_COMPARED, _FILES_PER_COMPARISON = 128, 1000
 _MOST_MASK_COLORS = 64  # A2D2's labels have 55
 _THUMBNAIL, _JPEG_ERROR = (64, 40), 2.0
@@ -104,7 +104,7 @@ def differ(one: File, other: File, *, whole_json: bool = True) -> bool:
     if one.store.is_remote and version and version == other_version:  # these are ETags
         return False
     start = 0 if whole_json and one.name.lower().endswith(".json") else max(size - _TAIL_BYTES, 0)
-    blocks = zip(_blocks(one, start), _blocks(other, start), strict=False)
+    blocks = zip(_blocks(one, start, size), _blocks(other, start, size), strict=True)
     return any(mine != theirs for mine, theirs in blocks)
 
 
@@ -170,11 +170,11 @@ def _described(samples: list[tuple[Overlap, int, list[int]]]) -> Unread:
     return Unread(int(count), str(files[1]), reason, remedy)
 
 
-def _blocks(file: File, start: int) -> Iterator[bytes]:
+def _blocks(file: File, start: int, stop: int) -> Iterator[bytes]:
     with reading(file), file.store.open(file.path) as stream:
         stream.seek(start)
-        while block := stream.read(16 * _TAIL_BYTES):
-            yield block
+        for position in range(start, stop, _BLOCK_BYTES):
+            yield stream.read(min(_BLOCK_BYTES, stop - position))
 
 
 def _original_photographs(files: Sequence[File]) -> Sequence[File]:

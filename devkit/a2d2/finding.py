@@ -5,13 +5,14 @@ from pathlib import Path
 
 from devkit.a2d2.copies import differing_copies
 from devkit.a2d2.index import CALIBRATION_NAME, IndexBuilder
+from devkit.a2d2.scenes import DRIVES, LABELLED_SCENES
 from devkit.a2d2.source import A2D2Source, Stored
 from devkit.accounting import ANY_NAME, ARCHIVE, Account, Cause
 from devkit.errors import DataError, Error, MissingError
 from devkit.storage import File, Folder, Store
 from devkit.storage.locations import store_at
 from devkit.storage.tar_scan import is_unpacked
-from devkit.unread import Unread
+from devkit.unread import Unread, merged
 
 _EXAMPLE = "20181107133258_camera_frontcenter_000000250.png"
 _TAR_AT_TOP = re.compile(r"[^/]+\.tar", re.IGNORECASE)
@@ -30,8 +31,8 @@ _OTHER = Cause(
 
 class Finder:
     def __init__(self) -> None:
-        self.accounts: list[Account] = []
-        """Those of the sources that hold A2D2's files."""
+        self.accounts: dict[int, Account] = {}
+        """The sources that hold A2D2's files, by their position."""
         self._stores: list[Store] = []
         self._builder = IndexBuilder()
 
@@ -42,24 +43,30 @@ class Finder:
         for path in tars:
             if not account.is_named(path):
                 self._add_tar(path, account)
-        is_a2d2 = len(self._stores) > before or any(map(account.is_named, tars))
-        self.accounts += [account] * is_a2d2
-        return is_a2d2
+        if len(self._stores) > before or any(map(account.is_named, tars)):
+            self.accounts[account.number] = account
+        return account.number in self.accounts
 
     def source(self, calibration: File | None, stored: Stored | None) -> A2D2Source:
-        unread = [u for each in self.accounts for u in each.unread(ARCHIVE, NEAR_MISS, _OTHER)]
         if not (index := self._builder.build()):
-            store = self.accounts[0].store
+            store = next(iter(self.accounts.values())).store
             problem = f"{store} has no frames. A2D2's files are named like {_EXAMPLE}."
-            raise MissingError("\n".join([*map(str, unread), problem]))
+            raise MissingError("\n".join([*map(str, self._unread()), problem]))
+        # A partial download has the bus files of published scenes without their frames.
+        scenes = {*LABELLED_SCENES, *DRIVES, *(group.scene for group in index.catalog.groups)}
+        for bus in (bus for scene in index.buses.keys() - scenes for bus in index.buses[scene]):
+            self.accounts[bus.place.source].add_unknown(bus.store, bus.head)
+        for number, copies in differing_copies(index.all_overlaps(), self._builder.file_count):
+            self.accounts[number].add(copies)
         above = filter(None, (store.above(CALIBRATION_NAME) for store in self._stores))
         files = (calibration,) if calibration else index.calibrations or (*dict.fromkeys(above),)
         source = A2D2Source(index, tuple(map(str, self._stores)), files, stored)
-        by_number = {account.number: account for account in self.accounts}
-        for number, copies in differing_copies(index.all_overlaps(), self._builder.file_count):
-            unread.append(by_number[number].with_hint(copies))
-        source.unread = tuple(unread)
+        source.unread = self._unread()
         return source
+
+    def _unread(self) -> tuple[Unread, ...]:
+        accounts = self.accounts.values()
+        return merged(u for account in accounts for u in account.unread(ARCHIVE, NEAR_MISS, _OTHER))
 
     def _index(self, store: Store, account: Account) -> list[Path]:
         """Index one store, and return the tars that lie directly in it if it is a folder."""
@@ -67,7 +74,7 @@ class Finder:
         for run in self._builder.add(store, account.runs(store), account.number):
             if isinstance(store, Folder) and isinstance(run, str) and _is_tar(store, run):
                 tars.append(store.root / run)
-            elif not (isinstance(run, str) and run.lower().endswith("class_list.json")):
+            elif not (isinstance(run, str) and f"/{run.lower()}".endswith("/class_list.json")):
                 account.add_unknown(store, run)
         if self._builder.file_count > before:
             self._stores.append(store)

@@ -1,13 +1,14 @@
 """The lidar NPZ files, in the labelled frames' spelling and in the drives'."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from devkit.arrays import Array, Floats
 from devkit.errors import DataError, reading
 from devkit.geometry.camera import Camera
-from devkit.geometry.cloud import PointCloud
+from devkit.geometry.cloud import COLUMNS, PointCloud
 from devkit.limits import MAX_POINTS
 from devkit.npz import Npz
 from devkit.storage import File
@@ -26,6 +27,11 @@ class NpzFields:
 
     def has(self, *names: str) -> bool:
         return all(name in self._members for name in names)
+
+    @property
+    def has_two_clocks(self) -> bool:
+        """Whether it is a drive's file, whose `timestamp` is not on the cameras' clock."""
+        return self.has("rectime") or self.has("valid") or "pcloud_points" in self._npz.names
 
     def read(self, name: str) -> Array:
         if name not in self._members:
@@ -50,8 +56,15 @@ def read_cloud(
         valid = fields.column("valid", len(xyz)) != 0 if fields.has("valid") else None
         keep = slice(None) if valid is None or valid.all() else np.flatnonzero(valid)
 
-        def whole(name: str, dtype: type, limit: int) -> Array:
+        def whole(name: str, dtype: type, limit: int) -> Array | None:
+            if len(xyz) and not fields.has(name):
+                return None
             values = fields.column(name, len(xyz))[keep]
+            if len(values) and dtype is np.int64 and values.itemsize < 8:
+                raise ValueError(
+                    f"{name!r} was saved as {values.dtype}, which cannot hold microseconds since "
+                    "1970. Save the original times as int64, or leave the key out"
+                )
             if len(values) and not 0 <= values.min() <= values.max() <= limit:
                 raise ValueError(f"{name!r} has values outside 0..{limit}")
             whole_numbers: Array = values.astype(dtype)
@@ -60,17 +73,22 @@ def read_cloud(
             return whole_numbers
 
         lidar_clock = whole("timestamp", np.int64, 1 << 62)
-        on_two_clocks = fields.has("rectime") or fields.has("valid")
-        times = whole("rectime", np.int64, 1 << 62) if on_two_clocks else lidar_clock.copy()
+        if fields.has_two_clocks:
+            times = whole("rectime", np.int64, 1 << 62)
+        else:
+            times = None if lidar_clock is None else lidar_clock.copy()
         sensor_id = whole("lidar_id", np.uint8, 255)
         reflectance = whole("reflectance", np.uint8, 255)
         points = xyz.copy() if isinstance(keep, slice) else xyz.take(keep, axis=0)
         if not np.isfinite(points := points.astype(np.float64, copy=False)).all():
             raise ValueError("some points are NaN or infinite")
-    count = max(_LIDARS, int(sensor_id.max(initial=0)) + 1)
+    count = _LIDARS if sensor_id is None else max(_LIDARS, int(sensor_id.max(initial=0)) + 1)
     sensors = tuple(names.get(number, f"unknown_{number}") for number in range(count))
+    arrays: tuple[Any, ...] = points, reflectance, times, lidar_clock, sensor_id
+    columns = dict(zip(COLUMNS, arrays, strict=True))
+    missing = {name: str(file) for name, values in columns.items() if values is None}
     frame = f"camera/{camera_name}"
-    return PointCloud(points, reflectance, times, lidar_clock, sensor_id, sensors, frame)
+    return PointCloud(**columns, sensor_names=sensors, frame=frame, missing=missing)
 
 
 def _points(fields: NpzFields, camera: Callable[[], Camera]) -> Floats:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +42,7 @@ def moved_cloud(calibration: Calibration, cloud: PointCloud, file: object) -> Po
     """A stored cloud as it would be, had it been made with the refined views."""
     if not moves_lidars(calibration):
         return cloud.transformed(_correction(calibration, cloud.frame, "vehicle"))
+    cloud.require("sensor_id", purpose="a calibration with refined lidars")
     xyz = np.empty_like(cloud.xyz)
     for number in np.flatnonzero(np.bincount(cloud.sensor_id)):
         if (name := cloud.sensor_names[number]) not in calibration.rig.lidars:
@@ -52,7 +52,7 @@ def moved_cloud(calibration: Calibration, cloud: PointCloud, file: object) -> Po
             )
         own = np.flatnonzero(cloud.sensor_id == number)
         xyz[own] = _correction(calibration, cloud.frame, f"lidar/{name}").apply(cloud.xyz[own])
-    return replace(cloud, xyz=xyz)
+    return cloud.replaced(xyz=xyz)
 
 
 def moved_boxes(calibration: Calibration, boxes: list[Box]) -> list[Box]:

@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from devkit.geometry.cloud import PointCloud
 from devkit.source import Source
@@ -21,6 +20,8 @@ def read_clouds(source: Source, rows: Sequence[int]) -> list[PointCloud]:
     if unread := [row for row in rows if row not in clouds]:
         with ThreadPoolExecutor(_THREADS) as pool:  # inflating releases the interpreter's lock
             clouds.update(zip(unread, pool.map(source.lidar, unread), strict=True))
+    for cloud in clouds.values():  # these tell the returns of overlapping files apart
+        cloud.require("timestamp_us", "lidar_clock_us", "sensor_id", purpose="joining lidar files")
     kept.update(clouds)
     room = _KEPT_FILES_A_CAMERA * len({cloud.frame for cloud in kept.values()})
     for row in list(kept)[: -max(room, len(rows))]:
@@ -40,4 +41,4 @@ def _all_named(clouds: list[PointCloud]) -> list[PointCloud]:
 def _renamed(cloud: PointCloud, names: dict[str, tuple[str, ...]]) -> PointCloud:
     if len(names.get(cloud.frame, ())) != len(cloud.sensor_names):
         return cloud[:0]  # its returns could not be told from those of the other files
-    return replace(cloud, sensor_names=names[cloud.frame])
+    return cloud.replaced(sensor_names=names[cloud.frame])

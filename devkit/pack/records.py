@@ -1,11 +1,13 @@
 """Clouds, boxes and bus signals as compressed MessagePack. Arrays are little-endian bytes."""
 
-from typing import TypeVar
+from pathlib import PurePath
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 import zstandard
 
+from devkit.a2d2.boxes import CATEGORIES
 from devkit.arrays import Array
 from devkit.geometry.box import Box
 from devkit.geometry.cloud import PointCloud
@@ -13,6 +15,7 @@ from devkit.limits import MAX_BUS_BYTES
 from devkit.source import RawBus, RawSignal
 
 T = TypeVar("T")
+_CATEGORY_BY_LOWER_CASE = {category.lower(): category for category in CATEGORIES}
 _CLOUD_TYPES = {
     "xyz": "<f8",
     "reflectance": "u1",
@@ -22,10 +25,12 @@ _CLOUD_TYPES = {
 }
 
 
-class _Cloud(msgspec.Struct):
+class _Cloud(msgspec.Struct, omit_defaults=True):
     columns: dict[str, bytearray]
     sensor_names: tuple[str, ...]
     frame: str
+    missing: dict[str, str] = {}
+    """The columns that the source lacked, each with the name of its file."""
 
 
 class _Box(msgspec.Struct):
@@ -45,15 +50,20 @@ class _Signal(msgspec.Struct):
 
 
 def encode_cloud(cloud: PointCloud) -> bytes:
-    columns = {n: bytearray(_bytes(getattr(cloud, n), kind)) for n, kind in _CLOUD_TYPES.items()}
-    return _encode(_Cloud(columns, cloud.sensor_names, cloud.frame))
+    columns = {n: bytearray(_bytes(v, _CLOUD_TYPES[n])) for n, v in cloud.columns().items()}
+    missing = {name: PurePath(file).name for name, file in cloud.missing.items()}
+    return _encode(_Cloud(columns, cloud.sensor_names, cloud.frame, missing))
 
 
 def decode_cloud(content: memoryview) -> PointCloud:
     cloud = _decode(content, _Cloud)
-    columns = {n: np.frombuffer(cloud.columns[n], kind) for n, kind in _CLOUD_TYPES.items()}
+    columns: dict[str, Any] = {
+        name: None if name in cloud.missing else np.frombuffer(cloud.columns[name], kind)
+        for name, kind in _CLOUD_TYPES.items()
+    }
     columns["xyz"] = columns["xyz"].reshape(-1, 3)
-    return PointCloud(**columns, sensor_names=cloud.sensor_names, frame=cloud.frame)
+    names, frame, missing = cloud.sensor_names, cloud.frame, cloud.missing
+    return PointCloud(**columns, sensor_names=names, frame=frame, missing=missing)
 
 
 def encode_ids(ids: Array) -> bytes:
@@ -69,7 +79,10 @@ def encode_boxes(boxes: list[Box]) -> bytes:
 
 
 def decode_boxes(content: memoryview) -> list[Box]:
-    return [Box(**msgspec.structs.asdict(box)) for box in _decode(content, list[_Box])]
+    boxes = _decode(content, list[_Box])
+    for box in boxes:  # release 0.1 packed a class as it was typed
+        box.category = _CATEGORY_BY_LOWER_CASE.get(box.category.lower(), box.category)
+    return [Box(**msgspec.structs.asdict(box)) for box in boxes]
 
 
 def encode_bus(bus: RawBus) -> bytes:

@@ -57,7 +57,8 @@ def inspect(sample: Sample, measured_rows: Container[int]) -> Inspection:
     found.timestamp_us = NO_TIME if time is None else time
     found.lacks_time = time is None and not found.findings
     image, cloud = _inspect_pictures(sample, found), _inspect_geometry(sample, found)
-    if sample.row in measured_rows and image is not None and cloud and (raw := raw_camera(sample)):
+    is_measured = sample.row in measured_rows and not (cloud and cloud.missing)
+    if is_measured and image is not None and cloud and (raw := raw_camera(sample)):
         forward = sample.transform_into("vehicle").rotation[0]
         found.distortion = Evidence.of(Edges.of(image), cloud, raw, forward)
     return found
@@ -109,9 +110,13 @@ def _inspect_geometry(sample: Sample, found: Inspection) -> PointCloud | None:
 
 
 def _inspect_cloud(cloud: PointCloud, found: Inspection) -> None:
+    if cloud.missing:
+        file, names = next(iter(cloud.missing.values())), ", ".join(cloud.missing)
+        effect = "Its points can be used, but sweeps and exports that need these values fail"
+        found.report("missing", "warning", f"{file} gives no {names}. {effect}")
     if not len(cloud):
         found.report("empty", "warning", "The lidar file holds no valid point")
-    elif found.timestamp_us != NO_TIME:
+    elif found.timestamp_us != NO_TIME and "timestamp_us" not in cloud.missing:
         lag = (np.median(cloud.timestamp_us) - found.timestamp_us) / 1e6
         if abs(lag) > _LIDAR_LAG_S:
             found.report("clock", "warning", f"The lidar's time is {lag:+,.1f} s from the image's")

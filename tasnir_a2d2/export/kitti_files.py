@@ -14,6 +14,7 @@ BARE_POINTS = "Points lose their time and sensor, and are float32."
 
 
 def scan(cloud: PointCloud) -> bytes:
+    cloud.require("reflectance", purpose="KITTI's scan format")
     return np.column_stack([cloud.xyz, cloud.reflectance / 255]).astype("<f4").tobytes()
 
 

@@ -149,8 +149,10 @@ class Projections(DriveJob):
             cloud = (pose @ sample.transform_into("vehicle")).apply(cloud)
         elif self.frame:
             cloud = sample.transform_into(self.frame).apply(cloud)
-        columns = {"reflectance": cloud.reflectance, "sensor": cloud.sensor_id}
+        stored, names = cloud.columns(), {"reflectance": "reflectance", "sensor": "sensor_id"}
+        columns = {column: stored[name] for column, name in names.items() if name in stored}
         comments = [f"frame {cloud.frame}", *_numbered("sensor", cloud.sensor_names)]
+        comments += [f"the source has no {column}" for column in names if column not in columns]
         if labelled:
             columns["label"] = sample.point_labels(keep_hidden=self.keep_hidden)
             comments += _numbered("label", sample.taxonomy.names)

@@ -61,7 +61,7 @@ class Choice:
         keep: Bools = frames.source.catalog.modalities & modality_bits(self.wanted) != 0
         if self.split is not None:  # `select` would object to a scene that is not in the split
             scheme, name = splits.scheme_and_name(self.split)
-            if name not in (masks := splits.partition(frames.source, scheme)):
+            if name not in (masks := splits.selectable(frames.source, scheme)):
                 raise unknown("split", self.split, masks)
             keep &= masks[name]
         cameras = set(self.cameras or CAMERAS).intersection(frames.cameras)

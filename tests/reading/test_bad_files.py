@@ -80,7 +80,8 @@ def test_labels_saved_again_with_alpha_or_a_palette(incomplete, incomplete_copy,
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda f: f.pop("reflectance"), "lacks the key 'reflectance'"),
+        (lambda f: f.update(timestamp=f["timestamp"].astype("f4")), "saved as float32"),
+        (lambda f: f.update(timestamp=f["timestamp"].astype("u4")), "saved as uint32"),
         (lambda f: [f.pop("points"), f.pop("row")], "lacks the key 'points'"),
         (lambda f: f.update(lidar_id=f["lidar_id"][:9]), "9 values of 'lidar_id'"),
         (lambda f: f.update(points=f["points"].T), "shape"),
@@ -109,6 +110,20 @@ def test_empty_clouds_and_box_files_are_valid(incomplete_copy, no_boxes):
     sample = ta.open(incomplete_copy)[LIDAR_KEY]
     assert (len(sample.lidar("vehicle")), sample.boxes(), sample.depth().any()) == (0, [], False)
     assert ta.draw.sheet(sample).ndim == 3
+
+
+@pytest.mark.parametrize("typed", ["vansuv", "VANSUV"])
+def test_a_box_class_is_corrected_where_only_the_case_differs(incomplete_copy, typed):
+    path = file_of(incomplete_copy, *FILES["boxes"])
+    edit_json(path, lambda boxes: boxes["box_0"].update({"class": typed}))
+    assert read(incomplete_copy, "boxes")[0].category == "VanSUV"
+
+
+@pytest.mark.parametrize(("typed", "nearest"), [("Van", "VanSUV"), ("cars", "Car")])
+def test_another_box_class_is_refused_with_the_nearest(incomplete_copy, typed, nearest):
+    path = file_of(incomplete_copy, *FILES["boxes"])
+    edit_json(path, lambda boxes: boxes["box_0"].update({"class": typed}))
+    assert_blamed(incomplete_copy, "boxes", f"'{typed}'. The nearest is '{nearest}'")
 
 
 def test_a_box_without_its_size(incomplete_copy):

@@ -1,4 +1,5 @@
 import pytest
+from PIL import Image
 
 import tasnir_a2d2 as ta
 from tests.support import touch_frame
@@ -50,3 +51,48 @@ def test_a_misspelt_split_cannot_leak_frames_into_the_rest(scenes, tmp_path, rul
     (tmp_path / "mine.toml").write_text(f"[test]\n{rule}\n[train]\nrest = true")
     with pytest.raises(ta.DataError, match=r"mine\.toml"):
         scenes.select(split=f"{tmp_path}/mine.toml/train")
+
+
+@pytest.mark.parametrize(
+    ("rule", "nearest"),
+    [
+        ('scenes = ["20181016_125213"]', "20181016_125231"),
+        ('except_scenes = ["20181204_191845"]', "20181204_191844"),
+        ("from_frame.20181008_095512 = 5", "20181008_095521"),
+        ('keys = ["20181108_141690/front_center/1"]', "20181108_141609"),
+        ('keys = ["20181108_141609/front_centre/1"]', "front_center"),
+        ('cameras = ["sideleft"]', "side_left"),
+    ],
+)
+def test_a_mistyped_name_is_refused_with_the_nearest(scenes, tmp_path, rule, nearest):
+    (tmp_path / "mine.toml").write_text(f"[test]\n{rule}\n[train]\nrest = true")
+    with pytest.raises(ta.DataError, match=rf"mine\.toml.*The nearest is '{nearest}'"):
+        scenes.select(split=f"{tmp_path}/mine.toml/train")
+
+
+def test_absent_published_scenes_own_scenes_and_another_case_are_fine(scenes, tmp_path):
+    touch_frame(tmp_path, "20240101_120000", 1)
+    (scheme := tmp_path / "mine.toml").write_text(
+        '[test]\nscenes = ["20181107_133445", "20190401_121727", "20240101_120000"]\n'
+        'keys = ["20181016_125231/Front_Center/1"]\n[train]\nrest = true\ncameras = ["SIDE_LEFT"]'
+    )
+    assert {name: part.keys() for name, part in ta.open(tmp_path).splits(str(scheme)).items()} == {
+        "test": ["20181016_125231/front_center/1", "20240101_120000/front_center/1"],
+        "train": ["20180807_145028/side_left/1"],
+    }
+
+
+def test_all_is_every_frame_unless_the_scheme_defines_it(scenes, tmp_path):
+    (scheme := tmp_path / "mine.toml").write_text('[test]\nscenes = ["20181016_125231"]')
+    for split in "all", "xmuda/all", f"{scheme}/all":
+        assert scenes.select(split=split).keys() == scenes.keys()
+    assert "all" not in scenes.splits()
+    scheme.write_text('[all]\nscenes = ["20181016_125231"]')
+    assert len(scenes.select(split=f"{scheme}/all")) == 1
+
+
+def test_all_is_every_frame_of_an_image_folder(tmp_path):
+    for split in "train", "test":
+        (tmp_path / split).mkdir()
+        Image.new("RGB", (8, 6)).save(tmp_path / split / "0.png")
+    assert len(ta.open(tmp_path).select(split="all")) == 2

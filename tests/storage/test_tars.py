@@ -73,7 +73,8 @@ def test_a_folder_of_downloads_stands_for_its_tars(data, published, tmp_path, co
     tar = write(tmp_path / "a.tar", {k: v for k, v in published.items() if "/" in k})
     (tmp_path / "b.tar").touch()
     shutil.copy(data / "cams_lidars.json", tmp_path)
-    assert contents(dataset := ta.open(tmp_path)) == clean
+    dataset = ta.open(tmp_path)
+    assert contents(dataset) == clean
     [note] = ta.info(dataset)["notes"]
     assert "b.tar: is no tar" in note
     assert ta.open(tar).rig == dataset.rig

@@ -38,6 +38,7 @@ def image(sample: Sample, time_us: int) -> list[Message]:
 
 def points(cloud: PointCloud, time_us: int, rig: Rig) -> Message:
     """A cloud in the vehicle frame. `lidar` counts the sensors' names in alphabetical order."""
+    cloud.require("reflectance", "timestamp_us", purpose="a bag's point cloud")
     numbers = {name: number for number, name in enumerate(sorted(rig.lidars))}
     lidars = np.array([numbers.get(name, _UNKNOWN_LIDAR) for name in cloud.sensor_names], np.uint8)
     offsets = (cloud.timestamp_us - time_us) / 1e6
