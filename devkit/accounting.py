@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from devkit.storage import Folder, Store
 from devkit.storage.folder import file_at
 from devkit.storage.names import Run, joined
 from devkit.storage.tar import Tar
-from devkit.unread import Unread, is_no_data
+from devkit.unread import Unread, is_no_data, merged
 
 IGNORE_FILE, IGNORE_VARIABLE = ".a2d2ignore", "A2D2_IGNORE"
+_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
 
 
 class Cause(NamedTuple):
@@ -80,7 +82,10 @@ class Account:
         """Describe all that is left unread. An unknown file gets the first cause that fits it."""
         found = list(self._unread)
         for store in self._unknown_runs:
-            found += [*self.faults(store), *map(self._with_hint, self._unknown(store, causes))]
+            found += [
+                *self.faults(store),
+                *map(self._with_hint, merged(self._unknown(store, causes))),
+            ]
         return found
 
     def faults(self, store: Store) -> list[Unread]:
@@ -96,20 +101,17 @@ class Account:
 
     def _unknown(self, store: Store, causes: Sequence[Cause]) -> Iterator[Unread]:
         root, links = str(store), set(store.broken_links)
-        counts, examples = [0] * len(causes), [""] * len(causes)
+        # An export has many files whose paths differ only in digits, so one stands for them all.
+        alike: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for run in self._unknown_runs[store]:
             path, count = (run, 1) if isinstance(run, str) else (_first(run), len(run.numbers))
-            if is_no_data(path) or (path := f"{root}/{path}") in links or self.is_named(path):
-                continue
-            name = path.rpartition("/")[2]
-            for place, cause in enumerate(causes):
-                if cause.names.search(name):
-                    counts[place] += count
-                    examples[place] = min(examples[place] or path, path)
-                    break
-        for count, example, cause in zip(counts, examples, causes, strict=True):
-            if count:
-                yield Unread(count, example, cause.reason, cause.remedy)
+            if (full := f"{root}/{path}") not in links and not self.is_named(full):
+                alike[path.translate(_DIGITS_AS_ZERO)].append((path, count))
+        for _, files in sorted(alike.items()):
+            path, count = min(files)[0], sum(count for _, count in files)
+            fitting = (cause for cause in causes if cause.names.search(path.rpartition("/")[2]))
+            if not is_no_data(path) and (cause := next(fitting, None)):
+                yield Unread(count, f"{root}/{path}", cause.reason, cause.remedy)
 
     def _with_hint(self, unread: Unread) -> Unread:
         hint = f"To ignore files, list them in {self._ignore.where}."
@@ -121,7 +123,8 @@ class _IgnoreList:
 
     def __init__(self, store: Store) -> None:
         folder = Folder(store.path.parent) if isinstance(store, Tar) else store
-        self._base, self.count = str(folder), 0
+        # Patterns start inside a tar that was named, so that `*.tar` does not empty it.
+        self._base, self.count = str(store.path if isinstance(store, Tar) else store), 0
         self.where = f"a file that the variable {IGNORE_VARIABLE} names"
         files = [file_at(path)] if (path := os.environ.get(IGNORE_VARIABLE)) else []
         if isinstance(folder, Folder):
@@ -132,8 +135,9 @@ class _IgnoreList:
         for file in files:
             with reading(file, "a list of files to ignore, in UTF-8"):
                 lines += file.read(MAX_SETTINGS_BYTES).decode("utf-8-sig").splitlines()
+        top = re.compile(rf"^(\.|{re.escape(self._base)})[/\\]")
         self._patterns = [
-            re.sub(r"^\./", "/", line.replace("\\", "/").removeprefix(self._base)).rstrip("/")
+            top.sub("/", line).replace("\\", "/").rstrip("/")
             for line in map(str.strip, lines)
             if line and not line.startswith("#")
         ]

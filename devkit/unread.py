@@ -1,6 +1,7 @@
 """Accounting for files: each one is read, is known to be no data, or is reported as unread."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -38,13 +39,11 @@ class Unread:
 
 def merged(unread: Iterable[Unread]) -> tuple[Unread, ...]:
     """Add up the entries of each reason. The first one gives the example and the remedy."""
-    by_reason: dict[str, Unread] = {}
+    by_reason: dict[str, list[Unread]] = defaultdict(list)
     for files in unread:
-        first = by_reason.get(files.reason)
-        by_reason[files.reason] = (
-            replace(first, count=first.count + files.count) if first else files
-        )
-    return tuple(by_reason.values())
+        by_reason[files.reason].append(files)
+    groups = by_reason.values()
+    return tuple(replace(group[0], count=sum(files.count for files in group)) for group in groups)
 
 
 def is_no_data(path: str) -> bool:

@@ -166,7 +166,8 @@ def _described(samples: list[tuple[Overlap, int, list[int]]]) -> Unread:
         remedy = f"{files[0]} is read instead. To read a copy, name its folder first."
     except DataError:
         remedy = f"Reading it fails, since {files[0]} may as well be the original. Remove one."
-    reason = f"with the name of another file but different content{extent}"
+    other = "an equally placed file" if overlap.is_tie else "another file"
+    reason = f"with the name of {other} but different content{extent}"
     return Unread(int(count), str(files[1]), reason, remedy)
 
 

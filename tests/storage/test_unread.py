@@ -57,7 +57,7 @@ def test_one_warning_counts_each_kind(copy, a2d2, caplog):
     touch(copy, "more.zip", "old/camera_lidar_semantic.tar", "cams_lidars (1).json")
     dataset = ta.open(copy)
     [warning] = caplog.messages
-    archives, near, others = warning.splitlines()
+    near, archives, others = warning.splitlines()
     assert f"2 files in an archive format, such as {copy}/more.zip." in archives
     assert f"1 file with a name that is nearly A2D2's, such as {copy}/cams_lidars (1)" in near
     assert f"{count + 3} files not belonging to A2D2, such as {copy}/pack/" in others
@@ -122,8 +122,8 @@ def test_tars_and_buckets_report_and_ignore_alike(s3, tmp_path, monkeypatch, cap
     assert unread(tar) == {f"{tar}/notes/plan.txt": 1}
     assert unread(url) == {f"{url}/notes/plan.txt": 1}
     assert "A2D2_IGNORE" in caplog.text
-    (tmp_path / ".a2d2ignore").write_text("notes")
-    assert not unread(tar)
+    (tmp_path / ".a2d2ignore").write_text("notes\n*.tar")
+    assert (len(ta.open(tar)), unread(tar)) == (1, {})
     monkeypatch.setenv("A2D2_IGNORE", str(tmp_path / ".a2d2ignore"))
     assert not unread(url)
 
