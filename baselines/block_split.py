@@ -11,9 +11,8 @@ from typing import Self
 import msgspec
 
 from devkit.dataset import Dataset
+from devkit.splits import EVERY_FRAME
 
-EVERY_FRAME = "all"
-"""The split name that selects every frame. Keys start with it in a folder without splits."""
 FEWEST_FRAMES = 3
 _FEWEST_FOR_GAPS = 10
 _GAP_SHARE, _TRAIN_SHARE = 0.02, 0.7

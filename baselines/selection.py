@@ -4,11 +4,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from baselines.block_split import EVERY_FRAME, BlockSplit, has_no_splits
+from baselines.block_split import BlockSplit, has_no_splits
 from devkit import splits
 from devkit.arrays import Bools, Ints
 from devkit.dataset import Dataset, require_frames
 from devkit.errors import Error, MissingError, RequestError, unknown
+from devkit.splits import EVERY_FRAME
 
 _UNLISTED = "other"  # the frames that a folder's split lists do not name
 _FOR_SCORING = "val", "valid", "validation", "test", "testing"

@@ -56,6 +56,13 @@ class Account:
         self._unknown_runs.setdefault(store, [])
         return runs
 
+    def paths(self) -> list[str]:
+        """List the source's files by path in ascending order, without the ignored ones."""
+        paths = [folder + name for folder, names in self.store.walk() for name in names]
+        kept = [path for path in paths if not self._ignore.lists(f"{self.store}/{path}")]
+        self._ignore.count += len(paths) - len(kept)
+        return sorted(kept)
+
     def is_named(self, path: object) -> bool:
         """Whether a file is a source of its own, or lies in one, and so is accounted for there."""
         return f"{path}/".startswith(self._inner_sources)

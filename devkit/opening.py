@@ -11,13 +11,12 @@ from devkit.a2d2.finding import NEAR_MISS, Finder
 from devkit.a2d2.index import CALIBRATION_NAME
 from devkit.a2d2.scope import Scope
 from devkit.a2d2.source import Stored
-from devkit.accounting import Account
+from devkit.accounting import ANY_NAME, Account, Cause
 from devkit.catalog import modality_bits
 from devkit.combined import Combined
 from devkit.dataset import Dataset
 from devkit.deferred import Deferred
 from devkit.errors import MissingError, RequestError, unknown
-from devkit.pack.files import unread_in_pack
 from devkit.pack.reader import PackSource, is_pack
 from devkit.source import Source
 from devkit.storage import File, Store
@@ -26,6 +25,9 @@ from devkit.taxonomy import TaxonomyLike
 from devkit.unread import merged
 
 Classes = Sequence[str] | TaxonomyLike | None
+_NOT_OF_THE_PACK = Cause(
+    ANY_NAME, "not belonging to the pack", "Keep other data outside its folder."
+)
 
 
 def open(
@@ -72,11 +74,10 @@ def _opened(
     for store in stores:
         account = Account(store, stores)
         if is_pack(store):
-            found.append(PackSource(store))
-            found[-1].unread = (*found[-1].unread, *unread_in_pack(account))
+            found.append(_pack(account))
         elif store.has("dataset.toml") or not (finder.add(account) or scope):
-            found.append(_image_folder(account, classes))
-            account = Account(store, stores)  # what the search for A2D2 recorded does not apply
+            search, account = account, Account(store, stores)
+            found.append(_image_folder(account, classes, search))
         accounts.append(account)
     if finder.accounts and classes is not None and not found:
         raise RequestError("A2D2's classes are built in. For others, use relabeled() (--taxonomy).")
@@ -100,13 +101,24 @@ def _opened(
     return Dataset.whole(source)
 
 
-def _image_folder(account: Account, classes: Classes) -> Source:
+def _pack(account: Account) -> Source:
+    source = PackSource(account.store)
+    own = {*source.files, "manifest.json"}
+    for run in account.runs(account.store):
+        if run not in own:
+            account.add_unknown(account.store, run)
+    source.unread = tuple(account.unread(_NOT_OF_THE_PACK))
+    return source
+
+
+def _image_folder(account: Account, classes: Classes, search: Account) -> Source:
+    """Open a folder of images. `search` has what the search for A2D2's files left unread."""
     from devkit.visnir.source import open_image_folder
 
     try:
-        source = open_image_folder(account.store, classes)
+        source = open_image_folder(account.store, account.paths(), classes)
     except MissingError as error:  # it may have been meant as A2D2, so say what that left out
-        if unread := merged(account.unread(NEAR_MISS)):
+        if unread := merged(search.unread(NEAR_MISS)):
             raise MissingError("\n".join(map(str, [*unread, error]))) from error
         raise
     source.unread = (*source.unread, *account.faults(account.store))

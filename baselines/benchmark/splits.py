@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from baselines.block_split import EVERY_FRAME, BlockSplit
+from baselines.block_split import BlockSplit
 from baselines.card import Card
 from baselines.class_presence import ClassPresence
 from baselines.selection import choose_split, having, scoring_split
 from devkit.dataset import Dataset
 from devkit.errors import RequestError
-from devkit.splits import beside
+from devkit.splits import EVERY_FRAME, beside
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,11 @@ class PackSource(Source):
         self._facts, self._shards = np.array(rows, np.int64), list(shards)
 
     @property
+    def files(self) -> list[str]:
+        """The names of the files that the pack consists of."""
+        return [contents.NAME, *self._shards, *self._buses.values()]
+
+    @property
     def rig(self) -> Rig:
         if self._rig is None:
             raise self._lacks(_NO_CALIBRATION)

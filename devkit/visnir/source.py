@@ -39,17 +39,17 @@ _JOB_MANIFEST = re.compile(rb'\{\s*"format": "([a-z0-9-]+)",\s*"settings"')
 _MOST_CORRECTIONS = 8
 
 
-def open_image_folder(store: Store, classes: Classes | None = None) -> Source:
+def open_image_folder(store: Store, files: list[str], classes: Classes | None = None) -> Source:
     """Open the frames that a folder's `dataset.toml` describes, or that its paths suggest.
 
     Args:
+        files: The paths in the folder, in ascending order.
         classes: These replace the classes that the folder names.
 
     Raises:
         LayoutError: The folder can be read in several ways, or lacks a fact that only its owner
             knows. The message has a `dataset.toml` with which the folder opens.
     """
-    files = sorted(folder + name for folder, names in store.walk() for name in names)
     description = _description(store, files)
     settings = read_layout(description) if description else Layout()
     try:
@@ -328,6 +328,8 @@ class _Opening:
         if self.description:
             beside = posixpath.dirname(path := self.description.path)
             own = {path, posixpath.normpath(posixpath.join(beside, self.stated.taxonomy or ""))}
+        # Broken links have a report of their own.
+        own |= {link.removeprefix(f"{self.store}/") for link in self.store.broken_links}
         rest = [path for path in self.files if path not in own and not is_no_data(path)]
         accept = f"list them under exclude in {NAME}."
         pictures, others = [*filter(is_image, rest)], [*filterfalse(is_image, rest)]

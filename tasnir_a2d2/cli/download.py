@@ -22,7 +22,7 @@ from tasnir_a2d2.fetching.plan import Download, readable
 @click.option(
     "--modality", type=click.Choice(MODALITIES), multiple=True, help="Repeatable. [default: all]"
 )
-@click.option("--split", help="train, val or test; also xmuda/test or FILE.toml/NAME.")
+@click.option("--split", help="train, val, test or all; also xmuda/test or FILE.toml/NAME.")
 @click.option("--limit", type=click.IntRange(1), help="At most this many frames.")
 @click.option("--dry-run", is_flag=True, help="Show the size, and write nothing.")
 @click.option("--overwrite", is_flag=True, help="Replace files that differ from the source.")

@@ -22,7 +22,6 @@ from tasnir_a2d2.jobs import Frame, Output, attempt
 @dataclass(frozen=True)
 class Bag(DriveJob):
     format = "mcap"
-    revision = 1
 
     frames_per_file: int = 900
     """Files are written side by side, and a run that was stopped keeps those that are whole."""

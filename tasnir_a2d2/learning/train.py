@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from baselines.block_split import EVERY_FRAME, FEWEST_FRAMES, BlockSplit, has_no_splits
+from baselines.block_split import FEWEST_FRAMES, BlockSplit, has_no_splits
 from baselines.card import Card
 from baselines.fingerprint import PROBED_FRAMES, Probe
 from baselines.geometry import Geometry
@@ -18,7 +18,7 @@ from baselines.recipes import Recipe, RecipeLike, load_recipe
 from baselines.selection import choose_split, having, thinned, training_split
 from devkit.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import RequestError, needs_extra
-from devkit.splits import beside
+from devkit.splits import EVERY_FRAME, beside
 from devkit.writing import outside
 
 _log = logging.getLogger("tasnir_a2d2")

@@ -228,6 +228,9 @@ def test_every_other_file_is_reported_until_it_is_excluded(folder, a2d2, caplog)
     assert sum(finding.kind == "unread" for finding in findings) == 3
     folder.write("dataset.toml", 'exclude = ["results/", "*.bin", "valannot/3.png"]')
     assert folder.unread(classes=CLASSES) == {}
+    (folder.root / "dataset.toml").unlink()
+    folder.write(".a2d2ignore", "results/\n*.bin\n3.png")
+    assert folder.unread(classes=CLASSES) == {}
 
 
 def test_depth_maps_are_neither_pictures_nor_passed_over(folder):
