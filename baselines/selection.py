@@ -10,8 +10,8 @@ from devkit.arrays import Bools, Ints
 from devkit.dataset import Dataset, require_frames
 from devkit.errors import Error, MissingError, RequestError, unknown
 from devkit.splits import EVERY_FRAME
+from devkit.visnir.patterns import UNLISTED
 
-_UNLISTED = "other"  # the frames that a folder's split lists do not name
 _FOR_SCORING = "val", "valid", "validation", "test", "testing"
 
 
@@ -91,7 +91,7 @@ def held_out(dataset: Dataset, split: str) -> Bools:
 def _own_split(dataset: Dataset) -> str | None:
     for name in splits.available(dataset.source):
         members = splits.members(dataset.source, name)
-        if name == _UNLISTED and members.all():  # nobody selected these frames
+        if name == UNLISTED and members.all():  # nobody selected these frames
             return None
         usual = splits.scheme_and_name(name)[0] in (None, splits.DEFAULT_SCHEME)
         # The schemes overlap, so lying within a split of another one may be chance.

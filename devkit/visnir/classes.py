@@ -23,10 +23,17 @@ OWN_NAME = "custom"
 BLACK = (0, 0, 0)
 _USUALLY_IGNORED: tuple[int | Color, ...] = IGNORE, BLACK
 CLASS_FILE = re.compile(
-    r"(.*/)?(_?classes|class_?(names|dict|list|map)|labels|label_?(map|colou?rs))\.(txt|csv)"
+    r"(.*/)?(_?classes|class_?(names|dict(_seg)?|list|map)|labels|codes|label_?(map|colou?rs))\.(txt|csv)"
     r"|(.*/)?classes\.json",
     re.IGNORECASE,
 )
+_VOID = re.compile(r"\W*(ignored?|void|unlabell?ed|undefined|unknown)\W*", re.IGNORECASE)
+_TITLES = {  # of a class file's columns, the likeliest first
+    "name": ["name", "names", "classname", "classnames", "class", "classes", "label", "category"],
+    "id": ["id", "classid", "labelid", "labelkey", "pixelvalue", "value", "index"],
+    "color": ["color", "colour", "hex", "rgb"],
+    **{band[0]: [band[0], band] for band in ("red", "green", "blue")},
+}
 _COLOR = re.compile("#[0-9a-fA-F]{6}")
 
 
@@ -93,15 +100,23 @@ def renamed(table: ClassTable, names: Sequence[str]) -> ClassTable | None:
 
     Values follow their names where all are the same. Colours also follow their order.
     """
-    if {name.casefold() for name in table} == {name.casefold() for name in names}:
-        by_name = {name.casefold(): values for name, values in table.items()}
+    by_name = {name.casefold(): values for name, values in table.items()}
+    wanted = [name.casefold() for name in names]
+    if by_name.keys() == set(wanted):
         return {name: by_name[name.casefold()] for name in names}
-    is_painted = all(isinstance(value, tuple) for v in table.values() for value in _parsed(v))
-    return (
-        dict(zip(names, table.values(), strict=True))
-        if is_painted and len(names) == len(table)
-        else None
+    if len(names) != len(table) or colors_only(table) != table:
+        return None
+    is_moved = any(new in by_name and new != old for new, old in zip(wanted, by_name, strict=False))
+    return None if is_moved else dict(zip(names, table.values(), strict=True))
+
+
+def colors_only(table: ClassTable) -> ClassTable:
+    """Return the classes that have a colour, each with its first."""
+    found = (
+        (name, [v for v in _parsed(values) if isinstance(v, tuple)])
+        for name, values in table.items()
     )
+    return {name: f"#{bytes(colors[0]).hex()}" for name, colors in found if colors}
 
 
 def read_class_file(file: File) -> list[str] | ClassTable:
@@ -116,12 +131,12 @@ def read_class_file(file: File) -> list[str] | ClassTable:
             return parse_json(content, list[str])
         lines = [line.strip() for line in decode_text(content).splitlines()]
         lines = [line for line in lines if line.strip(",;") and line != "__ignore__"]
-        cells = [_cells(line) for line in lines if line[0] != "#" or _COLOR.match(line)]
-        rows = list(map(_class_row, _with_colors_joined(cells)))
+        rows = list(_class_rows([line for line in lines if line[0] != "#" or _COLOR.match(line)]))
         if not any(values for _, values in rows):
             return list(as_taxonomy([name for name, _ in rows]).names)
-        while not rows[0][1]:  # a title or a header
+        while not rows[0][1]:  # a title
             del rows[0]
+        rows = [(n, v) for n, v in rows if not (v[:1] in ([IGNORE], [-1]) and _VOID.fullmatch(n))]
         table = {name: values if len(values) > 1 else values[0] for name, values in rows if values}
         if len(table) < len(rows):
             raise ValueError("each class needs a line with its own name, and a number or a colour")
@@ -129,38 +144,68 @@ def read_class_file(file: File) -> list[str] | ClassTable:
         return table
 
 
+def _class_rows(lines: list[str]) -> Iterator[tuple[str, list[Value]]]:
+    """Yield each class's name with its number, its colour, both or neither."""
+    ends = [re.fullmatch(r"([^,;:\t]*[^\d,;:\s=])[\s=]+(\d+)", line) for line in lines]
+    numbered = {match[1]: int(match[2]) for match in ends if match}
+    if len(numbered) == len(lines):  # `sky 2`, but not `Car 1` beside `Car 2` or `bus`
+        yield from ((name, list[Value]([number])) for name, number in numbered.items())
+        return
+    columns: dict[str, int] = {}
+    for line, cells in zip(lines, map(_cells, lines), strict=True):
+        titles = [re.sub("[ _]", "", cell.lower()) for cell in cells]
+        found = {
+            k: titles.index(w) for k, words in _TITLES.items() for w in words[::-1] if w in titles
+        }
+        if columns:
+            yield _row_by_columns(cells, columns)
+        elif (
+            "name" in found and (len(found) > 1 or line == lines[0]) and not re.search(r"\d", line)
+        ):
+            columns = found
+        elif re.fullmatch(r"[^:]*:\d+,\d+,\d+:.*", line):  # CVAT, whose names may be numbers
+            yield cells[0], [f"#{bytes(map(int, cells[1].split(','))).hex()}"]
+        elif len(lines) == 1 and not re.search(r"\d", line):
+            yield from ((cell, []) for cell in cells if cell)
+        else:
+            yield _row_by_content(cells)
+
+
 def _cells(line: str) -> list[str]:
     if delimiter := next((mark for mark in ":\t;," if mark in line), None):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     else:  # a name may end in a number, as in "Car 1", but not in three
-        cells = re.split(r"(?<=\d)\s+(?=\D)|\s+(?=#|\d+\s+\d+\s+\d+$)", line, maxsplit=1)
+        cells = re.split(
+            r"(?<=\d)[.)]?\s+(?:[-=]\s+)?(?=\D)|\s+(?=#|\d+\s+\d+\s+\d+$)", line, maxsplit=2
+        )
     return [re.sub(r"^(\d+)\.0*$", r"\1", cell.strip()) for cell in cells]
 
 
-def _with_colors_joined(rows: list[list[str]]) -> Iterator[list[str]]:
-    """Where a header names columns of red, green and blue, turn them into one `#rrggbb`."""
-    columns: list[int] = []
-    for row in rows:
-        titles = [{"red": "r", "green": "g", "blue": "b"}.get(c.lower(), c.lower()) for c in row]
-        if {*"rgb"} <= {*titles}:
-            columns = [titles.index(title) for title in "rgb"]
-        elif columns:
-            color = bytes(round(float(row[column])) for column in columns)
-            yield [*(c for place, c in enumerate(row) if place not in columns), f"#{color.hex()}"]
-        else:
-            yield row
+def _row_by_columns(cells: list[str], columns: dict[str, int]) -> tuple[str, list[Value]]:
+    if len(cells) <= max(columns.values()):
+        raise ValueError(f"{', '.join(cells)[:80]!r} has fewer columns than the header")
+    row = {title: cells[place] for title, place in columns.items()}
+    values: list[Value] = [round(float(row["id"]))] if "id" in row else []
+    if {*"rgb"} <= row.keys():
+        values.append(f"#{bytes(round(float(row[band])) for band in 'rgb').hex()}")
+    elif "color" in row:
+        bands = re.fullmatch(r"\W*(\d+)\W+(\d+)\W+(\d+)\W*", row["color"])
+        values.append(
+            f"#{bytes(map(int, bands.groups()) if bands else parse_color(row['color'])).hex()}"
+        )
+    return row["name"], values
 
 
-def _class_row(cells: list[str]) -> tuple[str, list[Value]]:
-    """Return a line's name, and its number (one integer) and colour (three, or `#rrggbb`)."""
-    texts = [cell for cell in cells if re.search(r"[^\d\s,()\[\]]", cell)]
-    numbers = [int(n) for cell in cells if cell not in texts for n in re.findall(r"\d+", cell)]
+def _row_by_content(cells: list[str]) -> tuple[str, list[Value]]:
+    """One integer is the number, and three or `#rrggbb` are the colour."""
+    texts = [cell for cell in cells if re.search(r"[^\d\s,()\[\]-]", cell)]
+    numbers = [int(n) for cell in cells if cell not in texts for n in re.findall(r"-?\d+", cell)]
     colors = list(filter(_COLOR.fullmatch, texts))
-    if len(texts) == len(colors) or len(numbers) not in (0, 1, 3, 4):
-        raise ValueError(f"{', '.join(cells)[:80]!r} is no name with a number or a colour")
+    names = [text for text in texts if text not in colors]
+    if len(names) != 1 or len(numbers) not in (0, 1, 3, 4):
+        raise ValueError(f"{', '.join(cells)[:80]!r} is not one name with a number or a colour")
     colors += [f"#{bytes(numbers[-3:]).hex()}"] if len(numbers) > 1 else []
-    name = next(text for text in texts if text not in colors)
-    return name, [*numbers[: len(numbers) % 3], *colors[:1]]
+    return names[0], [*numbers[: len(numbers) % 3], *colors[:1]]
 
 
 def _parsed(values: Values) -> list[int | Color]:

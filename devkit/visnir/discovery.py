@@ -1,13 +1,14 @@
 """Find the layout of a folder that has no patterns in a `dataset.toml`.
 
-A known layout comes first. Otherwise the words in the paths tell the files apart, and a word that
-is not in the vocabulary marks labels only if the files that have it look like masks.
+A known layout comes first, and then the words in the paths. If neither gives labels, the content
+tells which files are masks, and each is paired with the picture whose name it shares.
 """
 
 import re
 import tomllib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from difflib import SequenceMatcher, get_close_matches
 from itertools import groupby
 from pathlib import Path
 from posixpath import commonpath, dirname
@@ -17,22 +18,21 @@ from msgspec.structs import replace
 from devkit.errors import DataError
 from devkit.storage import Store
 from devkit.storage.folder import file_at
-from devkit.visnir.evidence import are_masks
+from devkit.visnir.evidence import are_masks, spread
 from devkit.visnir.layout import ROLES, Layout, LayoutError, read_layout
-from devkit.visnir.pairing import pair, without_clashes
+from devkit.visnir.pairing import Pairing, pair, without_clashes
 from devkit.visnir.patterns import SPLITS, is_image
 
 _DATA = Path(__file__).parents[1] / "data"
 _VOCABULARY = tomllib.loads((_DATA / "path-words.toml").read_text("utf-8"))
 WORDS = {word: meaning for meaning, words in _VOCABULARY.items() for word in words}
 _LABEL_KINDS = ("ids", "label", "painted", "color")  # in order of preference
-_MOST_PATTERNS, _MOST_NEW_WORDS = 24, 12
+_MOST_PATTERNS, _MOST_SERIES, _MOST_RIVALS = 24, 10, 200
 _TOKEN = re.compile(r"(?i:tas[-_ ]?nir)|[^\W\d_]+|\d+|[\W_]")
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_AFTER_SPLIT = re.compile("(train|val|test)(.+)", re.IGNORECASE)
 _AROUND_ID = re.compile(r"(?<![^/])[^/{}]*(?=\{id\})"), re.compile(r"(?<=\{id\})[^/{]*(?=\.\w+$)")
 _ZEROS = str.maketrans("123456789", "0" * 9)
-
-Words = Mapping[str, str]
 
 
 def discover(store: Store, files: Sequence[str]) -> list[Layout]:
@@ -42,11 +42,13 @@ def discover(store: Store, files: Sequence[str]) -> list[Layout]:
         LayoutError: Some files look like labels or NIR, but no layout pairs them with images.
     """
     pictures = list(filter(is_image, files))
-    layouts = _known(store, files) or _by_words(pictures, WORDS)
-    if not any(layout.label for layout in layouts):
-        words = {**WORDS, **_new_words(store, pictures)}
-        layouts = (_by_words(pictures, words) if words != WORDS else []) or layouts
-        layouts = layouts or [_plain(store, pictures, words)]
+    layouts = _known(store, files) or _by_words(pictures)
+    if not any(
+        one.taxonomy or (one.label and _tells_images_apart(one, pictures)) for one in layouts
+    ):
+        masks = _masks(store, pictures)
+        if masks or not layouts:
+            layouts = _by_names(pictures, masks) or layouts or [_plain(store, pictures, masks)]
     spellings = {token for path in _examples(pictures) for token in _tokens(path)}
     splits = {text: WORDS[text.lower()] for text in sorted(spellings) if split_name(text)}
     return [replace(one, splits={a: b for a, b in splits.items() if a != b}) for one in layouts]
@@ -57,9 +59,11 @@ def split_name(word: str) -> str | None:
     return meaning if (meaning := WORDS.get(word.lower())) in SPLITS else None
 
 
-def kind_of(path: str, words: Words = WORDS) -> str:
+def kind_of(path: str) -> str:
     """Return what a path's words say: image, nir, other, plain or one of the kinds of label."""
-    said = [words[word] for word in _words_in(path) if word in words]
+    said = [
+        WORDS[word] for word in map(str.lower, _tokens(path.rpartition(".")[0])) if word in WORDS
+    ]
     if "other" in said or "ids" in said:
         return "other" if "other" in said else "ids"
     if "label" in said:
@@ -75,24 +79,52 @@ def _known(store: Store, files: Sequence[str]) -> list[Layout]:
         signs = layout.patterns("signature")
         if not (tops := {sign.top_of(p) for sign in signs for p in examples} - {None}):
             continue
-        layout, pairing = without_clashes(layout.under(*sorted(map(str, tops))), files)
-        has_other_nir = any(kind_of(p) == "nir" for p in _examples(pairing.unmatched))
-        if (pairing.is_paired or (pairing.frames and not pairing.orphans)) and not has_other_nir:
+        layout, pairing = _placed(layout, sorted(map(str, tops)), files)
+        if not layout.nir and _has_nir(files, pairing):
+            continue
+        if pairing.is_paired or (pairing.frames and not pairing.orphans):
             found[path.stem] = layout
     if len(found) > 1:
         raise DataError(store, f"fits the layouts {' and '.join(found)}. Open one's own folder")
     return list(found.values())
 
 
-def _by_words(paths: Sequence[str], words: Words) -> list[Layout]:
-    """Return the layouts by these words under which some files pair up."""
+def _tells_images_apart(layout: Layout, paths: Sequence[str]) -> bool:
+    """Patterns that spell out a scene's folder may give frames of two scenes one id."""
+    return len(layout.image) == 1 or all(c[0] != "image" for c in pair(layout, paths).clashes)
+
+
+def _has_nir(files: Sequence[str], pairing: Pairing) -> bool:
+    """Whether the words in the paths pair images with NIR that a known layout would miss."""
+    pictures = [path for path in files if is_image(path) and path not in pairing.excluded]
+    is_named = any(kind_of(path) == "nir" for path in _examples(pictures))
+    return is_named and any(pair(one, pictures).paths("nir") for one in _by_words(pictures))
+
+
+def _placed(layout: Layout, tops: list[str], files: Sequence[str]) -> tuple[Layout, Pairing]:
+    """Put a known layout under its folders. These, or folders inside it, may name the splits."""
+    has_splits = "{split}" in layout.patterns("image")[0].text
+    placed = layout.under(*(tops if has_splits else dict.fromkeys(map(_with_split, tops))))
+    pairing = pair(placed, files)
+    if any(role == "image" for role, _, _ in pairing.clashes) and len(tops) > 1:
+        placed = layout.under(f"{_common_folder(tops)}{{folder}}/")
+    elif not has_splits and all(split_name(id_.split("/")[0]) for _, id_ in pairing.frames):
+        moved = {
+            k: [p.text.replace("{id}", "{split}/{id}") for p in placed.patterns(k)] for k in ROLES
+        }
+        placed = replace(placed, **moved)
+    return without_clashes(placed, files, roles=("nir", "label"))
+
+
+def _by_words(paths: Sequence[str]) -> list[Layout]:
+    """Return the layouts by the words in the paths, under which some files pair up."""
     examples, top = _examples(paths), _common_folder(paths)
     has_split = sum(n for path, n in examples.items() if any(map(split_name, _tokens(path))))
     split_anywhere = has_split >= 0.9 * len(paths)  # not as in train_station/
     counts, files = Counter[tuple[str, str]](), Counter[str]()
     for path, count in examples.items():
-        files[kind := kind_of(path.removeprefix(top), words)] += count
-        counts[kind, _pattern(path, top, words, split_anywhere)] += count
+        files[kind := kind_of(path.removeprefix(top))] += count
+        counts[kind, _pattern(path, top, split_anywhere)] += count
     patterns: dict[str, list[str]] = defaultdict(list)
     for (kind, pattern), _ in counts.most_common(_MOST_PATTERNS):
         if "{id}" in pattern and not re.search(
@@ -112,59 +144,106 @@ def _by_words(paths: Sequence[str], words: Words) -> list[Layout]:
     return layouts if any(pair(layout, paths).is_paired for layout in layouts) else []
 
 
-def _new_words(store: Store, paths: Sequence[str]) -> Words:
-    """Find the words that mark masks, and those that only the unmarked pictures all have."""
-    top, having = _common_folder(paths), defaultdict[str, list[str]](list)
-    plain = [path for path in _examples(paths) if kind_of(path.removeprefix(top)) == "plain"]
-    for path in plain:
-        for word in set(_words_in(path.removeprefix(top))):
+def _masks(store: Store, paths: Sequence[str]) -> list[list[str]]:
+    """Sort the files into series by folder, last word and ending, and return those of masks."""
+    last_words = [
+        re.sub(r".*?([\W_][^\W\d_]+)?\.\w+$", r"\1", path.rpartition("/")[2]) for path in paths
+    ]
+    counts, series = Counter(last_words), defaultdict(list)
+    for path, word in zip(paths, last_words, strict=True):
+        is_common = counts[word] > max(1, len(paths) / 100)
+        series[dirname(path), word * is_common, path.rpartition(".")[2].lower()].append(path)
+    by_size = sorted(series.values(), key=len, reverse=True) if len(series) > 1 else []
+    probed = [*by_size[:_MOST_SERIES], *spread(by_size[_MOST_SERIES:], _MOST_SERIES)]
+    top = _common_folder(paths)
+    unnamed = (s for s in probed if kind_of(s[0].removeprefix(top)) not in ("nir", "other"))
+    return [files for files in unnamed if are_masks(store, files)]
+
+
+def _by_names(paths: Sequence[str], masks: list[list[str]]) -> list[Layout]:
+    """Pair some masks and NIR images with the pictures whose names they share, and generalise."""
+    top, in_masks = _common_folder(paths), set().union(*masks)
+    kinds = {path: kind_of(path.removeprefix(top)) for path in paths}
+    rest = [path for path in paths if path not in in_masks and kinds[path] not in ("nir", "other")]
+    pictures = [path for path in rest if kinds[path] in ("image", "plain", "color")] or rest
+    having = defaultdict(list)
+    for path in pictures:
+        for word in _name_words(path):
             having[word].append(path)
-    common = sorted(having, key=lambda word: (-len(having[word]), word))[:_MOST_NEW_WORDS]
-    marks = [w for w in common if w not in WORDS and are_masks(store, having[w]) == {True}]
-    pictures = set(plain).difference(*map(having.__getitem__, marks))
-    others = {word for p in _examples(paths) if p not in pictures for word in _words_in(p)}
-    shared = {word for word in common if pictures <= set(having[word])} - others - WORDS.keys()
-    return dict.fromkeys(marks, "label") | dict.fromkeys(shared, "neutral") if others else {}
+    ids_first = sorted(masks, key=lambda files: kinds[files[0]] in ("painted", "color"))
+    partners = [("label", path) for files in ids_first for path in spread(files, 3)]
+    partners += [("nir", path) for path in spread([p for p in paths if kinds[p] == "nir"])]
+    patterns: dict[str, dict[str, None]] = {role: {} for role in ROLES}
+    for role, path in partners:
+        if rivals := min(filter(None, map(having.get, _name_words(path))), key=len, default=None):
+            near = get_close_matches(path, rivals, 1, 0) if len(rivals) <= _MOST_RIVALS else rivals
+            image, other = _shared_as_fields(near[0], path, top)
+            patterns["image"][image], patterns[role][other] = None, None
+    if not 0 < sum(map(len, patterns.values())) <= _MOST_SERIES:  # more show that ids differ
+        return []
+    layout = Layout(image=[*patterns["image"]], nir=[*patterns["nir"]], label=[*patterns["label"]])
+    pairing = pair(layout, paths)
+    paired = len(pairing.paths("label")) + len(pairing.paths("nir"))
+    return [layout] if paired > len(pairing.orphans) else []
 
 
-def _plain(store: Store, paths: Sequence[str], words: Words) -> Layout:
+def _shared_as_fields(one: str, other: str, top: str) -> list[str]:
+    """Turn two paths into patterns: what their names share is the id, and likewise the folder."""
+    folders = [path.removeprefix(top).split("/")[:-1] for path in (one, other)]
+    names = [_tokens(path.rpartition("/")[2].rpartition(".")[0]) for path in (one, other)]
+    start, _, length = SequenceMatcher(a=names[0], b=names[1]).find_longest_match()
+    id_ = "".join(names[0][start : start + length]).strip("_-. ")
+    shared = [name for name in folders[0] if name in folders[1] and _with_split(name) == name]
+    patterns = []
+    for path, parts, name in zip((one, other), folders, names, strict=True):
+        parts = ["{folder}" if [part] == shared[-1:] else _with_split(part) for part in parts]
+        stem, ending = "".join(name).replace(id_, "{id}", 1), path.rpartition(".")[2].lower()
+        patterns.append("/".join([*_with_split(top).split("/")[:-1], *parts, f"{stem}.{ending}"]))
+    return patterns
+
+
+def _plain(store: Store, paths: Sequence[str], masks: list[list[str]]) -> Layout:
     """Take every file for a picture, unless some are named or look as if they were not."""
     top, starts = _common_folder(paths), set[str | None]()
     for folders in {tuple(path.split("/")[:-1]) for path in paths}:
         places = [place for place, name in enumerate(folders) if split_name(name)]
         starts.add("/".join([*folders[: places[0]], "{split}/"]) if places else None)
-    layout = Layout(
-        image=[f"{s}{{id}}.*" for s in sorted(map(str, {top} if None in starts else starts))]
-    )
-    examples, marked = _examples(paths), ("nir", "other", *_LABEL_KINDS[:3])
-    named = [path for path in examples if kind_of(path.removeprefix(top), words) in marked]
-    count = sum(examples[path] for path in named)
-    is_chance = count == len(paths) or (count <= max(1, len(paths) / 5) and len(paths) != 2)
-    hint = 'Give them a pattern with the {id} of their image, as in label = "masks/{id}.png"'
-    if named and not is_chance:
-        cause = f"has files that look like NIR or labels but fit no image, such as {named[0]}"
-        excluded = sorted({_pattern(path, top, words, split_anywhere=False) for path in named})
-        raise LayoutError(
-            store, f"{cause}. {hint}", replace(layout, exclude=excluded[:_MOST_PATTERNS])
+    starts = {top} if None in starts else starts
+    layout = Layout(image=sorted(f"{start}{{id}}.*" for start in starts))
+    kinds = {path: kind_of(path.removeprefix(top)) for path in paths}
+    named = [path for path in paths if kinds[path] in ("nir", "other", *_LABEL_KINDS[:3])]
+    if len(named) == len(paths) or (len(named) <= max(1, len(paths) / 5) and len(paths) != 2):
+        named = []  # a word may occur by chance
+    named += [path for files in masks if len(files) > 1 for path in files]
+    if not 0 < len(set(named)) < len(paths):
+        return layout
+    with_pictures = {dirname(path) for path in set(paths).difference(named)}
+    excluded = {
+        _pattern(path, top, False) if dirname(path) in with_pictures else f"{dirname(path)}/"
+        for path in _examples(named)
+    }
+    layout = replace(layout, exclude=sorted(excluded)[:_MOST_PATTERNS])
+    for path in (path for path in named if kinds[path] != "other"):
+        cause = (
+            f"has files that look like NIR or labels but fit no image, such as {path}. "
+            'Give them a pattern with the {id} of their image, as in label = "masks/{id}.png"'
         )
-    if len(are_masks(store, paths)) > 1:
-        cause = "has photographs, and pictures that look like NIR or labels but are not named so"
-        raise LayoutError(store, f"{cause}. {hint}", layout)
+        raise LayoutError(store, cause, layout)
     return layout
 
 
-def _pattern(path: str, top: str, words: Words, split_anywhere: bool) -> str:
+def _pattern(path: str, top: str, split_anywhere: bool) -> str:
     """Known words stay as they are. The last run of other text is the id, the first the folder."""
     stem, _, ending = path.rpartition(".")
     above, below = _tokens(top), _tokens(stem.removeprefix(top))
     folders = (re.findall(r"[^\W_]+", folder) for folder in stem.split("/")[:-1])
     known = [
-        word for names in folders if {*map(str.lower, names)} <= words.keys() for word in names
+        word for names in folders if {*map(str.lower, names)} <= WORDS.keys() for word in names
     ]
     split = next(filter(split_name, (*below, *above[::-1]) if split_anywhere else known), None)
 
     def is_free(token: str) -> bool:
-        return token != split and words.get(token.lower(), "train") in SPLITS
+        return token != split and WORDS.get(token.lower(), "train") in SPLITS
 
     runs = [
         (free, "".join("{split}" if t == split else t for t in run))
@@ -201,17 +280,23 @@ def _common_folder(paths: Sequence[str]) -> str:
     return f"{folder}/" if folder and "{" not in folder else ""
 
 
-def _words_in(path: str) -> Iterator[str]:
-    """Yield a path's words in lower case, and last its ending with the dot."""
-    stem, dot, ending = path.rpartition(".")
-    yield from (token.lower() for token in _tokens(stem) if token.isalpha())
-    yield dot + ending.lower()
+def _name_words(path: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+|\d+", path.rpartition("/")[2].rpartition(".")[0]))
+
+
+def _with_split(text: str) -> str:
+    return "".join("{split}" if split_name(token) else token for token in _tokens(text))
 
 
 def _tokens(text: str) -> list[str]:
-    """`nirImages` is two words. It takes known words alone, so that random names stay whole."""
+    """`nirImages`, `TrainSet` and `valmasks` are two words. Random names stay whole."""
     tokens: list[str] = []
     for token in _TOKEN.findall(text):
         parts = [token] if token.lower() in WORDS else _HUMP.split(token)
-        tokens += parts if all(part.lower() in WORDS for part in parts) else [token]
+        if all(part.lower() in WORDS for part in parts) or split_name(parts[0]):
+            tokens += parts
+        elif (joined := _AFTER_SPLIT.fullmatch(token)) and joined[2].lower() in WORDS:
+            tokens += joined.groups()
+        else:
+            tokens.append(token)
     return tokens

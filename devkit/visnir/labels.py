@@ -21,7 +21,8 @@ from devkit.visnir.classes import BLACK, ClassTable, Legend
 from devkit.visnir.evidence import probe, spread
 from devkit.visnir.layout import Layout, LayoutError, Value
 
-_MOST_PROBED, _MOST_LISTED = 32, 64
+_MOST_PROBED, _MOST_PALETTES, _MOST_LISTED = 32, 8, 64
+_PALETTE_PNG = b"\x03"  # the colour type in the header
 _ALSO_IN_PASCAL_VOC = {BLACK, (0, 128, 0), (128, 0, 128)}
 
 
@@ -44,13 +45,15 @@ class Masks:
     def __init__(self, paths: Sequence[str], layout: Layout, legend: Legend) -> None:
         self._sample = spread(paths, _MOST_PROBED)
         self._layout, self._stated, self._legend = layout, legend, legend
-        self.taxonomy = legend.taxonomy
+        self.taxonomy, self._are_palettes_checked = legend.taxonomy, False
 
     def __repr__(self) -> str:
         return repr((self.taxonomy, self._stated.numbers, self._stated.colors))
 
     def read(self, file: File, image: str) -> UInt8s:
         values, transparent = stored_values(file, self._legend)
+        if not self._are_palettes_checked:
+            self._check_palettes(file)
         if values.ndim == 3 and BLACK in self._legend.assumed:
             self._legend = self._with_black_settled(file)
         elif values.ndim == 2 and IGNORE in self._legend.assumed and values.max() == IGNORE:
@@ -63,6 +66,19 @@ class Masks:
             )
             cause = f"{error.cause}. Or add what is missing to classes or ignore"
             raise UnknownClassError(file, f"{cause}. {suggestion.as_advice()}") from None
+
+    def _check_palettes(self, file: File) -> None:
+        def indices(other: File) -> tuple[File, Array | None]:
+            is_indexed = other.read()[25:26] == _PALETTE_PNG
+            return other, stored_values(other, self._legend)[0] if is_indexed else None
+
+        palettes = Palettes(self.taxonomy)
+        for other, values in probe(file.store, self._sample, indices, _MOST_PALETTES):
+            if values is None:
+                break
+            if values.ndim == 2:
+                palettes.add(other, values)
+        self._are_palettes_checked = True
 
     def _with_255_settled(self, file: File) -> Legend:
         legend = replace(self._legend, assumed=self._legend.assumed - {IGNORE})
@@ -105,6 +121,36 @@ class Masks:
         return LayoutError(
             file, cause, structs.replace(self._layout, taxonomy=None, classes=classes)
         )
+
+
+class Palettes:
+    """Checks that masks with a palette show each class in one colour.
+
+    A quantiser or a PNG optimiser numbers the colours of each file anew, and the indices are then
+    no class ids.
+    """
+
+    def __init__(self, taxonomy: Taxonomy) -> None:
+        self._names = taxonomy.names
+        self._first: dict[int, tuple[Color, File]] = {}
+
+    def add(self, file: File, ids: UInt8s) -> list[Color]:
+        """Check a file with these class ids, and return the colours that are known so far."""
+        with reading(file, "an image"), images.opened(file.read(), file) as image:
+            colors = np.asarray(image.convert("RGBA")).reshape(-1, 4) if image.mode == "P" else None
+        if colors is not None:
+            places = np.full(256, -1)
+            places[ids.ravel()] = np.arange(ids.size)
+            for id_ in np.flatnonzero(places[: len(self._names)] >= 0).tolist():
+                color = tuple(colors[places[id_], :3].tolist())
+                first, other = self._first.setdefault(id_, (color, file))
+                if color != first:
+                    cause = (
+                        f"gives the index of {self._names[id_]} another colour than {other} does"
+                    )
+                    advice = "Save the masks as grey class ids, or give the classes their colours"
+                    raise DataError(file, f"{cause}, so indices and colours disagree. {advice}")
+        return [color for _, (color, _) in sorted(self._first.items())]
 
 
 def read_label(file: File, legend: Legend) -> UInt8s:

@@ -82,11 +82,6 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         moved = {k: [top + p.text for top in folders for p in self.patterns(k)] for k in keys}
         return msgspec.structs.replace(self, **moved)
 
-    def without(self, role: str) -> "Layout":
-        """Return the layout with a role's files excluded."""
-        excluded = [pattern.text for key in ("exclude", role) for pattern in self.patterns(key)]
-        return msgspec.structs.replace(self, exclude=excluded, **{role: []})
-
     def lines(self, *keys: str) -> list[str]:
         """As TOML; all of it, or some keys."""
         values = msgspec.to_builtins(self)
@@ -98,7 +93,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     def as_advice(self, *more: str) -> str:
         """The end of an error message."""
         text = "\n".join(f"    {line}" for line in (*self.lines(), *more))
-        return f"Save this as {NAME} in the folder, and correct it:\n\n{text}"
+        option = ", in place of any --classes" * bool(self.classes or self.taxonomy)
+        return f"Save this as {NAME} in the folder{option}, and correct it:\n\n{text}"
 
 
 class LayoutError(DataError):

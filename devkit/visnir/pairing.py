@@ -63,22 +63,31 @@ class FrameNames:
     """Finds the frame that a split list or an annotation file names, by any ending of its path."""
 
     def __init__(self, pairing: Pairing) -> None:
-        self._keys: dict[str, set[Key]] = defaultdict(set)
+        self._by_ending: dict[str, set[Key]] = defaultdict(set)
+        self._by_path: dict[str, set[Key]] = defaultdict(set)
         for key, frame in pairing.frames.items():
-            for name in ("/".join(key), *frame.values()):
+            for path in frame.values():
+                self._by_path[_endings(path)[0]].add(key)
+            in_split = f"{key[0]}/{posixpath.basename(frame['image'])}"
+            for name in ("/".join(key), in_split, *frame.values()):
                 for ending in _endings(name):
-                    self._keys[ending].add(key)
+                    self._by_ending[ending].add(key)
 
     def find(self, name: str, *folders: str) -> Key | None:
-        """Return the one frame with this name, which may be relative to one of some folders."""
-        name = composed(name).replace("\\", "/")
-        nearby = (
-            _endings(posixpath.normpath(f"{folder}/{name}"))[0] for folder in folders if folder
+        """Return the one frame with this name, which may be relative to one of some folders.
+
+        The name may have fewer or more folders in front than the frame's path. It may have other
+        folders only if it points out of the data set, as a path of another machine does.
+        """
+        name = posixpath.normpath(composed(name).replace("\\", "/"))
+        whole, *shorter = _endings(name)
+        nearby = [posixpath.normpath(f"{folder}/{whole}") for folder in folders if folder]
+        is_foreign = name.startswith(("/", "../", "~")) or ":/" in name
+        found = chain(
+            map(self._by_ending.get, [*nearby, whole]),
+            map((self._by_ending if is_foreign else self._by_path).get, shorter),
         )
-        for ending in chain(nearby, _endings(name)):
-            if len(keys := self._keys.get(ending, ())) == 1:
-                return next(iter(keys))
-        return None
+        return next((min(keys) for keys in found if keys and len(keys) == 1), None)
 
 
 def _endings(path: str) -> list[str]:
@@ -107,11 +116,13 @@ def pair(layout: Layout, paths: Sequence[str]) -> Pairing:
     return Pairing(with_image, orphans, unmatched, excluded, clashes)
 
 
-def without_clashes(layout: Layout, paths: Sequence[str]) -> tuple[Layout, Pairing]:
+def without_clashes(
+    layout: Layout, paths: Sequence[str], roles: Sequence[str] = ROLES
+) -> tuple[Layout, Pairing]:
     """Drop the patterns that fit nothing, and exclude a later one that clashes with an earlier."""
     claims = dict(zip(paths, _claims(layout, paths), strict=True))
     used, beaten = {pattern for _, pattern, _ in claims.values()}, []
-    for role, *both in pair(layout, paths).clashes:
+    for role, *both in (clash for clash in pair(layout, paths).clashes if clash[0] in roles):
         one, other = (claims[path][1] for path in both)
         if one != other:
             later = max(one, other, key=[p.text for p in layout.patterns(role)].index)

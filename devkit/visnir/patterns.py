@@ -10,9 +10,13 @@ from devkit.errors import RequestError
 
 ENDINGS = ("png", "jpg", "jpeg", "tif", "tiff")
 NO_SPLIT = "all"
+UNLISTED = "other"
+"""The split of the frames that no split list names."""
 SPLITS = ("train", "val", "test")
 _FIELD = re.compile(r"(\{[^{}]*\})")
-_FIELDS = {"{split}": "[^/]+?", "{folder}": ".+", "{id}": ".+", "{id:19d}": r"\d{19}"}
+# The usual names come first, so that `{split}{id}` does not split `train1` after the t.
+_SPLIT = "training|train|validation|valid|val|testing|test|[^/]+?"
+_FIELDS = {"{split}": _SPLIT, "{folder}": ".+", "{id}": ".+", "{id:19d}": r"\d{19}"}
 _SAME_ENDINGS = dict.fromkeys(("jpg", "jpeg"), "jpe?g") | dict.fromkeys(("tif", "tiff"), "tiff?")
 
 

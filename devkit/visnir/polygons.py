@@ -2,9 +2,10 @@
 
 import base64
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import Annotated, Any
 
 import msgspec
@@ -16,8 +17,10 @@ from devkit.errors import DataError, UnknownClassError, reading
 from devkit.limits import MAX_PIXELS, MAX_SIDE, require_within
 from devkit.storage import File, Store
 from devkit.taxonomy import IGNORE, Taxonomy
+from devkit.visnir.discovery import split_name
 from devkit.visnir.layout import Layout, LayoutError
 from devkit.visnir.pairing import FrameNames, Key, Pairing
+from devkit.visnir.split_lists import split_in_name
 
 BACKGROUND = "background"
 _IGNORED = "__ignore__"
@@ -29,7 +32,7 @@ _Coordinate = Annotated[float, msgspec.Meta(ge=-10 * MAX_SIDE, le=10 * MAX_SIDE)
 
 class _Shape(msgspec.Struct):
     label: str
-    points: list[tuple[_Coordinate, _Coordinate]]
+    points: Annotated[list[tuple[_Coordinate, _Coordinate]], msgspec.Meta(min_length=1)]
     shape_type: str | None = None
     mask: str | None = None
 
@@ -121,10 +124,18 @@ def find_annotations(
             elif layout.polygons is not None:
                 raise
         if document.shapes is not None:
-            entries = {frames.find(path.rpartition(".")[0]): None}
+            stem = path.rpartition(".")[0]
+            splits = filter(None, map(split_name, folder.split("/")))
+            entries = {frames.find(stem) or frames.find(basename(stem), *splits): None}
             drawn.update(document.names())
         elif any(annotation.has_mask for annotation in document.annotations):
-            entries = {frames.find(image.file_name, folder): image.id for image in document.images}
+            near = folder, split_in_name(path) or "", *re.split(r"[_.]", basename(path))
+            keys = [frames.find(image.file_name, *near) for image in document.images]
+            for key, count in Counter(filter(None, keys)).most_common(1):
+                if count > 1:
+                    cause = f"has {count} entries that fit {pairing.frames[key]['image']}"
+                    raise DataError(File(store, path), f"{cause}. Keep the folders that it names")
+            entries = {key: image.id for key, image in zip(keys, document.images, strict=True)}
             listed |= dict.fromkeys(document.names())
             if absent := len(document.images) - len(entries.keys() - {None}):
                 found.notes.append(

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import filterfalse
-from os import PathLike
 
 from msgspec.structs import replace
 
-from devkit.errors import DataError, Error, MissingError, reading
+from devkit.errors import DataError, Error, MissingError, RequestError, reading
 from devkit.source import Source
 from devkit.storage import File, Store
-from devkit.taxonomy import Taxonomy, built_in_taxonomies
+from devkit.taxonomy import built_in_taxonomies
 from devkit.unread import Unread, is_no_data
 from devkit.visnir import bands, split_lists
 from devkit.visnir.classes import (
@@ -23,10 +22,12 @@ from devkit.visnir.classes import (
     ClassTable,
     Legend,
     as_taxonomy,
+    colors_only,
     read_class_file,
     renamed,
 )
 from devkit.visnir.discovery import discover, kind_of, split_name
+from devkit.visnir.evidence import have_same_borders
 from devkit.visnir.labels import Labels, Masks, has_tas500_colors, with_values_named
 from devkit.visnir.layout import NAME, ROLES, Layout, LayoutError, read_layout, read_taxonomy
 from devkit.visnir.pairing import Key, Pairing, listing, pair, without_clashes
@@ -56,6 +57,12 @@ def open_image_folder(store: Store, files: list[str], classes: Classes | None = 
         return _Opening(store, files, description, settings, classes).source()
     except LayoutError as error:
         causes, suggestion = [error.cause], error.suggestion
+        if (
+            classes is not None
+            and suggestion.label
+            and not (suggestion.classes or suggestion.taxonomy)
+        ):
+            suggestion = _with_classes(suggestion, classes)
         with suppress(Error):
             for _ in range(_MOST_CORRECTIONS):
                 try:
@@ -67,6 +74,15 @@ def open_image_folder(store: Store, files: list[str], classes: Classes | None = 
                         further.suggestion,
                     )
         raise LayoutError(error.file, ". ".join(causes[:3]), suggestion) from None
+
+
+def _with_classes(layout: Layout, classes: Classes | ClassTable) -> Layout:
+    """Return the layout with these classes, in a form that a `dataset.toml` can hold."""
+    if isinstance(classes, dict):
+        return replace(layout, taxonomy=None, classes=classes)
+    if (named := as_taxonomy(classes)).name in built_in_taxonomies():
+        return replace(layout, taxonomy=named.name, classes=None)
+    return replace(layout, taxonomy=None, classes=list(named.names))
 
 
 def _description(store: Store, files: Sequence[str]) -> File | None:
@@ -91,6 +107,8 @@ class _Opening:
     """Whether this only tries a suggestion, so that nothing is logged."""
     unread: list[Unread] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    other_lists: list[str] = field(default_factory=list)
+    """Split lists that a known layout excludes. They serve if there are no better ones."""
 
     def source(self) -> Source:
         self.is_typed, self.stated = any(map(self.layout.patterns, ROLES)), self.layout
@@ -154,12 +172,9 @@ class _Opening:
             raise DataError(
                 self.where, 'needs a pattern for the images, as in image = "{split}/{id}.png"'
             )
-        for role in ROLES:
+        for role in ROLES if self.is_typed else ["image"]:
             if layout.patterns(role) and not pairing.paths(role):
-                cause = _why_none(role, layout, pairing, self.files)
-                if self.is_typed or role == "image":
-                    raise DataError(self.where, cause)
-                raise LayoutError(self.where, cause, layout.without(role))
+                raise DataError(self.where, _why_none(role, layout, pairing, self.files))
         self.files = pairing.unmatched
         remedy = f"Add the images, or list these under exclude in {NAME}."
         self._report(pairing.orphans, "with NIR or a label but no image", remedy)
@@ -171,26 +186,38 @@ class _Opening:
     def _report_guessed_exclusions(self, pairing: Pairing) -> None:
         """A label in a second form is no loss. Depth maps, say, are data that cannot be read."""
         stated = set(self.stated.files("exclude", list(pairing.excluded)))
-        for path, key in pairing.excluded.items():
-            if key[1] and path not in stated:  # a known layout's `*` gives no id
-                kind = kind_of(path)
-                role = kind if kind in ("nir", "other") else "label"
-                self.files += [path] * (role not in pairing.frames.get(key, ()))
+        guessed = {path: key for path, key in pairing.excluded.items() if path not in stated}
+        self.other_lists = list(filter(split_lists.is_split_list, guessed))
+        has_labels, is_repeat = bool(pairing.paths("label")), dict[tuple[str, str], bool]()
+        for path, key in guessed.items():
+            if not key[1]:  # a known layout's `*` gives no id
+                self.files += [path] * (is_image(path) and not has_labels)
+                continue
+            kind, frame = kind_of(path), pairing.frames.get(key, {})
+            if kind in ("nir", "other") or "label" not in frame:
+                self.files += [path] * (kind not in frame)
+                continue
+            if (series := (kind, key[0])) not in is_repeat:
+                is_repeat[series] = have_same_borders(
+                    File(self.store, path), File(self.store, frame["label"])
+                )
+            self.files += [path] * (not is_repeat[series])
 
     def _leave_out_stray_folders(self, pairing: Pairing) -> None:
-        """`{split}` fits any folder, but one with an unknown name and only images is no split."""
+        """`{split}/{id}` fits any folder, but an oddly named one without labels is no split."""
         splits = {key[0] for key, frame in pairing.frames.items() if len(frame) > 1}
-        for key in list(pairing.frames) if splits else ():
+        fits_any = all("{split}/{id}." in pattern.text for pattern in self.layout.patterns("image"))
+        for key in list(pairing.frames) if splits and fits_any else ():
             if key[0] not in splits and key[0] != NO_SPLIT and not split_name(key[0]):
                 self.files.append(pairing.frames.pop(key)["image"])
 
     def _annotations(self, pairing: Pairing) -> Annotations:
-        if self.layout.label and not self.layout.polygons:
+        if pairing.paths("label") and not self.layout.polygons:
             return Annotations()
         paths = self._candidates("polygons", lambda path: path.lower().endswith(".json"))
         if not paths:
             return Annotations()
-        if self.layout.label:
+        if pairing.paths("label"):
             raise DataError(self.where, "has both label and polygons; keep one")
         found = find_annotations(self.store, self.layout, pairing, paths)
         for key, path in found.files.items():
@@ -202,6 +229,7 @@ class _Opening:
         has_splits = any(split != NO_SPLIT for split, _ in pairing.frames)
         is_settled = self.is_typed and has_splits and self.layout.split_lists is None
         paths = self._candidates("split_lists", split_lists.is_split_list)
+        paths = paths or self.other_lists * (self.layout.split_lists is None)
         lists, notes = split_lists.read_lists(self.store, paths, pairing) if paths else ({}, [])
         if is_settled:  # the patterns name the splits, so a list that says otherwise is not used
             lists = {
@@ -240,7 +268,11 @@ class _Opening:
             return Masks(paths, self.layout, Legend.of(classes, self.layout.ignore))
 
     def _require_no_classes(self) -> None:
-        files = self._candidates("class_files", CLASS_FILE.fullmatch)
+        files = self._candidates("class_files", CLASS_FILE.fullmatch) * (not self.is_typed)
+        # A file called `labels` may as well give each picture a tag.
+        files = [
+            path for path in files if not posixpath.basename(path).lower().startswith("labels.")
+        ]
         if self.stated.classes or self.stated.taxonomy or files:
             cause = (
                 "names classes, but no frame has a label that can be read. Add a pattern for the "
@@ -252,42 +284,44 @@ class _Opening:
             raise LayoutError(File(self.store, files[0]) if files else self.where, cause, plain)
 
     def _polygons(self, classes: Classes | ClassTable | None, annotations: Annotations) -> Polygons:
-        drawn = annotations.names
-        taxonomy = as_taxonomy(with_background(drawn, drawn) if classes is None else classes)
-        if len(names := with_background(taxonomy.names, drawn)) > len(taxonomy):
-            if self.classes or self.stated.classes or self.stated.taxonomy:
-                cause = "has polygons, but no class for the pixels that none of them covers"
-                raise LayoutError(
-                    self.where, cause, replace(self.layout, taxonomy=None, classes=names)
-                )
-            taxonomy = as_taxonomy(names)
-        return Polygons(taxonomy, annotations)
+        drawn, is_stated = (
+            annotations.names,
+            self.classes or self.stated.classes or self.stated.taxonomy,
+        )
+        with reading(self.where):
+            taxonomy = as_taxonomy(classes or with_background(drawn, drawn))
+        # Only a user's own first class can stand for the background under another name.
+        names = with_background(taxonomy.names, drawn if is_stated else taxonomy.names)
+        if len(names) > len(taxonomy) and is_stated:
+            cause = "has polygons, but no class for the pixels that none of them covers"
+            raise LayoutError(self.where, cause, _with_classes(self.layout, names))
+        return Polygons(
+            taxonomy if len(names) == len(taxonomy) else as_taxonomy(names), annotations
+        )
 
     def _named_classes(self) -> Classes | ClassTable | None:
-        """Return those of the argument, the layout or the class files. Suggestions keep them."""
+        """Return those of the argument, the dataset.toml, the class files or the known layout."""
         layout, paths = self.layout, self._candidates("class_files", CLASS_FILE.fullmatch)
         self._take(set(paths))
-        named: Classes | ClassTable | None = layout.taxonomy or layout.classes
-        if self.description and layout.taxonomy and layout.taxonomy.lower().endswith(".toml"):
-            named = read_taxonomy(self.description, layout.taxonomy)
-        stored = self._read_class_files(paths, is_needed=not (named or self.classes))
-        stored = layout.classes if isinstance(layout.classes, dict) else stored
-        given = self.classes if self.classes is not None else named
-        classes = given or stored
-        if given is not None and given is not stored and isinstance(stored, dict):
-            classes = renamed(stored, as_taxonomy(given).names) or given
-        if isinstance(classes, list | tuple | dict):
-            self.layout = replace(
-                layout, taxonomy=None, classes=classes if isinstance(classes, dict) else [*classes]
-            )
-        elif self.classes is not None and isinstance(classes, Taxonomy | str | PathLike):
-            taxonomy = as_taxonomy(classes)
-            is_built_in = taxonomy.name in built_in_taxonomies()
-            self.layout = replace(
-                layout,
-                taxonomy=taxonomy.name if is_built_in else None,
-                classes=None if is_built_in else [*taxonomy.names],
-            )
+        stated: Classes | ClassTable | None = self.stated.taxonomy or self.stated.classes
+        if self.description and isinstance(stated, str) and stated.lower().endswith(".toml"):
+            stated = read_taxonomy(self.description, stated)
+        given = stated if self.classes is None else self.classes
+        in_files = self._read_class_files(paths, is_needed=not (given or layout.taxonomy))
+        classes = given or layout.taxonomy or in_files or layout.classes
+        # Names are in id order, but the folder may know which stored values they have.
+        table = colors_only(in_files) if isinstance(in_files, dict) else {}
+        table = layout.classes if isinstance(layout.classes, dict) else table
+        if given and table and not isinstance(given, dict):
+            classes = renamed(table, as_taxonomy(given).names) or given
+        if not self.stated.classes and _stored_values(layout.classes) not in (
+            [],
+            _stored_values(classes),
+        ):
+            self.layout = replace(layout, ignore=self.stated.ignore)  # it went with those classes
+        if classes and (classes is not stated or not self.stated.taxonomy):
+            with suppress(RequestError):  # for suggestions; the legend reports a wrong class
+                self.layout = _with_classes(self.layout, classes)
         return classes
 
     def _read_class_files(
@@ -335,6 +369,10 @@ class _Opening:
         pictures, others = [*filter(is_image, rest)], [*filterfalse(is_image, rest)]
         self._report(pictures, "that no pattern fits", f"Add a pattern for them, or {accept}")
         self._report(others, "of a kind that cannot be used", f"Convert them, or {accept}")
+
+
+def _stored_values(classes: object) -> list[str]:
+    return sorted(map(str, classes.values())) if isinstance(classes, dict) else []
 
 
 def _why_none(role: str, layout: Layout, pairing: Pairing, paths: Sequence[str]) -> str:

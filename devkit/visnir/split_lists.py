@@ -14,9 +14,8 @@ from devkit.text import decode_text
 from devkit.visnir.discovery import split_name
 from devkit.visnir.layout import Layout, LayoutError
 from devkit.visnir.pairing import Frame, FrameNames, Key, Pairing
-from devkit.visnir.patterns import NO_SPLIT
+from devkit.visnir.patterns import NO_SPLIT, UNLISTED
 
-UNLISTED = "other"
 UNION_LIST = re.compile(r"(.*/)?(train_?val|default|all)\.txt", re.IGNORECASE)
 """A list that only repeats the others, or names every frame."""
 
@@ -84,9 +83,11 @@ def with_listed_splits(
                 )
     if not listed:
         return pairing
+    # A lone val.txt is a common way to hold frames out of training.
+    rest_split = UNLISTED if "train" in map(split_in_name, lists) else "train"
     frames: dict[Key, Frame] = {}
     for key, frame in pairing.frames.items():
-        split = listed[key][0] if key in listed else UNLISTED if key[0] == NO_SPLIT else key[0]
+        split = listed[key][0] if key in listed else rest_split if key[0] == NO_SPLIT else key[0]
         if frames.setdefault((split, key[1]), frame) is not frame:
             raise DataError(store, f"has two frames called {key[1]} that its lists put in {split}")
     return replace(pairing, frames=frames)

@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from baselines.block_split import BlockSplit
-from devkit import images
 from devkit.arrays import UInt8s
 from devkit.dataset import Dataset
 from devkit.errors import DataError, MissingError, RequestError, UnknownClassError, reading
@@ -17,11 +16,11 @@ from devkit.limits import MAX_SETTINGS_BYTES, MAX_SPLIT_BYTES
 from devkit.sample import Sample
 from devkit.storage import File
 from devkit.storage.folder import Folder, file_at, names_a_file
-from devkit.taxonomy import Color, Taxonomy
+from devkit.taxonomy import Taxonomy
 from devkit.text import parse_json
 from devkit.unread import Unread, is_no_data
 from devkit.visnir.classes import Legend
-from devkit.visnir.labels import read_label
+from devkit.visnir.labels import Palettes, read_label
 
 MASKS_FOLDER, CLASSES_FILE, SPLIT_FILE = "masks", "classes.json", "split.json"
 _BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
@@ -65,7 +64,7 @@ class MaskReader:
 
     def __init__(self, files: dict[str, File], legend: Legend, taxonomy: Taxonomy) -> None:
         self._files, self._legend, self._taxonomy = files, legend, taxonomy
-        self._first_colors: dict[int, tuple[Color, File]] = {}
+        self._palettes = Palettes(taxonomy)
 
     def labels(self, sample: Sample) -> UInt8s:
         file = self._files[sample.key]
@@ -83,29 +82,11 @@ class MaskReader:
 
     def _check_palette(self, file: File, ids: UInt8s) -> None:
         """Refuse palette indices that a quantiser or a PNG optimiser seems to have renumbered."""
-        names, advice = self._taxonomy.names, "Save the masks as grey class ids"
-        for id_, color in _palette_colors(file, ids, len(names)).items():
-            first, other = self._first_colors.setdefault(id_, (color, file))
-            if color != first:
-                cause = f"gives the index of {names[id_]} another colour than {other} does"
-                raise DataError(file, f"{cause}, so indices and colours disagree. {advice}")
-        shown = [color for _, (color, _) in sorted(self._first_colors.items())]
+        names, shown = self._taxonomy.names, self._palettes.add(file, ids)
         black_second = len(names) == len(shown) == 2 and shown[1] == _BLACK != shown[0]
         if black_second and not _is_bright_first(self._taxonomy):
             cause = f"has black at index 1, which may mean {names[0]} or {names[1]}"
-            raise DataError(file, f"{cause}. {advice}")
-
-
-def _palette_colors(file: File, ids: UInt8s, classes: int) -> dict[int, Color]:
-    """The colour in which a file shows each class, or nothing if it has no palette."""
-    with reading(file, "an image"), images.opened(file.read(), file) as image:
-        if image.mode != "P":
-            return {}
-        colors = np.asarray(image.convert("RGBA")).reshape(-1, 4)[:, :3]
-    places = np.full(256, -1)
-    places[ids.ravel()] = np.arange(ids.size)
-    shown = enumerate(places[:classes].tolist())
-    return {id_: tuple(colors[place].tolist()) for id_, place in shown if place >= 0}
+            raise DataError(file, f"{cause}. Save the masks as grey class ids")
 
 
 def _binary_legend(files: Iterable[File], taxonomy: Taxonomy) -> Legend | None:

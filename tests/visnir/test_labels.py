@@ -92,6 +92,15 @@ def test_the_suggestion_for_unknown_values_reads_them(folder, values):
     assert np.array_equal(described[0].label(), folder.ids)
 
 
+def test_palettes_that_were_numbered_anew_are_refused(folder):
+    plant = (folder.ids > 0).astype(np.uint8)
+    masks = [Image.fromarray(plant), Image.fromarray(1 - plant)]
+    masks[0].putpalette([0, 0, 0, 255, 0, 0])
+    masks[1].putpalette([255, 0, 0, 0, 0, 0])
+    write_masks(folder, *masks)
+    assert "indices and colours disagree" in folder.error(first_label, classes=TWO)
+
+
 def coco(name, *segmentations):
     """Roboflow's categories: the first is only the parent of the others."""
     names = ["things", "crop", "weed"]
@@ -176,6 +185,9 @@ def test_labelme(folder, nested):
         dataset = folder.open(classes=classes)
         assert [len(sample.modalities) for sample in dataset] == [2, 2, 1]
         assert all(np.array_equal(sample.label(), nested) for sample in dataset[:2])
+    folder.write("labels.txt", "car\ncrop\nweed")  # no car is drawn, but it is no background
+    assert folder.open().taxonomy.names == ("background", "car", "crop", "weed")
+    (folder.root / "labels.txt").unlink()
     assert "no class for the pixels" in folder.error(classes=["crop", "weed"])
     assert "'weed', which is none" in folder.error(first_label, classes=["soil", "crop"])
     folder.write("1.json", labelme(crop)[:-9])

@@ -41,6 +41,12 @@ def write_lists(folder, place=""):
         "{split}/{id}.png {split}_truth/{id}_L.png",
         "{split}/{id}_sat.jpg {split}/{id}_m.png",
         "{split}/{id}.jpg {split}/{id}.png",
+        "{split}/{id}.png {split}_labels/{id}_L.png",
+        "{split}/{split}-org-img/{id}.jpg {split}/{split}-label-img/{id}_lab.png",
+        "{split}/image_2/{id}.png {split}/semantic/{id}.png",
+        "{split}/JPEGImages/{id}.jpg {split}/SegmentationClass/{id}.png",
+        "JPEGImages/{split}/{id}.jpg SegmentationClass/{split}/{id}.png",
+        "semantic_set/{split}/original/{id}.jpg semantic_set/{split}/label_images/{id}.png",
     ],
 )
 def test_masks_are_found_by_a_layout_or_by_their_content(folder, top, patterns):
@@ -56,7 +62,7 @@ def test_a_second_folder_of_photographs_is_no_label(folder):
     assert {sample.modalities for sample in folder.open()} == {("image",)}
 
 
-@pytest.mark.parametrize("masks", ["targets/other_{id}9.png", "2/{id}.png"])
+@pytest.mark.parametrize("masks", ["targets/other_{id}9.png", "2/x{id}0.png"])
 def test_masks_that_fit_no_image_are_not_taken_for_photographs(folder, masks):
     folder.frames("1/{id}.png", None, masks)
     assert "look like NIR or labels" in folder.error()
@@ -98,6 +104,48 @@ def test_roboflow(folder):
     assert assert_labelled(folder, keys).taxonomy.names == tuple(CLASSES)
     folder.write("valid/_classes.csv", "Pixel Value, Class\n0, background\n1, b\n2, a")
     assert "list different classes" in folder.error()
+
+
+def test_two_exports_with_the_same_names_keep_all_frames(folder):
+    folder.frames(
+        "{split}/JPEGImages/{id}.jpg", None, "{split}/SegmentationClass/{id}.png", "ab", "1"
+    )
+    assert_labelled(folder, ["all/a/1", "all/b/1"], classes=CLASSES)
+
+
+@pytest.mark.parametrize("top", ["{split}2017/", "{split}Data/", "{split}"])
+def test_a_split_may_be_joined_to_other_text(folder, top):
+    folder.frames(top + "images/{id}.jpg", None, top + "masks/{id}.png", ["train", "val"])
+    assert list(folder.open(classes=CLASSES).splits()) == ["train", "val"]
+
+
+def test_tas500s_layout_with_nir_keeps_it_and_a_stray_file_changes_nothing(folder):
+    ids = ["1564661234567890123"]
+    folder.frames("val/{id}.png", "nir_example.png", "val_labels_ids/{id}.png", ids=ids)
+    assert (folder.open().taxonomy.name, folder.unread()) == ("tas500", {"nir_example.png": 1})
+    folder.frames(None, "val_nir/{id}.png", ids=ids)
+    assert "nir" in folder.open(classes="tas500")[0].modalities
+
+
+def test_other_classes_replace_the_ids_of_cityscapes(folder):
+    folder.frames(
+        "leftImg8bit/val/{id}_leftImg8bit.png", None, "gtFine/val/{id}_gtFine_labelIds.png"
+    )
+    assert_labelled(folder, ["val/1", "val/2"], classes=CLASSES)
+
+
+def test_a_second_folder_of_other_masks_is_reported(folder):
+    folder.frames("images/{id}.jpg", None, "labels_ids/{id}.png")
+    for name in "12":
+        folder.write(f"masks/{name}.png", np.eye(24, 32, dtype=np.uint8))
+    assert folder.unread(classes=CLASSES) == {"masks/1.png": 2}
+
+
+def test_a_list_names_no_frame_of_another_folder_and_the_rest_is_for_training(folder):
+    folder.frames("{split}/{id}.jpg", splits="ab", ids="1")
+    folder.write("a/2.jpg", folder.rgb)
+    folder.write("val.txt", "b/1.jpg\nc/2.jpg")
+    assert folder.open().keys() == ["train/a/1", "train/a/2", "val/b/1"]
 
 
 def test_goose_with_goose_ex(folder):
@@ -152,6 +200,9 @@ def test_other_numbers_than_tas500s_do_not_get_its_classes(folder):
         ("classes.csv", '\ufeff"id";"name"\n0;"background"\n1;"a"\n2;"b"\n;\n'),
         ("class_dict.csv", "name,r,g,b\nbackground, 0, 0, 0\na, 250, 50, 83\nb, 61, 245, 61"),
         ("classes.csv", "B,G,R,name,id\n0,0,0,background,0.0\n83,50,250,a,1\n61,245,61,b,2"),
+        ("classes.csv", "id,category,name\n0,void,background\n1,flat,a\n2,air,b\n255,void,ignore"),
+        ("classes.csv", "name\nbackground\na\nb"),
+        ("classes.txt", "background 0\na 1\nb 2"),
         ("label_colors.txt", "0 0 0 background\n250 50 83\ta\n61 245 61 b"),
         ("classes.csv", "0,background,#000000\n1,a,#fa3253\n2,b,#3DF53D"),
     ],
