@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +78,14 @@ def test_real_boxes_stay_with_their_points_and_the_audit_stays_quiet(real, real_
     edit_json(path, spoil)
     new = ta.open(real_data / "a2d2", calibration=path)[LIDAR_KEY]
     assert new.source.audit(new.row, new.lidar(), [])[0].kind == "calibration"
+
+
+def test_a_file_of_version_1_gives_the_same_points(truth, refined):
+    """Release 0.1 wrote the stored file, which must never be written again."""
+    stored = Path(__file__).parent / "stored/version_1.json"
+    old, new = (ta.open(truth.folder, calibration=file)[0] for file in (stored, refined))
+    np.testing.assert_allclose(old.lidar().xyz, new.lidar().xyz, atol=1e-9)
+    assert not np.allclose(old.lidar().xyz, ta.open(truth.folder)[0].lidar().xyz, atol=0.01)
 
 
 def test_refined_lidars_need_their_names(labelled, labelled_folder, tmp_path):
