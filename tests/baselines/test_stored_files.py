@@ -1,9 +1,12 @@
 """Checkpoints, saved states and fitted stages: damage is noticed, and old files open.
 
 Release 0.1.0 wrote `stored/version_1_runs.zip`: tiny frames, a finished run with its stages, and
-the same run killed after step 2 of 4. Never write it, or `with_checksum.safetensors`, anew.
+the same run killed after step 2 of 4. It also wrote `version_1_results.json` for that run, here
+with relative paths. Never write these, or `with_checksum.safetensors`, anew.
 """
 
+import hashlib
+import json
 import os
 import shutil
 from pathlib import Path
@@ -67,6 +70,23 @@ def test_stages_of_the_first_release_give_their_stored_result(old):
     sample, stages = old["test/4"], ta.baselines.load_stages(run)
     found = stages.probabilities(sample, run.logits(sample), "lts+ndvi")
     np.testing.assert_allclose(found, np.load("probabilities.npy"), atol=1e-4)
+
+
+def test_a_benchmark_of_the_first_release_can_be_run_again(old):
+    # The stored digest covers the data's absolute path, so it is made from that release's text.
+    request = (
+        f"(({str(Path('data').resolve())!a},), View(undistort=False, steps=(), taxonomy=None, "
+        f"lookup={bytes(range(256))}, chosen=False), (['test/4'], ['val/2', 'val/3']), "
+        "['83dda90e8a6b6e69'], "
+        "[Settings(score_classes=('soil', 'plant'), fit_frames=20, crf_backend='numba')])"
+    )
+    stored = json.loads((STORED / "version_1_results.json").read_text())
+    stored["request"] = hashlib.sha256(request.encode()).hexdigest()[:16]
+    Path("results.json").write_text(json.dumps(stored))
+    ta.benchmark(old, ".", checkpoint="finished", trust_model=True, device="cpu")
+    found = json.loads(Path("results.json").read_text())
+    assert found.keys() > stored.keys()
+    assert [row["pipeline"] for row in found["rows"]] == [row["pipeline"] for row in stored["rows"]]
 
 
 def test_no_flipped_bit_changes_what_a_checkpoint_gives(tmp_path):
