@@ -19,6 +19,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain, count, islice, product
 from pathlib import Path
 
+import cv2
+import numpy as np
+
 import tasnir_a2d2 as ta
 from benchmarks.harness import Row, compare, milliseconds, real_data, report
 from benchmarks.real_frames import compose
@@ -91,6 +94,22 @@ def opening(scratch: Path, size: float) -> Iterator[Row]:
         yield Row(f"peak memory, opening the {what}; the limit", float(peak), 300, 1, "MB")
 
 
+def image_folder(scratch: Path, frames: int) -> Iterator[Row]:
+    """Without a `dataset.toml`, so that the layout is found from the paths."""
+    for split, kind in product(("train", "val"), ("rgb", "nir", "labels")):
+        (folder := scratch / split / kind).mkdir(parents=True)
+        cv2.imwrite(first := folder / "frame_000000.png", np.zeros((8, 8), np.uint8))
+        for number in range(1, frames // 2):
+            os.link(first, folder / f"frame_{number:06}.png")
+    yield compare(
+        f"open an image folder of {3 * frames:,} files; a bare os.scandir walk",
+        lambda: ta.open(scratch, classes=["soil", "plant"]),
+        lambda: walk(scratch),
+        target=1 / 3,
+        rounds=5,
+    )
+
+
 def list_with_tar(tars: list[Path]) -> None:
     for path in tars:
         subprocess.run(["tar", "-tf", path], stdout=subprocess.DEVNULL, check=True)
@@ -155,6 +174,7 @@ def main() -> None:
             reading(Path(scratch, "reads"), repeats),
             from_disk(Path(scratch, "disk"), 5 * repeats),
             opening(Path(scratch), options.size),
+            image_folder(Path(scratch, "images"), 100 * repeats),
         )
         report("Opening and reading", rows)
 

@@ -4,6 +4,7 @@ import tempfile
 import tomllib
 from collections.abc import Callable, Iterator
 from itertools import chain
+from operator import methodcaller
 from pathlib import Path
 
 import cv2
@@ -47,7 +48,10 @@ def a2d2_rows(scratch: Path) -> Iterator[Row]:
     yield case("the same, from a lossless pack", pack, whole_frame, script.frame, 8)
     for name in "image", "label", "lidar", "point_labels", "depth", "boxes":
         yield case(f"`{name}()`", files, getattr(ta.Sample, name), getattr(script, name))
-    derive = lambda sample: sample.instances(derived=True)  # noqa: E731
+    for name in "point_labels", "depth":
+        plain = methodcaller(name, keep_hidden=True)
+        yield case(f"`{name}(keep_hidden=True)`", files, plain, getattr(script, name))
+    derive = methodcaller("instances", derived=True)
     yield case("`instances(derived=True)`", files, derive, script.instances)
     yield case("`draw.lidar_overlay()`", files, ta.draw.lidar_overlay, script.overlay)
     camera, xyz = files[0].camera, np.tile(files[0].lidar().xyz, (12, 1))
