@@ -1,4 +1,4 @@
-"""Point-to-plane ICP, which moves a cloud only in the directions that its surfaces fix.
+"""The parts of point-to-plane ICP that odometry and lidar calibration share.
 
 small_gicp thins clouds and finds neighbours. Its own solver is not used, since from Python it has
 no robust weights, and cannot hold a direction still or solve for several clouds at once.
@@ -16,8 +16,6 @@ from devkit.arrays import Array, Bools, Floats, Ints
 from devkit.errors import needs_extra
 
 _THICKEST, _FLATNESS = 0.04, 0.15
-_TOLERANCES = (0.6, 0.3), (0.15, 0.08, 0.08)  # metres, for the steps after each matching
-_LEAST_SUPPORT, _LEAST_SHARE = 6.0, 0.003
 
 
 def thinned(xyz: Floats, voxel: float) -> Floats:
@@ -55,44 +53,49 @@ class Surface:
         indices, squares = self._tree.batch_knn_search(xyz, count)
         return np.asarray(indices, np.int64), np.sqrt(squares)
 
-    def planes(self, xyz: Floats, count: int, reach: float) -> Planes:
-        """The plane through each point's neighbours, which must all be within `reach`."""
+    def patches(self, xyz: Floats, count: int) -> "Patches":
+        """The `count` nearest neighbours of each point."""
         indices, distances = self.nearest(xyz, count)
         neighbours = self.xyz.take(indices, axis=0)
         centers = np.einsum("nki->ni", neighbours) / count
         neighbours -= centers[:, None]
         variances, axes = np.linalg.eigh(neighbours.transpose(0, 2, 1) @ neighbours / count)
-        thickness, width, length = np.sqrt(variances.clip(0)).T
-        flat = (thickness < _THICKEST) & (thickness < _FLATNESS * width) & (width > 0.2 * length)
-        return Planes(centers, axes[..., 0], flat & (distances[:, -1] < reach))
+        return Patches(indices, distances, centers, axes, np.sqrt(variances.clip(0)))
+
+    def planes(self, xyz: Floats, count: int, reach: float) -> Planes:
+        """The plane through each point's neighbours, which must all be within `reach`."""
+        patches = self.patches(xyz, count)
+        flat = patches.flat() & (patches.distances[:, -1] < reach)
+        return Planes(patches.centers, patches.axes[..., 0], flat)
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
-    pose: Floats
-    """(4, 4) into the surface's frame."""
-    free: int = 6
-    """How many of the six directions nothing fixes. In those, the pose is still the guess."""
-    residual: float = np.nan
-    """The median distance from the surface, in metres."""
+class Patches:
+    """The shapes of N small parts of a surface."""
 
+    indices: Ints
+    """(N, count) of the surface's points, the nearest to the query first."""
+    distances: Floats
+    """(N, count) from the query."""
+    centers: Floats
+    axes: Floats
+    """(N, 3, 3) the principal axes as columns, from the normal to the longest."""
+    spreads: Floats
+    """(N, 3) the standard deviations along them: thickness, width and length."""
 
-def register(xyz: Floats, surface: Surface, guess: Floats) -> Fit:
-    """Move points that lie around their origin onto a surface, from a (4, 4) guess."""
-    pose, neighbours = guess, 10
-    if not len(xyz) or len(surface.xyz) < neighbours:
-        return Fit(guess)
-    for tolerances in _TOLERANCES:
-        planes = surface.planes(moved(xyz, pose), neighbours, reach=1.8)
-        if planes.flat.sum() < 6 * _LEAST_SUPPORT:
-            return Fit(guess)
-        points, planes = xyz[planes.flat], planes[planes.flat]
-        for tolerance in tolerances:
-            errors = planes.distances(moved(points, pose))
-            slopes = jacobian(points, planes.normals @ pose[:3, :3])
-            step, free = _step(slopes, errors, robust_weights(errors, tolerance), points)
-            pose = pose @ as_matrix(step)
-    return Fit(pose, free, float(np.median(np.abs(errors))))
+    def lines(self) -> Bools:
+        """Which are too narrow to have a normal, as one lidar ring or a pole is."""
+        _, width, length = self.spreads.T
+        return np.asarray(width <= 0.2 * length)
+
+    def flat(self) -> Bools:
+        thickness, width, _ = self.spreads.T
+        return np.asarray((thickness < np.minimum(_THICKEST, _FLATNESS * width)) & ~self.lines())
+
+    def poles(self) -> Bools:
+        """Which are slim and upright. No lidar ring is that steep."""
+        _, width, length = self.spreads.T
+        return np.asarray((np.abs(self.axes[:, 2, 2]) > 0.9) & (width < 0.45 * length))
 
 
 def moved(xyz: Floats, pose: Floats) -> Floats:
@@ -105,26 +108,18 @@ def as_matrix(motion: Floats) -> Floats:
     return matrix
 
 
+def as_motion(matrix: Floats) -> Floats:
+    return np.append(cv2.Rodrigues(matrix[:3, :3])[0], matrix[:3, 3])
+
+
 def jacobian(xyz: Floats, normals: Floats) -> Floats:
     """(N, 6) how far a small motion moves each point along its normal."""
     return np.hstack([np.cross(xyz, normals), normals])
 
 
-def robust_weights(errors: Floats, tolerance: float) -> Floats:
+def robust_weights(errors: Floats, tolerance: float | Floats) -> Floats:
     """Geman and McClure's, so that moving things and wrong matches hardly count."""
     return 1 / (1 + (errors / tolerance) ** 2) ** 2
-
-
-def _step(slopes: Floats, errors: Floats, weights: Floats, xyz: Floats) -> tuple[Floats, int]:
-    """A Gauss-Newton step, and the number of directions that it leaves out."""
-    # With turns measured by how far they move the points, an eigenvalue counts the points that
-    # face its direction. Noise in the normals alone makes a small share of them do so.
-    units = np.repeat([1 / np.sqrt((xyz**2).sum(axis=1).mean()), 1], 3)
-    weighted = (slopes * units).T * weights
-    support, directions = np.linalg.eigh(weighted @ (slopes * units))
-    fixed = support > max(_LEAST_SUPPORT, _LEAST_SHARE * weights.sum())
-    pull = directions[:, fixed].T @ (weighted @ errors)
-    return -units * (directions[:, fixed] @ (pull / support[fixed])), int((~fixed).sum())
 
 
 def _small_gicp() -> ModuleType:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import numpy as np
 
+from devkit.arrays import Floats
 from devkit.errors import RequestError, unknown
 from devkit.writing import atomic
 from tasnir_a2d2.synthetic.bus import BusErrors, drive_bus
@@ -82,22 +83,34 @@ def write_drive(
     require_range("seed", seed, 0, 2**63)
     written = nominal_rig(scale)
     true = written.misaligned(lidar_errors or {}, camera_errors or {})
-    frames, motion = _frames(cameras, seconds, every, seed), _motion(seconds, stationary, seed)
+    frames, motion = drive_frames(cameras, seconds, every, seed), _motion(seconds, stationary, seed)
     scene = town(seed, motion.states["x"] + 1j * motion.states["y"])
     scanner = Scanner(scene, motion, true, written, seed, lidar_density, range_noise, 0.01)
-    output = start(folder, "drive", written.as_json())
     bus = drive_bus(
         motion, BusErrors(gyro_bias, speed_error, gps_noise), np.random.default_rng(seed)
     )
-    output.write(bus_path(ROOT, DRIVE_SCENE), msgspec.json.encode(bus))
     rays = {name: true.cameras[name].rays(raw=False) for name in cameras if images}
+    return record_drive(folder, scanner, frames, bus, rays, compress)
+
+
+def record_drive(
+    folder: Folder,
+    scanner: Scanner,
+    frames: list[TrueFrame],
+    bus: Mapping[str, object],
+    rays: Mapping[str, Floats],
+    compress: bool,
+) -> Truth:
+    """Write the files of a drive through any scene. Only the cameras in `rays` get images."""
+    output = start(folder, "drive", scanner.written_rig.as_json())
+    output.write(bus_path(ROOT, DRIVE_SCENE), msgspec.json.encode(bus))
     recorder = Recorder(output, scanner, rays, compress)
     with atomic(output.claim(returns_file(output.part))) as path, path.open("wb") as stream:
         stream.writelines(recorder.record(frames))
     return save_truth(output, scanner, frames, CLOCK_LAG_US)
 
 
-def _frames(cameras: Sequence[str], seconds: float, every: int, seed: int) -> list[TrueFrame]:
+def drive_frames(cameras: Sequence[str], seconds: float, every: int, seed: int) -> list[TrueFrame]:
     """In order of time."""
     if not cameras or isinstance(cameras, str):
         raise RequestError(f"cameras must be a list of one or more of {', '.join(CAMERAS)}.")

@@ -47,7 +47,7 @@ class Scanner:
         rng = np.random.default_rng([self.seed, sensor, first_us])
         times, azimuth, beams = self._firings(sensor, first_us, end_us)
         origins, directions = self._rays(self.true_rig.lidars[LIDARS[sensor]], times, beams)
-        ranges, solids = cast(self.scene.geometry, origins.T, directions.T)
+        ranges, solids = self._cast(origins.T, directions.T, times)
         world, hit = origins + ranges * directions, (ranges > _NEAREST) & (ranges < _FARTHEST)
         valid = rng.random(len(times)) >= self.invalid_share
         ranges += rng.normal(0, self.range_noise, len(times))
@@ -66,6 +66,10 @@ class Scanner:
             "measured": origins + ranges * directions,
         }
         return selected(returns, np.flatnonzero(hit))
+
+    def _cast(self, origins: Floats, directions: Floats, times: Ints) -> tuple[Floats, Ints]:
+        """The range and the solid of (N, 3) rays. The times serve a subclass with traffic."""
+        return cast(self.scene.geometry, origins, directions)
 
     def _firings(self, sensor: int, first_us: int, end_us: int) -> tuple[Ints, Floats, Floats]:
         """Times, azimuths and (3, N) directions. Thinning drops columns, and keeps all rings."""

@@ -8,6 +8,7 @@ pytest.importorskip("small_gicp", reason="needs the mapping extra")
 
 import tasnir_a2d2 as ta
 from devkit.mapping import icp
+from devkit.mapping.registration import register
 from devkit.mapping.voxels import VoxelMap
 from tasnir_a2d2.synthetic import write_drive
 from tasnir_a2d2.synthetic.rig import pose
@@ -89,7 +90,7 @@ def test_a_tunnel_fixes_all_but_the_way_along_it():
         return xyz + rng.normal(0, 0.01, xyz.shape)
 
     guess = pose((0.5, 0.2, -0.1), (1, -1, 1))
-    fit = icp.register(tunnel()[::4], icp.Surface(tunnel()), guess)
+    fit = register(tunnel()[::4], icp.Surface(tunnel()), guess, np.eye(6), np.zeros(9000, bool))
     assert fit.free == 1
     assert fit.pose == pytest.approx(pose((0.5, 0, 0), (0, 0, 0)), abs=0.01)
 
