@@ -18,11 +18,12 @@ def calibrate_lidars(data: Dataset | Drive, out: str | Path) -> CalibrationResul
     `out` is a new folder for `cams_lidars.json`, a picture and a report.
     """
     drive = as_drive(data)
-    base, folder = calibration_of(drive), new_folder(drive.dataset.source.roots, out)
-    refinement = refine_lidars(cloud := standing_cloud(drive), base.rig)
-    stop = {"stop_us": [int(cloud.timestamp_us.min()), int(cloud.timestamp_us.max())]}
-    result = result_of(refinement, folder)
-    result.save(base, lidars_picture(cloud, refinement), drive_settings(drive) | stop)
+    base = calibration_of(drive)
+    with new_folder(drive.dataset.source.roots, out) as folder:
+        refinement = refine_lidars(cloud := standing_cloud(drive), base.rig)
+        stop = {"stop_us": [int(cloud.timestamp_us.min()), int(cloud.timestamp_us.max())]}
+        result = result_of(refinement, folder)
+        result.save(base, lidars_picture(cloud, refinement), drive_settings(drive) | stop)
     return result
 
 
@@ -32,9 +33,10 @@ def calibrate_cameras(data: Dataset | Drive, out: str | Path) -> CalibrationResu
     The vehicle must move, and the lidars be calibrated. `out` is as in `calibrate_lidars`.
     """
     drive = as_drive(data)
-    base, folder = calibration_of(drive), new_folder(drive.dataset.source.roots, out)
-    refinement = refine_cameras(views := edge_views(drive), base.rig)
-    images = {"images": [view.key for view in views]}
-    result = result_of(refinement, folder)
-    result.save(base, cameras_picture(views, refinement), drive_settings(drive) | images)
+    base = calibration_of(drive)
+    with new_folder(drive.dataset.source.roots, out) as folder:
+        refinement = refine_cameras(views := edge_views(drive), base.rig)
+        images = {"images": [view.key for view in views]}
+        result = result_of(refinement, folder)
+        result.save(base, cameras_picture(views, refinement), drive_settings(drive) | images)
     return result

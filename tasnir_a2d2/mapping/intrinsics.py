@@ -46,19 +46,20 @@ def calibrate_intrinsics(
     """
     given = [pictures] if isinstance(pictures, str | Path) else pictures
     paths = [Path(path).expanduser().absolute() for path in given]
-    folder, base = new_folder(_data_sets_around(out), out), _base(calibration, camera)
-    old = base.rig.cameras[camera] if base else None
-    model, (size, found) = _model(lens, old), _detected(_files(paths), board, old)
-    views = [corners for corners in found.values() if corners is not None]
-    new = fit_camera(camera, model, size, board, views)
-    new = keeping_field(new, old) if old else new
-    sensors = {new.frame: _figures(old, new, board, views)}
-    notes = _notes(new, found)
-    result = CalibrationResult(folder / CALIBRATION_NAME, _rig(new, base), sensors, notes)
-    example = images.read(file_at(next(path for path in found if found[path] is not None)))
-    settings = {"pictures": [*map(str, found)], "board": board, "camera": camera, "lens": model}
-    source = {"calibration": calibration and str(calibration)}
-    result.save(base, lens_picture(example, old, new, board, views), {**settings, **source})
+    base = _base(calibration, camera)
+    with new_folder(_data_sets_around(out), out) as folder:
+        old = base.rig.cameras[camera] if base else None
+        model, (size, found) = _model(lens, old), _detected(_files(paths), board, old)
+        views = [corners for corners in found.values() if corners is not None]
+        new = fit_camera(camera, model, size, board, views)
+        new = keeping_field(new, old) if old else new
+        sensors = {new.frame: _figures(old, new, board, views)}
+        notes = _notes(new, found)
+        result = CalibrationResult(folder / CALIBRATION_NAME, _rig(new, base), sensors, notes)
+        example = images.read(file_at(next(path for path in found if found[path] is not None)))
+        settings = {"pictures": [*map(str, found)], "board": board, "camera": camera, "lens": model}
+        source = {"calibration": calibration and str(calibration)}
+        result.save(base, lens_picture(example, old, new, board, views), {**settings, **source})
     return result
 
 

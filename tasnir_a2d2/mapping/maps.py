@@ -1,5 +1,6 @@
 """A drive's trajectory and coloured map."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,12 +57,12 @@ def map(
         color: Whether to colour it from the cameras, which takes most of the time.
     """
     drive = as_drive(data)
-    folder = None if out is None else new_folder(drive.dataset.source.roots, out)
-    made = survey(drive, voxel, color)
-    result = MapResult(**vars(made), folder=folder, notes=_notes(made))
-    if folder:
-        settings = {**drive_settings(drive), "voxel": voxel, "color": color}
-        save(folder, _files(made, drive), {"settings": settings, **_report(result, drive)})
+    with nullcontext() if out is None else new_folder(drive.dataset.source.roots, out) as folder:
+        made = survey(drive, voxel, color)
+        result = MapResult(**vars(made), folder=folder, notes=_notes(made))
+        if folder:
+            settings = {**drive_settings(drive), "voxel": voxel, "color": color}
+            save(folder, _files(made, drive), {"settings": settings, **_report(result, drive)})
     if result.damaged:
         raise DamagedMapError(result)
     return result

@@ -1,10 +1,10 @@
-"""A job's folder of results, which appears whole or not at all."""
+"""A job's folder of results, whose files appear only once all of them are written."""
 
 import json
 import shutil
-import tempfile
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from devkit.dataset import as_dataset, require_frames
 from devkit.drive import Drive
 from devkit.errors import MissingError, RequestError
 from devkit.pack.contents import RigEntry
-from devkit.writing import outside, writing
+from devkit.writing import exclusive, outside, writing
 from tasnir_a2d2.jobs.plan import digest
 
 REPORT, VERSION = "report.json", 1
@@ -26,32 +26,27 @@ def as_drive(data: object) -> Drive:
     return drive
 
 
-def new_folder(roots: Iterable[str], out: str | Path) -> Path:
-    """Checked before the work, so that none is wasted."""
-    folder = outside(roots, out).resolve()
-    with writing(folder):
-        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-            raise RequestError(f"{folder} exists already. Choose a new or empty folder.")
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
-    return folder
+@contextmanager
+def new_folder(roots: Iterable[str], out: str | Path) -> Iterator[Path]:
+    """Hold a new or empty folder from before the work, so that none is wasted."""
+    with exclusive(folder := outside(roots, out)):
+        with writing(folder):
+            if any(folder.glob("[!.]*")):  # a killed run leaves only hidden files
+                raise RequestError(f"{folder} exists already. Choose a new or empty folder.")
+        yield folder.resolve()
 
 
 def save(folder: Path, files: Mapping[str, bytes | str], report: Mapping[str, Any]) -> None:
     files = {**files, REPORT: json.dumps({"version": VERSION, **report}, indent=1) + "\n"}
-    # A folder that exists may be a mount or somebody's working folder, so it is not replaced.
-    staging = (folder if (exists := folder.exists()) else folder.parent) / f".{uuid.uuid4().hex}"
+    staging = folder / f".{uuid.uuid4().hex}"
     try:
         with writing(folder):
-            staging.mkdir(parents=True)
+            staging.mkdir()
             for name, content in files.items():
                 (staging / name).write_bytes(
                     content.encode() if isinstance(content, str) else content
                 )
-            if exists:
-                _move_in(staging, folder, files)
-            else:
-                staging.rename(folder)
+            _move_in(staging, folder, files)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -70,7 +65,7 @@ def drive_settings(drive: Drive) -> dict[str, Any]:
 
 
 def _move_in(staging: Path, folder: Path, names: Iterable[str]) -> None:
-    if any(path != staging for path in folder.iterdir()):
+    if any(folder.glob("[!.]*")):
         raise RequestError(f"{folder} was written to meanwhile. Choose a new or empty folder.")
     for name in names:
         (staging / name).rename(folder / name)
