@@ -17,6 +17,7 @@ from devkit.mapping.voxels import VoxelMap, one_per_voxel
 
 _SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0
 _FINEST, _COARSEST = 0.02, 10.0
+_PLAIN_REFLECTANCE = 60  # for files that have none
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +98,8 @@ class _Builder:
         self.voxels.add(cloud.xyz, *self._colors(cloud, anchor), distances[kept])
 
     def _colors(self, cloud: PointCloud, anchor: Step) -> tuple[UInt8s, Bools]:
-        grey = (60 + 1.5 * cloud.reflectance[:, None]).clip(max=255).astype(np.uint8)
+        reflectance = cloud.columns().get("reflectance", np.full(len(cloud), _PLAIN_REFLECTANCE))
+        grey = (60 + 1.5 * reflectance[:, None]).clip(max=255).astype(np.uint8)
         if self._color:
             local = cloud.transformed(Transform(anchor.fit.pose, "world", "vehicle").inverse())
             try:

@@ -5,7 +5,9 @@ import numpy as np
 from devkit.arrays import Floats, UInt8s
 from devkit.drive import Drive
 from devkit.errors import if_present
+from devkit.mapping.icp import Surface
 from devkit.mapping.survey import Map
+from devkit.mapping.voxels import voxel_keys
 from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import Ground
 from tasnir_a2d2.draw.colors import by_height
@@ -45,9 +47,15 @@ def _draw_points(picture: UInt8s, ground: Ground, made: Map) -> None:
     shown = shown[made.xyz[shown, 2].argsort()]
     xyz, colors = made.xyz[shown].astype(np.float64), made.rgb[shown]
     if not made.seen.any():
-        heights = xyz[:, 2] - np.median(made.trajectory.positions[:, 2])
-        colors = by_height(heights)
+        colors = by_height(_above_the_road(xyz, made.trajectory.positions))
     dots(picture, ground.pixels(xyz), colors, min(0.16 * ground.pixels_per_metre, 2))
+
+
+def _above_the_road(xyz: Floats, positions: Floats) -> Floats:
+    """Measure each height from the nearest pose, since a hill would use up all the colours."""
+    squares = np.unique_all(voxel_keys(level := xyz * (1, 1, 0), 2.0))
+    nearest, _ = Surface(positions * (1, 1, 0)).nearest(level[squares.indices], 1)
+    return np.asarray(xyz[:, 2] - positions[nearest[squares.inverse_indices, 0], 2])
 
 
 def _draw_scale(picture: UInt8s, ground: Ground) -> None:

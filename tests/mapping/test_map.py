@@ -13,6 +13,7 @@ from devkit.mapping.voxels import VoxelMap
 from tasnir_a2d2.synthetic import write_drive
 from tasnir_a2d2.synthetic.rig import pose
 from tests.mapping.scenes import NOISY, gap, keep_only_the_road
+from tests.support import edit_npz
 
 BAD_BUS = NOISY | {"gyro_bias": 0.02, "speed_error": 0.05, "gps_noise": 5.0}
 
@@ -101,6 +102,15 @@ def test_a_damaged_file_costs_only_its_sweeps(truth, tmp_path, a2d2):
     said = a2d2("map", folder, "-o", tmp_path / "out", "--no-color", "--end", 1.5, status=1)
     assert damaged.name in said.stderr
     assert (tmp_path / "out/map.ply").exists()
+
+
+def test_files_without_reflectance_give_the_same_map_in_one_grey(truth, tmp_path):
+    folder = shutil.copytree(truth.folder, tmp_path / "data")
+    for path in folder.rglob("*.npz"):
+        edit_npz(path, lambda fields: fields.pop("pcloud_attr.reflectance"))
+    plain, whole = (ta.map(ta.open(f).select(end=1), color=False) for f in (folder, truth.folder))
+    assert np.array_equal(plain.xyz, whole.xyz)
+    assert len(np.unique(plain.rgb)) == 1 < len(np.unique(whole.rgb))
 
 
 def test_wrong_calls(truth, result, labelled, tmp_path, a2d2):
