@@ -247,7 +247,7 @@ def _decode(content: bytes, file: File, legend: Legend) -> tuple[Array, Bools | 
         return images.decode(content, file), None
     is_tiff = content.startswith(images.TIFF_SIGNATURES)
     values, palette, clear = (images.decode_tiff_label if is_tiff else _decode_png)(content, file)
-    if palette is not None and _means_colors(palette, legend):
+    if palette is not None and _means_colors(palette, values, legend):
         return palette[values.astype(np.intp)], clear
     if values.dtype == bool:
         return values * np.uint8(1 if 1 in legend.numbers else 255), clear
@@ -268,11 +268,13 @@ def _decode_png(content: bytes, file: File) -> tuple[Array, UInt8s | None, Bools
     return images.decode(content, file), None, clear
 
 
-def _means_colors(palette: UInt8s, legend: Legend) -> bool:
+def _means_colors(palette: UInt8s, indices: Array, legend: Legend) -> bool:
     """Indices are ids, as in Pascal VOC, unless a PNG optimiser may have renumbered them."""
     entries = [(red, green, blue) for red, green, blue in palette.tolist()]
-    if entries[: len(legend.taxonomy)] == list(legend.taxonomy.colors):
-        return False
+    if entries[: (count := len(legend.taxonomy))] == list(legend.taxonomy.colors):
+        # A quantiser may hit the classes' order by chance, and then put black, for ignore, next.
+        is_black_next = count not in legend.numbers and entries[count:][:1] == [BLACK]
+        return is_black_next and int(indices.max()) == count
     used = set(entries) - {BLACK}
     if all(len(set(color)) == 1 and color[0] in legend.numbers for color in used):
         return True
