@@ -1,15 +1,79 @@
-"""Checkpoints: safetensors files, with the card as JSON in their metadata."""
+"""Checkpoints: safetensors files, with the card as JSON in their metadata.
 
+Our safetensors files: tensors, and a JSON header with a version and a checksum.
+
+safetensors has no checksum of its own. Ours covers the values and not the file's bytes, so it
+still holds after a tool has saved the same tensors and metadata again.
+"""
+
+import json
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from typing import Any, TypeVar
 
+import msgspec
+import torch
+from isal import isal_zlib
+from safetensors import safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from baselines.card import FORMAT_VERSION, Card
-from baselines.tensor_files import Tensors, encode_tensor_file, read_tensor_file
-from devkit.errors import RequestError
-from devkit.storage.folder import names_a_file
+from devkit.errors import DataError, RequestError, reading
+from devkit.storage.folder import file_at, names_a_file
+
+T = TypeVar("T")
+Tensors = dict[str, Tensor]
+_CHECKSUM = "crc32"
+
+
+class Versioned(msgspec.Struct):
+    format_version: int
+
+
+def encode_tensor_file(tensors: Mapping[str, Tensor], key: str, header: msgspec.Struct) -> bytes:
+    """Encode the tensors, with the header under `key` in the metadata."""
+    # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    fields = json.loads(msgspec.json.encode(header))
+    # A second metadata key would make the bytes vary, since safetensors writes keys in any order.
+    return save(plain, {key: json.dumps({**fields, _CHECKSUM: _checksum(fields, plain)})})
+
+
+def read_tensor_file(
+    file: Path, key: str, kind: type[T], newest: int, expected: str
+) -> tuple[T, Tensors]:
+    """Read the header and the tensors. Files of release 0.1.0 have no checksum to verify.
+
+    Args:
+        key: The header's key in the metadata.
+        kind: The header's type.
+        newest: The highest format version that `kind` describes.
+        expected: What the file should be, for messages.
+    """
+    file_at(file).state()  # refuses a pipe, which safetensors would wait for
+    with reading(file, expected), safe_open(file, "pt") as opened:
+        if (text := (opened.metadata() or {}).get(key)) is None:
+            raise DataError(file, f"is not {expected}: it does not say what it holds")
+        fields, names = json.loads(text), opened.keys()
+        tensors = {name: opened.get_tensor(name) for name in names}
+        if _CHECKSUM in fields and fields.pop(_CHECKSUM) != _checksum(fields, tensors):
+            raise DataError(file, "is damaged: its content does not match its checksum")
+        # The version is read first, since a later one may have other fields.
+        if (version := msgspec.json.decode(text, type=Versioned).format_version) > newest:
+            raise DataError(file, f"has the format version {version}. Upgrade tasnir-a2d2")
+        return msgspec.json.decode(text, type=kind), tensors
+
+
+def _checksum(fields: dict[str, Any], tensors: Tensors) -> int:
+    names = sorted(tensors)
+    layout = [(name, str(tensors[name].dtype), tensors[name].shape) for name in names]
+    crc = isal_zlib.crc32(json.dumps([fields, layout], sort_keys=True).encode())
+    for name in names:
+        crc = isal_zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
+
 
 MODEL_FILE = "model.safetensors"
 _CARD_KEY = "tasnir_a2d2"

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from baselines.recipes.fields import Precision
+from baselines.recipes import Precision
 from devkit.errors import RequestError, unknown
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -17,7 +17,7 @@ def choose_device(name: str | None = None) -> torch.device:
     if name == "cuda" and gpus:
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     if name not in ("cpu", *gpus):
-        raise unknown("device", name, ["cpu", *gpus])
+        raise RequestError(unknown("device", name, ["cpu", *gpus]))
     return torch.device(name)
 
 
@@ -30,7 +30,7 @@ def choose_dtype(device: torch.device, precision: Precision = "auto") -> torch.d
             )
         return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
     if precision not in _DTYPES:
-        raise unknown("precision", precision, ["auto", *_DTYPES])
+        raise RequestError(unknown("precision", precision, ["auto", *_DTYPES]))
     if precision == "fp16" and device.type == "cpu":
         raise RequestError("fp16 is for GPUs. On a CPU, use auto, bf16 or fp32.")
     return _DTYPES[precision]

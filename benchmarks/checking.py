@@ -23,11 +23,8 @@ from benchmarks.checking_peer import Script
 from benchmarks.harness import compare, real_data, report
 from benchmarks.real_frames import compose
 from devkit.arrays import Array
-from tasnir_a2d2.checks.alignment import judge
+from tasnir_a2d2.checks.alignment import Edges, judge, label_borders, raw_camera, strongest_edges
 from tasnir_a2d2.checks.distortion import Evidence
-from tasnir_a2d2.checks.edges import Edges
-from tasnir_a2d2.checks.outlines import label_borders, strongest_edges
-from tasnir_a2d2.checks.suspects import raw_camera
 from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment
 
 

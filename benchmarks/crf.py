@@ -10,7 +10,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from baselines.crf import dense_crf
+from baselines.postprocess.crf import dense_crf
 from benchmarks.harness import Row, compare, in_new_process, peak_megabytes, real_data, report
 from devkit.arrays import Array, Floats32, UInt8s
 

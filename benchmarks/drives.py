@@ -16,7 +16,7 @@ import numpy as np
 
 import tasnir_a2d2 as ta
 from benchmarks.harness import Row, in_new_process, milliseconds, peak_megabytes, report
-from devkit.a2d2.bus import read_bus
+from devkit.datasets.a2d2.bus import read_bus
 from devkit.storage.folder import file_at
 
 SIGNALS, BYTES_A_PAIR, ROUNDS = 22, 86, 3

@@ -127,13 +127,13 @@ def coco(source, out):
 
 def mcap(source: Path, out: Path):
     """A drive. Its messages are built and stored by the same two libraries as ours."""
-    from tasnir_a2d2.export.ros.bag import write_file
+    from tasnir_a2d2.export.mcap import write_file
 
     write_file(place(out, "drive.mcap"), drive_messages(source / "camera_lidar"))
 
 
 def drive_messages(root):
-    from tasnir_a2d2.export.ros.messages import header, make
+    from tasnir_a2d2.export.ros_messages import header, make
 
     bus = json.loads(next(root.glob("*/bus/*.json")).read_text())
     signals = sorted((t, name, v) for name in bus for t, v in bus[name]["values"])[::-1]

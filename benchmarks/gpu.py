@@ -19,18 +19,16 @@ from torch.utils.data import DataLoader
 import tasnir_a2d2 as ta
 from baselines.card import Card, Geometry
 from baselines.checkpoint import encode_checkpoint
-from baselines.data.loader import default_workers
 from baselines.inference.predictor import Predictor
-from baselines.metrics import summed_confusion
 from baselines.models import Network, build_network
 from baselines.recipes import Recipe, load_recipe
-from baselines.training.batches import Batches
-from baselines.training.team import Team, joined_team
-from baselines.training.trainer import Trainer
+from baselines.torch_dataset import default_workers
+from baselines.training.trainer import Batches, ProcessGroup, Trainer, joined_team
 from benchmarks.harness import Row, compare, milliseconds, real_data, report
 from benchmarks.inference import plain_labels
 from benchmarks.real_frames import compose
 from benchmarks.training_crops import ImreadDataset, png_pairs
+from devkit.metrics.masks import summed_confusion
 
 RECIPES = "a2d2-pspnet-r101", "tas-nir-deeplabv3plus"
 FRAMES = 400
@@ -77,13 +75,13 @@ def training(trainer: Trainer, folder: Path, sources: dict[str, ta.Dataset]) -> 
     ours, theirs = Batches(frames, recipe, trainer.team).at(0), next(iter(loader))
     yield Row(
         f"train {recipe.model}, from a batch on the GPU",
-        image_time(trainer.learn, repeat([tensor.to(GPU) for tensor in ours]), size),
+        image_time(trainer.train_step, repeat([tensor.to(GPU) for tensor in ours]), size),
         image_time(step, repeat([tensor.to(GPU) for tensor in theirs]), size),
     )
     peer = image_time(step, loader, size)
     for name, dataset in sources.items():
         batches = Batches(dataset, recipe, trainer.team).from_step(0)
-        time = image_time(trainer.learn, batches, size)
+        time = image_time(trainer.train_step, batches, size)
         yield Row(f"train {recipe.model}, from {name}", time, peer, target=2)
 
 
@@ -129,7 +127,7 @@ def as_loaded(trainer: Trainer, frames: ta.Dataset, file: Path) -> Predictor:
     return ta.baselines.load_run(file)
 
 
-def rows(scratch: Path, team: Team) -> Iterator[Row]:
+def rows(scratch: Path, team: ProcessGroup) -> Iterator[Row]:
     folder = compose(real_data(), scratch / "frames", FRAMES)
     frames = ta.open(folder).relabeled("a2d2-18")
     pack = ta.open(ta.convert(frames, scratch / "pack", to="hdf5").out)

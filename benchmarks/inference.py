@@ -16,11 +16,11 @@ from torch import nn
 import tasnir_a2d2 as ta
 from baselines.card import Card, Geometry
 from baselines.checkpoint import checkpoint_file, read_card, read_tensors
-from baselines.data.pixels import MEAN, STD
 from baselines.inference.fuse import FusedConv
 from baselines.inference.predictor import Predictor
 from baselines.models import Network, build_network
 from baselines.recipes import load_recipe
+from baselines.torch_dataset import MEAN, STD
 from benchmarks.harness import Row, compare, real_data, report
 from devkit.arrays import Array
 

@@ -10,8 +10,8 @@ import numpy as np
 
 import tasnir_a2d2 as ta
 from benchmarks.harness import real_data
-from devkit.a2d2.instances import INSTANCE_CLASSES, derive_instances
-from devkit.runs import Runs
+from devkit.arrays import RunLengths
+from devkit.datasets.a2d2.instances import INSTANCE_CLASSES, derive_instances
 
 CLASSES = ta.taxonomy("a2d2-55")
 OCCLUDERS = "pole", "trunk", "two poles", "rail", "fence", "pedestrian", "car"
@@ -44,7 +44,12 @@ class PanopticQuality:
         self.by_class: dict[int, Counter[str]] = defaultdict(Counter)
 
     def add(self, truth: np.ndarray, derived: np.ndarray) -> None:
-        runs, shared, true_areas, areas = Runs.of(truth, derived), Counter(), Counter(), Counter()
+        runs, shared, true_areas, areas = (
+            RunLengths.of(truth, derived),
+            Counter(),
+            Counter(),
+            Counter(),
+        )
         columns = runs.values(truth), runs.values(derived), runs.lengths
         for true, found, pixels in zip(*(column.tolist() for column in columns), strict=True):
             if true:

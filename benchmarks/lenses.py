@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import Row, report, side_by_side
-from tests.mapping.scenes import write_boards
+from tests.devkit.mapping.scenes import write_boards
 
 
 def rows(scratch: Path) -> Iterator[Row]:

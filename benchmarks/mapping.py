@@ -13,10 +13,10 @@ import numpy as np
 import tasnir_a2d2 as ta
 from benchmarks.harness import Row, in_new_process, peak_megabytes, report
 from devkit.arrays import Floats, Ints
-from devkit.drive import Drive
+from devkit.core.drive import Drive
 from tasnir_a2d2.synthetic import write_drive
-from tasnir_a2d2.synthetic.motion import Motion
-from tests.mapping.roads import FEATURELESS, ROADS, write_road
+from tasnir_a2d2.synthetic.motion import TrueMotion
+from tests.devkit.mapping.roads import FEATURELESS, ROADS, write_road
 
 NOISE: dict[str, Any] = {
     "range_noise": 0.02,
@@ -83,7 +83,7 @@ def mapped(folder: Path, seconds: float) -> tuple[float, float, int]:
         return time.perf_counter() - start, peak_megabytes(), len(result.xyz)
 
 
-def write_town(folder: str, options: argparse.Namespace, seed: int, compress: bool) -> Motion:
+def write_town(folder: str, options: argparse.Namespace, seed: int, compress: bool) -> TrueMotion:
     # Mapping reads every fourth file, so the others need not be written.
     return write_drive(
         folder, seconds=options.seconds, seed=seed, lidar_density=options.density, every=4,

@@ -25,7 +25,7 @@ import numpy as np
 import tasnir_a2d2 as ta
 from benchmarks.harness import Row, compare, milliseconds, real_data, report
 from benchmarks.real_frames import compose
-from devkit.a2d2.index import CAMERAS
+from devkit.datasets.a2d2.index import CAMERAS
 from devkit.storage import File
 from devkit.storage.locations import store_at
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import tasnir_a2d2 as ta
-from baselines.data.pixels import MEAN, STD
+from baselines.torch_dataset import MEAN, STD
 from benchmarks.export_peers import color_table
 from benchmarks.harness import Row, compare, real_data, report
 

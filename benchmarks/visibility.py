@@ -7,10 +7,10 @@ from unittest.mock import patch
 import numpy as np
 
 import tasnir_a2d2 as ta
-from tasnir_a2d2.synthetic import roadside, vehicles
-from tasnir_a2d2.synthetic.scene import Placed, Scene, assemble
-from tasnir_a2d2.synthetic.solids import Paint, blob, box, rod
-from tasnir_a2d2.synthetic.street import town
+from tasnir_a2d2.synthetic import models as roadside
+from tasnir_a2d2.synthetic import models as vehicles
+from tasnir_a2d2.synthetic.scene import Paint, Placed, Scene, assemble, blob, box, rod
+from tasnir_a2d2.synthetic.worlds import town
 
 SEEDS = range(101, 105)  # the test's settings were chosen on seeds below 10
 

@@ -1,1 +1,1 @@
-"""Files in, samples out."""
+"""Reads data sets as samples. It needs no torch, command line or drawing."""

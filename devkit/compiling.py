@@ -11,10 +11,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def cached(compiled: _Function) -> _Function:
-    """Cache a Numba function on disk where that is possible, and else compile it in each process.
-
-    Numba's own `cache=True` raises if no folder can be written, or if the disk is full.
-    """
+    """Cache a Numba function on disk if possible. Numba's own `cache=True` raises if it cannot."""
     dispatcher: Any = compiled
     if is_jitted(dispatcher):  # it is not under NUMBA_DISABLE_JIT
         with suppress(RuntimeError):  # no cache folder can be written

@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import socket
@@ -17,6 +18,12 @@ from tests.support import IMAGE_KEY, LIDAR_KEY, file_of, path_of
 def private_cache_and_no_telemetry(tmp_path_factory):
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["A2D2_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warnings_on_standard_error():
+    """As for users. Pytest's own log handlers would otherwise switch Python's default off."""
+    logging.getLogger("tasnir_a2d2").addHandler(logging.lastResort)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+ROOT = Path(__file__).parents[1]
 IMAGE_KEY = "20181107_133258/front_center/250"
 LIDAR_KEY = "20180810_142822/front_center/15196"
 TINY = {"head_channels": 8, "decoder_channels": 8, "crop_size": (32, 32), "batch_size": 2}

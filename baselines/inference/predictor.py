@@ -1,25 +1,35 @@
-"""From a sample to logits and labels."""
+"""From a sample to logits and labels.
 
+From a run on disk to a predictor.
+"""
+
+import hashlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from baselines.card import Card
-from baselines.data.loader import default_workers, read_ahead
-from baselines.data.pixels import normalised_on, read_pixels
-from baselines.hardware import autocast, choose_dtype
+from baselines.checkpoint import Tensors, checkpoint_file, read_checkpoint
+from baselines.hardware import autocast, choose_device, choose_dtype
 from baselines.inference.fuse import fused
-from baselines.models import BUILT_IN_MODELS, Network
+from baselines.models import BUILT_IN_MODELS, Network, build_network
 from baselines.models.layers import resize
-from baselines.recipes.fields import Precision
+from baselines.recipes import Precision
+from baselines.torch_dataset import default_workers, normalised_on, read_ahead, read_pixels
 from devkit.arrays import Array, Floats32, UInt8s
-from devkit.dataset import Dataset
-from devkit.errors import RequestError
-from devkit.sample import Sample
-from devkit.taxonomy import Taxonomy
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.core.taxonomy import Taxonomy
+from devkit.errors import DataError, RequestError, reading
+from devkit.reporting import warn
 
 MAX_INPUT_PIXELS = 25_000_000  # A2D2: 2.3 million
 _FRAMES_WORTH_A_WORKER = 8
@@ -99,3 +109,71 @@ def _best_class(logits: Tensor) -> UInt8s:
     if logits.is_cpu:  # NumPy's arg-max is vectorised along the channels, which lie last
         return np.asarray(logits.permute(1, 2, 0).numpy().argmax(2), np.uint8)
     return logits.argmax(0).byte().cpu().numpy()
+
+
+class Run(Predictor):
+    """A predictor that came from a checkpoint, and goes to other processes by its path."""
+
+    def __init__(self, file: Path, device: str | None, precision: Precision, trust: bool) -> None:
+        self.file = file
+        self._arguments = file, device, precision, trust
+        card, tensors = read_checkpoint(file)
+        place = choose_device(device)
+        if precision == "auto" and place.type == "cuda" and card.recipe.model in BUILT_IN_MODELS:
+            precision = "fp16"  # as fast as bfloat16, which lowers scores by its coarser steps
+        super().__init__(_network(file, card, tensors, trust).to(place), card, precision)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes when the checkpoint does."""
+        with reading(self.file), self.file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+
+    def _of_pixels(self, pixels: Array) -> Tensor:
+        logits = super()._of_pixels(pixels)
+        if self.dtype == torch.float16 and not logits.sum().isfinite():
+            raise RequestError(f"{self.file} overflows in fp16. Use --precision bf16 or fp32.")
+        return logits
+
+
+RunLike = Run | str | PathLike[str]
+
+
+def load_run(
+    run: RunLike,
+    *,
+    device: str | None = None,
+    precision: Precision = "auto",
+    trust_model: bool = False,
+) -> Run:
+    """The network in a run's folder or a checkpoint file. One that is loaded stays as it is.
+
+    A model that is not built in is code that the file names, which runs only with `trust_model`.
+    """
+    if isinstance(run, Run):
+        return run
+    loaded = Run(checkpoint_file(run), device, precision, trust_model)
+    if (step := loaded.card.step) < (steps := loaded.card.recipe.steps):
+        warn(f"{loaded.file} is unfinished, at step {step:,} of {steps:,}.")
+    return loaded
+
+
+def _network(file: Path, card: Card, tensors: Tensors, trust: bool) -> Network:
+    recipe = msgspec.structs.replace(card.recipe, pretrained=False)  # nothing to download
+    if recipe.model not in BUILT_IN_MODELS and not trust:
+        raise RequestError(
+            f"{file} holds the model {recipe.model!r} with the options {recipe.model_options}, "
+            "and loading it runs that code. If you trust it, pass --trust-model."
+        )
+    network = build_network(recipe, len(card.taxonomy))
+    try:
+        network.model.load_state_dict(tensors)
+    except RuntimeError as error:
+        cause = shorten(str(error), 300)
+        raise DataError(file, f"holds weights that do not fit {recipe.model}: {cause}") from None
+    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+        raise DataError(file, "holds weights that are not finite. Train it again")
+    return network.to(memory_format=torch.channels_last)

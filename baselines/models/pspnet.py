@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from baselines.models.backbone import Backbone
-from baselines.models.layers import conv3x3, pooled, resize
+from baselines.models.layers import Backbone, conv3x3, pooled, resize
 from baselines.recipes import Recipe
 
 _BINS = (1, 2, 3, 6)

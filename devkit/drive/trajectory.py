@@ -1,7 +1,14 @@
-"""The vehicle's pose over time."""
+"""The vehicle's pose over time.
 
+Trajectories as text, in the formats of the TUM and KITTI benchmarks.
+"""
+
+import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from io import BytesIO, TextIOWrapper
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -9,11 +16,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from devkit.arrays import Bools, Floats, Ints, frozen
-from devkit.drive import pose_files
-from devkit.drive.rotations import rigid, slerp
 from devkit.drive.times import NEVER, as_time, as_times, nearest
-from devkit.errors import MissingError, RequestError
-from devkit.geometry.transform import Transform
+from devkit.errors import MAX_TRAJECTORY_BYTES, MissingError, RequestError, reading
+from devkit.geometry.transform import Transform, rigid, slerp, to_quaternions, to_rotations
+from devkit.storage.folder import file_at
+from devkit.writing import write_file
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +53,7 @@ class Trajectory:
     @classmethod
     def read_tum(cls, path: str | Path) -> Self:
         """Lines of `seconds x y z qx qy qz qw`, with the seconds on the cameras' clock."""
-        return cls(*pose_files.read_tum(path), method=f"read from {Path(path).name}")
+        return cls(*read_tum(path), method=f"read from {Path(path).name}")
 
     def __len__(self) -> int:
         return len(self.timestamps_us)
@@ -96,11 +103,11 @@ class Trajectory:
         return np.where((known[:-1] & known[-1])[:, None, None], steps, np.nan)
 
     def write_tum(self, path: str | Path) -> None:
-        pose_files.write(path, pose_files.tum_text(self.timestamps_us, self.matrices))
+        write(path, tum_text(self.timestamps_us, self.matrices))
 
     def write_kitti(self, path: str | Path) -> None:
         """The top three rows of each matrix on a line. The format has no times."""
-        pose_files.write(path, pose_files.kitti_text(self.matrices))
+        write(path, kitti_text(self.matrices))
 
     @cached_property
     def _edges(self) -> Ints:
@@ -128,3 +135,57 @@ def _are_rotations(matrices: Floats) -> bool:
     products = (x * x).sum(axis=1) - 1, (y * y).sum(axis=1) - 1, (x * y).sum(axis=1)
     errors = *products, np.cross(x, y) - z
     return all(np.abs(error).max() < 1e-3 for error in errors)
+
+
+_TUM_COLUMNS = "timestamp tx ty tz qx qy qz qw"
+
+
+def read_tum(path: str | Path) -> tuple[Ints, Floats]:
+    """Times and matrices. Lines may be in any order, and a line may be repeated."""
+    with reading(file := file_at(path), "a TUM trajectory"):
+        content = file.read(MAX_TRAJECTORY_BYTES)
+        lines = TextIOWrapper(BytesIO(content), json.detect_encoding(content), "replace")
+        rows = (row for number, line in enumerate(lines, 1) if (row := _tum_row(number, line)))
+        table = np.unique(np.fromiter(chain.from_iterable(rows), float).reshape(-1, 8), axis=0)
+        if not len(table):
+            raise ValueError("it has no poses")
+        times = np.round(table[:, 0] * 1e6).astype(np.int64)
+        for time in table[1:, 0][np.diff(times) == 0][:1]:
+            raise ValueError(f"it has two different poses for the time {time:.6f}")
+    return times, rigid(to_rotations(table[:, 4:]), table[:, 1:4])
+
+
+def tum_text(times: Ints, matrices: Floats) -> str:
+    poses = np.hstack([matrices[:, :3, 3], to_quaternions(matrices[:, :3, :3])])
+    pairs = zip(times.tolist(), poses.tolist(), strict=True)
+    return "".join(f"{time / 1e6:.6f} {_line(pose)}" for time, pose in pairs)
+
+
+def kitti_text(matrices: Floats) -> str:
+    return "".join(map(_line, matrices[:, :3].reshape(-1, 12).tolist()))
+
+
+def write(path: str | Path, text: str) -> None:
+    write_file(Path(path).expanduser(), text.encode())
+
+
+def _line(numbers: list[float]) -> str:
+    return " ".join(f"{number:.9f}" for number in numbers) + "\n"
+
+
+def _tum_row(number: int, line: str) -> list[float]:
+    words = line.partition("#")[0].replace(",", " ").split(maxsplit=8)
+    if not words or words == _TUM_COLUMNS.split():
+        return []
+    try:
+        row = [float(word) for word in words]
+    except ValueError:
+        row = []
+    if len(row) != 8 or not all(map(math.isfinite, row)):
+        start = line[:80].rstrip()
+        raise ValueError(f"line {number} is not the 8 numbers `{_TUM_COLUMNS}`: {start!r}")
+    if not 0 <= row[0] < 1e10:
+        raise ValueError(f"line {number} has the time {words[0]}, but times are in seconds")
+    if abs(math.hypot(*row[4:]) - 1) > 0.02:
+        raise ValueError(f"line {number} has a quaternion whose length is not 1")
+    return row

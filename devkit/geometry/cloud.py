@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from devkit.arrays import Array, Floats, Ints, UInt8s
 from devkit.errors import DataError, RequestError
 from devkit.geometry.transform import Transform, require_frame
 
+T = TypeVar("T")
 COLUMNS = ("xyz", "reflectance", "timestamp_us", "lidar_clock_us", "sensor_id")
 _DESCRIPTIONS = {
     "reflectance": "reflectance",
@@ -20,43 +21,61 @@ _DESCRIPTIONS = {
 }
 
 
+class _Column(Generic[T]):
+    """An optional attribute of `PointCloud`, which raises a clear error if it was not given."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, cloud: "PointCloud | None", owner: type) -> T:
+        if cloud is None:  # the dataclass asks for the default
+            return cast(T, None)
+        if (values := vars(cloud)[self._name]) is None:
+            cloud.require(self._name)
+        return cast(T, values)
+
+    def __set__(self, cloud: "PointCloud", values: T | None) -> None:
+        vars(cloud)[self._name] = values
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PointCloud:
-    """Lidar returns in a named frame.
+    """Lidar returns in a named coordinate frame. Only `xyz` and `frame` are required.
 
-    If the file lacks reflectance or times, using that attribute raises a `DataError` that names the
-    file. If it lacks the sensors, each point's `sensor` is `unknown`. `missing` lists both cases.
+    Using reflectance or times that the cloud lacks raises a `DataError`, which names the file if
+    there is one. Without sensors, each point's `sensor` is `unknown`. `missing` lists both cases.
     """
 
     xyz: Floats
     """(N, 3) metres in `frame`."""
-    reflectance: UInt8s
-    """(N,) 0..255."""
-    timestamp_us: Ints
-    """(N,) when each return was measured, on the clock of the cameras and the bus."""
-    lidar_clock_us: Ints
-    """(N,) the same on the lidars' own clock. With the sensor, it identifies a return."""
-    sensor_id: UInt8s
-    """(N,) index into `sensor_names`. Its order differs between files: compare names."""
-    sensor_names: tuple[str, ...]
-    frame: str
+    reflectance: _Column[UInt8s] = _Column()
+    """(N,) values in 0..255."""
+    timestamp_us: _Column[Ints] = _Column()
+    """(N,) the time of each return in microseconds, on the clock of the cameras and the bus."""
+    lidar_clock_us: _Column[Ints] = _Column()
+    """(N,) the same on the lidars' own clock, if they have one, and otherwise `timestamp_us`."""
+    sensor_id: _Column[UInt8s] = _Column()
+    """(N,) indices into `sensor_names`. Their order differs between files, so compare names."""
+    sensor_names: tuple[str, ...] = ()
+    """The lidars' names, as in the rig's `lidar/<name>`. A single name needs no `sensor_id`."""
+    frame: str = ""
+    """The coordinate frame, such as `vehicle` or `camera/front_center`."""
     missing: Mapping[str, str] = field(default_factory=dict)
-    """The attributes that were given as None, each with a file that lacks them."""
+    """The attributes that were not given, each with the file that lacks them."""
 
     def __post_init__(self) -> None:
-        missing = {name: file for name, file in self.missing.items() if vars(self)[name] is None}
-        vars(self)["missing"] = missing
-        for name in missing:
-            del vars(self)[name]  # so that `__getattr__` sees its use
-        if "sensor_id" in self.missing:
-            vars(self).update(sensor_id=np.zeros(len(self), np.uint8), sensor_names=("unknown",))
-
-    if not TYPE_CHECKING:  # a type checker would accept any attribute
-
-        def __getattr__(self, name: str) -> Any:
-            if name in vars(self).get("missing", ()):
-                self.require(name)
-            raise AttributeError(f"'PointCloud' object has no attribute {name!r}")
+        if not self.frame:
+            raise RequestError("A point cloud needs its coordinate frame, such as frame='vehicle'.")
+        values = vars(self)
+        if values["lidar_clock_us"] is None and "lidar_clock_us" not in self.missing:
+            values["lidar_clock_us"] = values["timestamp_us"]
+        has_one_sensor = len(self.sensor_names) == 1 and "sensor_id" not in self.missing
+        if values["sensor_id"] is None and has_one_sensor:
+            values["sensor_id"] = np.zeros(len(self), np.uint8)
+        absent = [name for name in COLUMNS if values[name] is None]
+        values["missing"] = {name: self.missing.get(name, "The point cloud") for name in absent}
+        if "sensor_id" in absent:
+            values.update(sensor_id=np.zeros(len(self), np.uint8), sensor_names=("unknown",))
 
     def __len__(self) -> int:
         return len(self.xyz)

@@ -42,7 +42,7 @@ class Rig:
         if frame == "world":
             raise RequestError("The world frame needs a time: see ds.drive(scene).poses().at(t).")
         if frame not in self.frames:
-            raise unknown("frame", frame, self.frames)
+            raise RequestError(unknown("frame", frame, self.frames))
         if frame == "vehicle":
             return Transform(np.eye(4), frame, frame)
         if frame in self.mounts:

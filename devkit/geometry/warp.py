@@ -19,7 +19,7 @@ class Warp:
     window: Window
     distorted: Camera | None = None
 
-    def blend(self, image: Array, fill: float = 0) -> Array:
+    def bilinear(self, image: Array, fill: float = 0) -> Array:
         """Resample intensities."""
         shrink = max(self.window.step_u, self.window.step_v)
         if whole := self._whole_pixels():
@@ -29,7 +29,7 @@ class Warp:
             image = cv2.blur(image, [int(step) // 2 * 2 + 1 for step in steps])
         return self._remap(image, cv2.INTER_LINEAR, fill)
 
-    def pick(self, ids: Array, fill: int) -> Array:
+    def nearest(self, ids: Array, fill: int) -> Array:
         """Resample ids, which must never be blended."""
         if whole := self._whole_pixels():
             return self._resize(ids[whole], cv2.INTER_NEAREST_EXACT)

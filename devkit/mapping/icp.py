@@ -3,9 +3,14 @@
 small_gicp thins clouds and finds neighbours. Its own solver is not used, since from Python it has
 no robust weights, and cannot hold a direction still or solve for several clouds at once.
 A motion is six numbers: a rotation vector, then a shift.
+
+Registering a sweep to a map, in those directions that the surfaces fix.
+
+Flat walls, trunks and crowns all count, each by how precisely it places a point. The guess counts
+too, by its covariance, so a few weak matches move the pose a little and never make it jump.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
 
@@ -125,3 +130,106 @@ def robust_weights(errors: Floats, tolerance: float | Floats) -> Floats:
 def _small_gicp() -> ModuleType:
     with needs_extra("mapping"):
         return import_module("small_gicp")
+
+
+_TOLERANCES = (0.6, 0.3), (0.15, 0.08, 0.08)  # metres, for the steps after each matching
+_NEIGHBOURS, _FEWEST_MATCHES = 10, 36
+_PATCH_REACH, _ROUGH_REACH = 2.5, 0.4  # metres to a patch's farthest and nearest point
+_NOISE, _ROUGHNESS_PER_THICKNESS, _HEIGHT_NOISE_AT_ONE_METRE = 0.05, 1.2, 2.0
+_LEAST_COSINE, _LEAST_SUPPORT, _LEAST_SHARE, _AMPLE_SHARE = 0.4, 3.0, 0.0015, 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The result of a registration. Motions are in the frame of the registered points."""
+
+    pose: Floats
+    """(4, 4) into the surface's frame."""
+    fixed: Floats = field(default_factory=lambda: np.zeros((6, 6)))
+    """(6, 6) projects a motion onto the directions that the surface fixes."""
+    information: Floats = field(default_factory=lambda: np.zeros((6, 6)))
+    """(6, 6) the inverse covariance of the pose, from the matches alone."""
+    residual: float = np.nan
+    """The median distance from the surface, in metres."""
+
+    @property
+    def free(self) -> int:
+        """How many of the six directions nothing fixes. In those, the pose is still the guess."""
+        return 6 - round(float(self.fixed.trace()))
+
+
+def register(
+    xyz: Floats, surface: Surface, guess: Floats, covariance: Floats, moving: Bools
+) -> Fit:
+    """Find the most probable pose of a sweep on a surface.
+
+    Args:
+        xyz: (N, 3) returns in the vehicle frame.
+        surface: The map, with z up.
+        guess: (4, 4) the expected pose.
+        covariance: (6, 6) of the motion from the guess to the true pose.
+        moving: Which points of the surface belong to moving objects.
+    """
+    pose, motion = guess, np.zeros(6)
+    if not len(xyz) or len(surface.xyz) < _NEIGHBOURS:
+        return Fit(guess)
+    for tolerances in _TOLERANCES:
+        patches = surface.patches(moved(xyz, pose), _NEIGHBOURS)
+        matched, planes, roughness = _matches(patches, surface, moving)
+        if len(points := xyz[matched]) < _FEWEST_MATCHES:
+            return Fit(guess)
+        slopes = jacobian(points, normals := planes.normals @ pose[:3, :3])
+        variances = _variances(points, normals, roughness)
+        for tolerance in tolerances:
+            errors = planes.distances(moved(points, pose))
+            weights = robust_weights(errors, np.hypot(tolerance, 2 * roughness))
+            fixed = _fixed_directions(slopes, weights, points)
+            weighted = slopes.T * (weights / variances)
+            information, prior = weighted @ slopes, fixed @ covariance @ fixed.T
+            # This is a Gauss-Newton step, in a form that needs no inverse of the prior.
+            pull = prior @ (information @ motion - weighted @ errors)
+            motion[:] = np.linalg.solve(np.eye(6) + prior @ information, pull)
+            pose = guess @ as_matrix(motion)
+    return Fit(pose, fixed, information, float(np.median(np.abs(errors))))
+
+
+def _matches(patches: Patches, surface: Surface, moving: Bools) -> tuple[Ints, Planes, Floats]:
+    """The indices of the matched points, the plane of each, and its roughness in metres.
+
+    A pole gives two planes. Unless a patch is flat, its plane goes through the nearest point,
+    since the centre of a curved patch lies behind its surface.
+    """
+    usable = ~moving[patches.indices].any(axis=1) & (patches.distances[:, -1] < _PATCH_REACH)
+    flat = patches.flat()
+    rough = usable & ~flat & (patches.distances[:, 0] < _ROUGH_REACH)
+    poles = rough & patches.poles()
+    has_normal = (usable & flat) | (rough & ~patches.lines()) | poles
+    rows, axes = np.nonzero(np.column_stack([has_normal, poles]))
+    anchors = np.where(flat[:, None], patches.centers, surface.xyz[patches.indices[:, 0]])
+    planes = Planes(anchors[rows], patches.axes[rows, :, axes], flat[rows])
+    return rows, planes, _ROUGHNESS_PER_THICKNESS * patches.spreads[rows, axes]
+
+
+def _variances(xyz: Floats, normals: Floats, roughness: Floats) -> Floats:
+    """(N,) of the matches' distances.
+
+    Steep beams go deeper into grass than the flat ones that mapped it from afar. Heights near the
+    car therefore count little: they would lift each pose, and so bend the map upwards.
+    """
+    height_noise = _HEIGHT_NOISE_AT_ONE_METRE * normals[:, 2] / np.linalg.norm(xyz, axis=1)
+    return np.asarray(_NOISE**2 + roughness**2 + height_noise**2)
+
+
+def _fixed_directions(slopes: Floats, weights: Floats, xyz: Floats) -> Floats:
+    """(6, 6) the projection onto the directions of motion that enough matches face."""
+    # With turns measured by how far they move the points, an eigenvalue counts the points that
+    # face its direction. Noise in the normals of a large wall adds up to as much as a few trees
+    # give, so a small eigenvalue is counted again, from the matches that clearly face that way.
+    spreads = (xyz**2).mean(axis=0)
+    units = np.append(1 / np.sqrt(spreads.sum() - spreads), [1, 1, 1])
+    slopes, total = slopes * units, weights.sum()
+    support, directions = np.linalg.eigh((slopes.T * weights) @ slopes)
+    squares = (slopes @ directions) ** 2
+    clear = weights @ (squares * (squares > _LEAST_COSINE**2 * squares.sum(axis=1, keepdims=True)))
+    fixed = (support > _AMPLE_SHARE * total) | (clear > max(_LEAST_SUPPORT, _LEAST_SHARE * total))
+    return np.asarray(units[:, None] * (directions[:, fixed] @ directions[:, fixed].T) / units)

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from devkit.errors import DataError, reading
-from devkit.storage.names import SYSTEM_FOLDERS
-from devkit.storage.store import File, Store
+from devkit.storage.store import SYSTEM_FOLDERS, File, Store
 
 _LEVELS_ABOVE = 5  # from a camera's folder up to the top of a download
 

@@ -30,7 +30,7 @@ def is_url(location: Location) -> bool:
 def store_at(location: Location) -> Store:
     """A folder, a tar or an s3:// URL."""
     if is_url(location):
-        from devkit.storage.bucket import Bucket
+        from devkit.storage.s3 import Bucket
 
         bucket = Bucket.at(fspath(location))
         bucket.require_files()

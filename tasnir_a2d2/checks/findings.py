@@ -8,13 +8,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from devkit.a2d2.source import Stored
-from devkit.arrays import Ints
-from devkit.dataset import Dataset
+from devkit.core.dataset import Dataset
+from devkit.core.source import Stored
 from devkit.errors import DataError, reading
-from devkit.source import Source
+from devkit.formats.text import parse_json
 from devkit.storage.folder import file_at
-from devkit.text import parse_json
 
 Severity = Literal["error", "warning"]
 Measured = Literal["raw", "undistorted", "undecided"]
@@ -84,7 +82,7 @@ class CheckReport:
         Raises:
             RequestError: The dataset still reads images in a way that the check found wrong.
         """
-        from tasnir_a2d2.checks.stored import require_right_reading
+        from tasnir_a2d2.checks.distortion import require_right_reading
 
         usable = dataset.select(exclude=self.error_keys)
         require_right_reading(usable, self.stored)
@@ -114,12 +112,12 @@ class CheckReport:
             return msgspec.convert(content, cls, strict=False)
 
 
-def warn_of_frames(source: Source, rows: Ints, kind: str, what: str) -> Iterator[Finding]:
-    """One warning for each frame, or for many of them one under the first key."""
-    many = len(rows) > _NAMED_ONE_BY_ONE
-    others = f", like {len(rows) - 1:,} more up to {source.catalog.key(rows[-1])}" if many else ""
-    for key in source.catalog.keys(rows[:1] if many else rows):
-        yield Finding(key, kind, "warning", f"This frame {what}{others}.")
+def warn_of_frames(frames: Dataset, kind: str, what: str) -> Iterator[Finding]:
+    """Yield one warning for each frame, or for many frames one under the first key."""
+    many = len(frames) > _NAMED_ONE_BY_ONE
+    others = f", like {len(frames) - 1:,} more up to {frames[-1].key}" if many else ""
+    for sample in frames[:1] if many else frames:
+        yield Finding(sample.key, kind, "warning", f"This frame {what}{others}.")
 
 
 def counted(count: int, noun: str) -> str:

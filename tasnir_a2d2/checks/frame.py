@@ -7,16 +7,20 @@ from typing import TypeVar
 import numpy as np
 
 from devkit.arrays import Array
-from devkit.errors import DataError, MissingError, UnknownClassError
+from devkit.core.sample import Sample
+from devkit.drive.times import NO_TIME
+from devkit.errors import DataError, MissingError, UnknownClassError, if_present
 from devkit.geometry.cloud import PointCloud
-from devkit.sample import Sample
-from devkit.source import NO_TIME
-from tasnir_a2d2.checks.alignment import Verdict, judge
+from tasnir_a2d2.checks.alignment import (
+    AlignmentResult,
+    Edges,
+    judge,
+    label_borders,
+    raw_camera,
+    strongest_edges,
+)
 from tasnir_a2d2.checks.distortion import Evidence
-from tasnir_a2d2.checks.edges import Edges
 from tasnir_a2d2.checks.findings import Finding, Severity
-from tasnir_a2d2.checks.outlines import label_borders, strongest_edges
-from tasnir_a2d2.checks.suspects import raw_camera
 
 T = TypeVar("T")
 _LIDAR_LAG_S = 1.0  # a file spans 0.2 s around its image
@@ -81,7 +85,7 @@ def _inspect_pictures(sample: Sample, found: Inspection) -> Array | None:
     return image
 
 
-def _record(found: Inspection, modality: str, verdict: Verdict) -> None:
+def _record(found: Inspection, modality: str, verdict: AlignmentResult) -> None:
     found.alignment[modality], subject = verdict.state, _SUBJECTS[modality]
     if verdict.state == "undecided":
         why = "they share too few edges. Is the frame dark, blurred or nearly empty?"
@@ -97,13 +101,14 @@ def _record(found: Inspection, modality: str, verdict: Verdict) -> None:
 
 def _inspect_geometry(sample: Sample, found: Inspection) -> PointCloud | None:
     """Returns the cloud, if it can be read."""
-    source, row, has = sample.source, sample.row, sample.modalities
+    has = sample.modalities
     cloud = found.attempt(sample.lidar) if "lidar" in has else None
-    boxes = found.attempt(lambda: source.boxes(row)) if "boxes" in has else None
+    boxes = found.attempt(sample.stored_boxes) if "boxes" in has else None
     if cloud is not None:
         _inspect_cloud(cloud, found)
-        found.attempt(lambda: source.point_labels(row))
-    for discrepancy in found.attempt(lambda: source.audit(row, cloud, boxes or [])) or ():
+        if sample.is_packed and "label" in has:  # a pack may store them, and they may be damaged
+            found.attempt(lambda: if_present(lambda: sample.point_labels(keep_hidden=True)))
+    for discrepancy in found.attempt(lambda: sample.audit(cloud, boxes or [])) or ():
         severity: Severity = "warning" if discrepancy.kind == "copy" else "error"
         found.report(discrepancy.kind, severity, discrepancy.message)
     return cloud

@@ -9,7 +9,7 @@ from tasnir_a2d2.cli.networks import keeping_every_split, loading_options, typed
 from tasnir_a2d2.cli.options import dataset_options, given
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.command("benchmark")
@@ -36,6 +36,6 @@ def command(dataset: "Dataset", out: Path, limit: int | None, **options: Any) ->
 
     It fits on the validation split and scores the test split, unless --split names another.
     """
-    from tasnir_a2d2.learning.benchmark import benchmark
+    from tasnir_a2d2.commands.benchmark import benchmark
 
     click.echo(benchmark(dataset, out, limit=limit, **given({**options, "split": typed_split()})))

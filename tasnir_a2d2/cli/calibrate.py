@@ -10,7 +10,7 @@ from tasnir_a2d2.cli.map import new_folder
 from tasnir_a2d2.cli.options import WholeNumbers, dataset_options, given
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.group("calibrate")

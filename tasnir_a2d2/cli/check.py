@@ -12,7 +12,7 @@ import click
 from tasnir_a2d2.cli.options import dataset_options, workers_option
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
     from tasnir_a2d2.checks.findings import CheckReport
 
 _SHOWN_OF_A_KIND = 10
@@ -32,10 +32,10 @@ def command(dataset: "Dataset", as_json: bool, out: Path | None, workers: int | 
     The exit status is 1 if there are errors. Files that were not downloaded give only warnings.
     """
     from devkit.writing import atomic, outside
-    from tasnir_a2d2.checks.run import check
+    from tasnir_a2d2.commands.check import check
 
     # A path that cannot be written shows before the work, and a closed pipe loses no report.
-    with atomic(outside(dataset.source.roots, out)) if out else nullcontext() as path:
+    with atomic(outside(dataset.roots, out)) if out else nullcontext() as path:
         if path:
             path.touch()
         report = check(dataset, workers=workers)

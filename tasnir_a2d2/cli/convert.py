@@ -5,17 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tasnir_a2d2.cli.options import (
-    dataset_options,
-    given,
-    out_folder,
-    print_report,
-    run_options,
-)
-from tasnir_a2d2.export import FORMATS, convert
+from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
+from tasnir_a2d2.export import FORMATS
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.command("convert")
@@ -44,4 +38,6 @@ def command(dataset: "Dataset", out: Path, to: str, limit: int | None, **options
 
     The same command resumes a run that was stopped.
     """
+    from tasnir_a2d2.commands.convert import convert
+
     print_report(lambda: convert(dataset, out, to=to, limit=limit, **given(options)))

@@ -10,7 +10,7 @@ import click
 @click.option("--baselines", is_flag=True, help="Also train and benchmark a small network.")
 def command(folder: Path, baselines: bool) -> None:
     """Write a small SYNTHETIC data set into DIR (./demo), and run the main commands on it."""
-    from tasnir_a2d2.showcase import demo
+    from tasnir_a2d2.commands.demo import demo
 
     results = demo(folder, baselines=baselines)
     click.echo("\nAll of this is synthetic. Have a look:")

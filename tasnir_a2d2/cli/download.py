@@ -6,9 +6,8 @@ from typing import Any
 import click
 
 from tasnir_a2d2.cli.options import given, out_folder
-from tasnir_a2d2.fetching import download
-from tasnir_a2d2.fetching.choice import MODALITIES, SUBSETS
-from tasnir_a2d2.fetching.plan import Download, readable
+from tasnir_a2d2.commands.download import download
+from tasnir_a2d2.fetching import MODALITIES, SUBSETS, Download, readable
 
 
 @click.command("download")

@@ -16,7 +16,7 @@ from tasnir_a2d2.cli.networks import (
 from tasnir_a2d2.cli.options import dataset_options, given
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.command("evaluate")
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 @dataset_options
 def command(dataset: "Dataset", limit: int | None, as_json: bool, **options: Any) -> None:
     """Print per-class IoU and mIoU, on the test split unless --split names another."""
-    from tasnir_a2d2.learning.evaluate import evaluate
+    from tasnir_a2d2.commands.evaluate import evaluate
 
     scores = evaluate(dataset, split=typed_split(), limit=limit, **given(options))
     click.echo(json.dumps(scores.as_dict()) if as_json else scores)

@@ -8,7 +8,7 @@ import click
 from tasnir_a2d2.cli.options import dataset_options
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.command("info")
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @dataset_options
 def command(dataset: "Dataset", as_json: bool) -> None:
     """Show the scenes, cameras, modalities and splits that are there."""
-    from tasnir_a2d2.summary import info
+    from tasnir_a2d2.commands.info import info
 
     summary = info(dataset)
     if as_json:
@@ -31,7 +31,7 @@ def _print_table(summary: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from tasnir_a2d2.summary import count_table
+    from tasnir_a2d2.commands.info import count_table
 
     header, *rows, totals = count_table(summary)
     table = Table(box=box.SIMPLE, show_footer=True, show_edge=False, padding=0)

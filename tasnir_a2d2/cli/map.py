@@ -8,7 +8,7 @@ import click
 from tasnir_a2d2.cli.options import dataset_options, given
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 new_folder = click.option(
     "-o", "--out", type=Path, metavar="DIR", required=True, help="A new or empty folder."
@@ -25,7 +25,7 @@ def command(dataset: "Dataset", out: Path, voxel: float | None, color: bool) -> 
 
     --start and --end choose a part of the drive. Other commands take the trajectory with --poses.
     """
-    from tasnir_a2d2.mapping import maps
+    from tasnir_a2d2.commands import map as maps
 
     try:
         click.echo(maps.map(dataset, out, color=color, **given({"voxel": voxel})))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
     from tasnir_a2d2.jobs import Report
 
 Command = Callable[..., None]
@@ -122,7 +122,7 @@ def print_report(job: Callable[[], "Report"]) -> None:
 
 
 def _opened(options: dict[str, Any]) -> "Dataset":
-    from devkit import opening
+    from devkit import datasets as opening
 
     classes = options.pop("classes")
     if classes and "," in classes:

@@ -14,7 +14,7 @@ from tasnir_a2d2.cli.networks import (
 from tasnir_a2d2.cli.options import dataset_options, given, out_folder, print_report, run_options
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.command("predict")
@@ -34,7 +34,7 @@ def command(
 
     The same command resumes a run that was stopped. Without --workers, one process uses every core.
     """
-    from tasnir_a2d2.learning.predict import predict
+    from tasnir_a2d2.commands.predict import predict
 
     typed = given({**options, "split": typed_split()})
     print_report(lambda: predict(dataset, out, overlays=overlays, limit=limit, **typed))

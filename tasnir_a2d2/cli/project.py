@@ -15,7 +15,7 @@ from tasnir_a2d2.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.command("project")
@@ -36,6 +36,6 @@ if TYPE_CHECKING:
 @dataset_options
 def command(dataset: "Dataset", out: Path, limit: int | None, **options: Any) -> None:
     """Put lidar and images together. Each frame with lidar gives one file, named after its key."""
-    from tasnir_a2d2.export.projections import project
+    from tasnir_a2d2.commands.project import project
 
     print_report(lambda: project(dataset, out, limit=limit, **given(options)))

@@ -10,7 +10,7 @@ import click
 from tasnir_a2d2.cli.options import dataset_options, workers_option
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 _ORIGINS = {
     "label": "labels",
@@ -29,7 +29,7 @@ def command(
     dataset: "Dataset", as_json: bool, out: Path | None, limit: int | None, workers: int | None
 ) -> None:
     """Count class pixels and instances, and boxes by distance and azimuth."""
-    from tasnir_a2d2.statistics.run import UnreadFramesError, stats
+    from tasnir_a2d2.commands.stats import UnreadFramesError, stats
 
     show = (lambda statistics: click.echo(json.dumps(statistics))) if as_json else _print_tables
     try:

@@ -16,7 +16,7 @@ from tasnir_a2d2.cli.networks import (
 from tasnir_a2d2.cli.options import SIZE, dataset_options, out_folder
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 @click.command("train")
@@ -55,7 +55,7 @@ def command(
 
     The same command resumes a run that was stopped. Under torchrun, the processes train together.
     """
-    from tasnir_a2d2.learning.train import train
+    from tasnir_a2d2.commands.train import train
 
     typed = {name: value for name, value in options.items() if value is not None}
     recipe = _recipe(typed.pop("recipe"), fields)

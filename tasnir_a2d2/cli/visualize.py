@@ -8,7 +8,7 @@ import click
 from tasnir_a2d2.cli.options import color_option, dataset_options, given
 
 if TYPE_CHECKING:
-    from devkit.dataset import Dataset
+    from devkit.core.dataset import Dataset
 
 
 class _AlsoClouds(click.Command):
@@ -18,7 +18,7 @@ class _AlsoClouds(click.Command):
         first, *others = ctx.params["sources"]
         if others or not first.lower().endswith(".ply"):
             return super().invoke(ctx)
-        from tasnir_a2d2.draw.visualize import visualize
+        from tasnir_a2d2.commands.visualize import visualize
 
         return visualize(first, ctx.params["out"])
 
@@ -38,7 +38,7 @@ def command(dataset: "Dataset", out: Path | None, **options: Any) -> None:
     In the window, N and P step through the frames, C changes the colouring and Q quits.
     A picture shows the first frame with the most to see; --key or --start chooses another.
     """
-    from tasnir_a2d2.draw.visualize import visualize
+    from tasnir_a2d2.commands.visualize import visualize
 
     if path := visualize(dataset, out, **given(options)):
         click.echo(path)

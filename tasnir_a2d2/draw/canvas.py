@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from devkit.arrays import Floats, UInt8s
-from devkit.taxonomy import Color
+from devkit.core.taxonomy import Color
 
 BACKGROUND: Color = (16, 18, 24)
 PANEL: Color = (27, 30, 39)

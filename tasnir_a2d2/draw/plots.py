@@ -1,16 +1,27 @@
-"""A drive's bus signals and GPS track."""
+"""A drive's bus signals and GPS track.
 
+The statistics on one sheet, after Figures 6 and 7 of the A2D2 paper.
+
+The sensors from above: what the cameras see, and where no lidar reaches the road.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from devkit.arrays import UInt8s
-from devkit.errors import if_present, needs_extra
+from devkit.arrays import Floats, Ints, UInt8s
+from devkit.errors import RequestError, if_present, needs_extra
+from devkit.geometry.rig import ROAD_Z, Rig
+from devkit.writing import atomic
+from tasnir_a2d2.draw.birds_eye import EGO
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from devkit.drive import Drive
+    from devkit.core.drive import Drive
 
 _DEGREES = 180 / np.pi
 # Each axis's label, and its signals with their factors from SI units.
@@ -74,3 +85,139 @@ def _track(axes: Any, drive: "Drive", start_us: int, end_us: int) -> None:
     seconds = (gps.timestamps_us[shown] - drive.start_us) / 1e6
     axes.figure.colorbar(axes.scatter(east[shown], north[shown], 14, seconds), label="seconds")
     axes.set_title(f"track from {gps.latitude[0]:.5f}° N, {gps.longitude[0]:.5f}° E")
+
+
+_REACH_M = 12
+_LIDAR_HALF_FIELD = np.radians(15)  # a VLP-16's
+
+
+def lidars_reaching(rig: Rig, xyz: Floats) -> Ints:
+    """How many lidars have each (..., 3) point of the vehicle frame in their field."""
+    counts = np.zeros(xyz.shape[:-1], np.int64)
+    for name in rig.lidars:
+        local = rig.transform(target=f"lidar/{name}", source="vehicle").apply(xyz)
+        counts += abs(local[..., 2]) <= np.linalg.norm(local, axis=-1) * np.sin(_LIDAR_HALF_FIELD)
+    return counts
+
+
+def rig_plot(rig: Rig) -> UInt8s:
+    figure = new_figure(15, 7.4)
+    cameras, lidars = figure.subplots(1, 2)
+    _fields_of_view(cameras, rig)
+    _blind_spots(lidars, rig)
+    for axes in cameras, lidars:
+        axes.fill(*EGO.T, facecolor="white", edgecolor="black", zorder=3)
+        for kind, marker, color in ("lidar", "o", "tab:green"), ("camera", ".", "tab:orange"):
+            places = [m.translation[:2] for f, m in rig.mounts.items() if f.startswith(kind)]
+            axes.scatter(
+                *np.reshape(places, (-1, 2)).T, 70, color, marker=marker, zorder=4, label=kind
+            )
+        reach = -_REACH_M, _REACH_M
+        axes.set(xlim=reach, ylim=reach, aspect=1, xlabel="x, forward (m)", ylabel="y, left (m)")
+        axes.legend(loc="lower left", fontsize=9)
+    return pixels_of(figure)
+
+
+def _fields_of_view(axes: Any, rig: Rig) -> None:
+    axes.set_title("cameras: horizontal fields of view")
+    for name, camera in rig.cameras.items():
+        across = np.linspace(0, camera.width - 1, 41)
+        rays = camera.unproject(np.column_stack([across, np.full(41, camera.matrix[1, 2])]))
+        rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+        field = np.degrees(np.arccos(rays[0] @ rays[-1]))
+        reach = _REACH_M * (0.85 if camera.model == "telecam" else 0.65)
+        fan = rig.mounts[camera.frame].apply(np.vstack([np.zeros(3), rays * reach]))
+        axes.fill(*fan[:, :2].T, alpha=0.3, label=f"{name}, {field:.0f}°")
+
+
+def _blind_spots(axes: Any, rig: Rig) -> None:
+    axes.set_title("lidars that reach the road (black: none; the car's own shadow aside)")
+    x, y = np.meshgrid(*[np.linspace(-_REACH_M, _REACH_M, 480)] * 2)
+    counts = lidars_reaching(rig, np.dstack([x, y, np.full(x.shape, ROAD_Z)]))
+    levels = np.arange(len(rig.lidars) + 2) - 0.5
+    shades = ["#1b1e27", "#dbe9f6", "#b5d4e9", "#7fb9da", "#4a98c9", "#2070b4"]
+    regions = axes.contourf(x, y, counts, levels, colors=shades)
+    axes.figure.colorbar(regions, ticks=range(len(rig.lidars) + 1), shrink=0.8, label="lidars")
+
+
+_PICTURES = (".png", ".svg", ".pdf")
+_CURVES = 4
+_ROW_INCHES = 3.6
+
+
+class Sheet:
+    """Made before the data is read, so that a wrong name or a missing extra shows at once."""
+
+    def __init__(self, out: Path) -> None:
+        is_folder = out.is_dir() or not out.suffix
+        if not is_folder and out.suffix.lower() not in _PICTURES:
+            raise RequestError(f"{out} is neither a folder nor a {', '.join(_PICTURES)} file.")
+        self._picture = out / "stats.png" if is_folder else out
+        self._json = out / "stats.json" if is_folder else None
+        self._figure = new_figure(13, _ROW_INCHES)
+
+    def write(self, statistics: dict[str, Any]) -> None:
+        _draw(self._figure, statistics)
+        with atomic(self._picture) as path:
+            self._figure.savefig(path)
+        if self._json:
+            with atomic(self._json) as path:
+                path.write_text(json.dumps(statistics) + "\n")
+
+
+def _draw(figure: Any, statistics: dict[str, Any]) -> None:
+    boxes = statistics["boxes"]
+    bars = {
+        "Pixels": {name: entry["pixels"] for name, entry in statistics["classes"].items()},
+        "Instances": statistics["instances"],
+        "3D boxes": {name: entry["count"] for name, entry in boxes.items()},
+    }
+    wanted = [["Pixels"], ["Instances", "3D boxes"]]
+    rows = [shown for row in wanted if (shown := [title for title in row if bars[title]])]
+    rows += [["distances", "azimuths"]] * bool(boxes)
+    figure.set_figheight(_ROW_INCHES * max(1, len(rows)))
+    figure.suptitle(f"{statistics['frames']:,} frames")
+    panels = figure.subplot_mosaic([[row[0], row[-1]] for row in rows]) if rows else {}
+    for title in bars.keys() & panels.keys():
+        _bars(panels[title], title, bars[title])
+    if statistics["instances"] and statistics["frames_with"]["derived_instances"]:
+        panels["Instances"].set_title("Instances by class (derived, without crowd regions)")
+    if boxes:
+        _curves(panels["distances"], boxes, "distances", statistics["distance_edges_m"])
+        _curves(panels["azimuths"], boxes, "azimuths", statistics["azimuth_edges_deg"])
+        panels["distances"].set(title="Box distances", xlabel="metres from the camera")
+        panels["azimuths"].set(title="Box azimuths", xlabel="degrees (left is positive)")
+        panels["azimuths"].invert_xaxis()
+
+
+def _bars(axes: Any, title: str, counts: Mapping[str, int]) -> None:
+    names = sorted(filter(counts.__getitem__, counts), key=counts.__getitem__, reverse=True)
+    absent = len(counts) - len(names)
+    axes.set_title(f"{title} by class" + f" ({absent} more do not occur)" * bool(absent))
+    heights = [counts[name] for name in names]
+    axes.bar(range(len(names)), heights)
+    axes.locator_params(axis="y", integer=True)
+    if heights and heights[0] > 20 * heights[-1]:
+        axes.set(yscale="log", ylim=(10 ** np.floor(np.log10(heights[-1] / 2)), 2 * heights[0]))
+    axes.set_xticks(range(len(names)), map(_plain, names), rotation=40, ha="right")
+    axes.set_axisbelow(True)
+    axes.grid(axis="y", alpha=0.3)
+
+
+def _curves(axes: Any, boxes: dict[str, Any], histogram: str, edges: list[int]) -> None:
+    """Of the commonest categories, over the bins that any of them uses."""
+    shown = dict(list(boxes.items())[:_CURVES])
+    used = np.flatnonzero(np.sum([entry[histogram] for entry in shown.values()], axis=0))
+    first, last = used[0], used[-1] + 1
+    for name, entry in shown.items():
+        shares = 100 * np.array(entry[histogram][first:last]) / entry["count"]
+        label = f"{_plain(name)} ({entry['count']:,})"
+        axes.stairs(shares, edges[first : last + 1], linewidth=1.6, label=label)
+    axes.set_ylabel("% of the class")
+    axes.grid(alpha=0.3)
+    axes.legend()
+
+
+def _plain(name: str) -> str:
+    """Matplotlib would read what lies between dollar signs as a formula."""
+    return name.replace("$", r"\$")

@@ -14,19 +14,19 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from devkit.arrays import Array
+from devkit.core.sample import Sample
 from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
+from devkit.formats.images import encode_jpeg
 from devkit.geometry.box import EDGES
 from devkit.geometry.transform import Transform
-from devkit.images import encode_jpeg
-from devkit.sample import Sample
-from tasnir_a2d2.draw.moments import DriveMoment, Moment, Timeline
+from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
 
 with needs_extra("viz-headless"):
     import rerun as rr
     import rerun.blueprint as layout
 
 if TYPE_CHECKING:
-    from devkit.drive import Drive
+    from devkit.core.drive import Drive
 
 _Content: TypeAlias = list[rr.AsComponents]
 _CAR, _TRACK = "world/vehicle", "world/track"
@@ -36,7 +36,7 @@ _MOMENTS_PER_FLUSH, _CHUNK_BYTES = 20, 8 << 20
 
 @contextmanager
 def recording(
-    timeline: Timeline, path: Path, color: str
+    timeline: Playback, path: Path, color: str
 ) -> Iterator[Callable[[Moment | DriveMoment], None]]:
     """Write a recording, and yield the function that adds a moment to it.
 
@@ -106,7 +106,7 @@ def _piped_into(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
 class _MomentLogger:
     """Logs moments. Rerun shows an entity until it is replaced, so this hides what one lacks."""
 
-    def __init__(self, stream: rr.RecordingStream, timeline: Timeline, color: str) -> None:
+    def __init__(self, stream: rr.RecordingStream, timeline: Playback, color: str) -> None:
         self._stream, self._timeline, self._color = stream, timeline, color
         self._shown: set[str] = set()
         dataset = timeline.dataset
@@ -163,7 +163,7 @@ class _MomentLogger:
         self._shown = set(contents)
 
 
-def _layout(timeline: Timeline) -> layout.Blueprint:
+def _layout(timeline: Playback) -> layout.Blueprint:
     names = timeline.dataset.cameras or ["image"]
     cameras = [layout.Spatial2DView(origin=f"{_CAR}/{name}", name=name) for name in names]
     signals = [layout.TimeSeriesView(origin=f"bus/{name}", name=name) for name in _PLOTTED]
@@ -189,7 +189,7 @@ def _log_bus_and_gps(stream: rr.RecordingStream, drive: "Drive", start: int, end
         stream.log("gps", rr.GeoLineStrings(lat_lon=[fixes]), static=True)
 
 
-def _track(timeline: Timeline) -> rr.LineStrips3D:
+def _track(timeline: Playback) -> rr.LineStrips3D:
     assert timeline.drive
     poses, (start, end) = timeline.drive.poses(), timeline.span_us()
     shown = (poses.timestamps_us >= start) & (poses.timestamps_us <= end)
@@ -223,7 +223,7 @@ def _camera(sample: Sample) -> _Content:
         return []
     matrix = camera.matrix + np.array([[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]])  # from the corner
     pinhole = rr.Pinhole(image_from_camera=matrix, resolution=camera.size, image_plane_distance=0.6)
-    mount = sample.source.rig.transform(target="vehicle", source=f"optical/{camera.name}")
+    mount = sample.rig.transform(target="vehicle", source=f"optical/{camera.name}")
     return [_placed(mount), pinhole]
 
 

@@ -1,19 +1,32 @@
-"""All that one frame has, on one page."""
+"""All that one frame has, on one page.
+
+A sample for drawings that show the same file in several ways.
+
+Samples and datasets in Jupyter.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from devkit.arrays import UInt8s
+from devkit.core.sample import Sample
+from devkit.core.taxonomy import IGNORE
 from devkit.errors import MissingError, if_present
-from devkit.images import as_8_bits, as_rgb
-from devkit.sample import Sample
-from devkit.taxonomy import IGNORE
+from devkit.formats.images import as_8_bits, as_rgb
 from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import birds_eye
-from tasnir_a2d2.draw.colors import FAR_M, NEAR_M, by_vegetation, on_scale, point_colors
-from tasnir_a2d2.draw.overlays import backdrop, with_boxes, with_label, with_lidar
-from tasnir_a2d2.draw.read_once import ReadOnce
+from tasnir_a2d2.draw.overlays import (
+    FAR_M,
+    NEAR_M,
+    backdrop,
+    by_vegetation,
+    on_scale,
+    point_colors,
+    with_boxes,
+    with_label,
+    with_lidar,
+)
 
 _SCALES = {"depth": f"depth, {NEAR_M:g} m (red) to {FAR_M:g} m (blue)"}
 
@@ -23,7 +36,7 @@ def sheet(sample: Sample, color: str = "depth", panel_width: int = 960) -> UInt8
     has = set(sample.modalities)
     if not has & {"image", "nir", "label", "instances", "lidar", "boxes"}:
         raise MissingError(f"{sample.key} has nothing to draw.")
-    sample = ReadOnce.of(sample)
+    sample = sample.cached()
     width, height = sample.size
     scale = panel_width / max(width, height)
     small = sample.resized(width=max(1, round(width * scale)), height=max(1, round(height * scale)))

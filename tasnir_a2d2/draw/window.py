@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from devkit.arrays import Floats, UInt8s
+from devkit.core.sample import Sample
+from devkit.core.taxonomy import Color
 from devkit.errors import DataError, Error, MissingError, RequestError, needs_extra
 from devkit.geometry.box import EDGES
 from devkit.geometry.rig import ROAD_Z
-from devkit.sample import Sample
-from devkit.taxonomy import Color
+from devkit.reporting import status, warn
 from tasnir_a2d2.draw import canvas
 from tasnir_a2d2.draw.birds_eye import EGO
-from tasnir_a2d2.draw.moments import DriveMoment, Moment, Timeline
+from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
 from tasnir_a2d2.draw.overlays import BOX, BOX_FRONT, FRONT_EDGES
 
 _RIGHT_ARROW, _LEFT_ARROW = 262, 263
@@ -26,7 +27,7 @@ KEYS = "N or right arrow: next   P or left arrow: previous   C: colouring   Q: q
 _NO_DISPLAY = "A window needs a display with OpenGL. Draw a file instead: -o x.png"
 
 
-def show_timeline(timeline: Timeline, color: str) -> None:
+def show_timeline(timeline: Playback, color: str) -> None:
     """Open the window, and return when it is closed."""
     viewer = _Viewer(timeline, color)
     first = viewer.geometries()  # bad data fails before a window opens
@@ -41,7 +42,7 @@ def show_timeline(timeline: Timeline, color: str) -> None:
     for keys, action in actions.items():
         for key in keys:
             window.register_key_callback(key, _redrawing(viewer, action))
-    print(KEYS, file=sys.stderr, flush=True)
+    status(KEYS)
     window.run()
     window.destroy_window()
 
@@ -61,7 +62,7 @@ def show_ply(path: Path) -> None:
 
 
 class _Viewer:
-    def __init__(self, timeline: Timeline, color: str) -> None:
+    def __init__(self, timeline: Playback, color: str) -> None:
         self._timeline, self._color = timeline, color
         self._index = timeline.fullest() if timeline.drive else 0
         self._moment = timeline[self._index]
@@ -76,7 +77,7 @@ class _Viewer:
 
     def geometries(self) -> list[Any]:
         moment = self._moment
-        print(f"{moment.title}, by {self._coloring()}", file=sys.stderr, flush=True)
+        status(f"{moment.title}, by {self._coloring()}")
         points = (
             [_points(moment.cloud.xyz, moment.colors(self._coloring()))] if moment.cloud else []
         )
@@ -93,7 +94,7 @@ def _redrawing(viewer: _Viewer, action: Callable[[], None]) -> Callable[[Any], b
         try:
             _place(window, viewer.geometries(), keep_view=True)
         except Error as error:  # one bad frame should not close the window
-            print(f"Error: {error}", file=sys.stderr, flush=True)
+            warn(f"Error: {error}")
         return True
 
     return callback

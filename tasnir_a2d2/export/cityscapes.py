@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from devkit.arrays import Array, UInt8s, UInt16s
-from devkit.dataset import Dataset
+from devkit.arrays import Array, RunLengths, UInt8s, UInt16s
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.core.taxonomy import taxonomy
 from devkit.errors import RequestError
-from devkit.png import encode_png
-from devkit.runs import Runs
-from devkit.sample import Sample
-from devkit.taxonomy import taxonomy
-from tasnir_a2d2.export.masks import best_instances, derivation_notes
-from tasnir_a2d2.export.shared import SplitJob, png_file
+from devkit.formats.images import encode_png
+from tasnir_a2d2.export.shared import SplitJob, best_instances, derivation_notes, png_file
 from tasnir_a2d2.jobs import Output
 
 _CLASSES = taxonomy("cityscapes")
@@ -47,7 +45,7 @@ class Cityscapes(SplitJob):
         usable = super().prepare(dataset)
         if set(usable.taxonomy.names) <= set(_CLASSES.names):
             return usable
-        if usable.view.taxonomy != usable.source.default_view.taxonomy:
+        if usable.view.taxonomy != usable.whole().view.taxonomy:
             raise RequestError(
                 f"This format has Cityscapes' classes, which {usable.taxonomy.name} is not made "
                 "of. Leave out --taxonomy, or use --to coco, which takes any classes."
@@ -63,7 +61,7 @@ class Cityscapes(SplitJob):
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
         name = f"{self.split_of(sample)}/{_name(sample, index)}"
         label, instances = sample.label(), best_instances(sample)
-        runs = Runs.of(label) if instances is None else Runs.of(label, instances)
+        runs = RunLengths.of(label) if instances is None else RunLengths.of(label, instances)
         train_ids = _CLASSES.lookup_from(sample.taxonomy)[runs.values(label)]
         label_ids = _LABEL_IDS[train_ids]
         objects = np.zeros_like(label_ids) if instances is None else runs.values(instances)

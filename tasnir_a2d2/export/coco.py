@@ -1,21 +1,25 @@
-"""COCO's JSON, for Detectron2 and MMDetection: objects as `instances`, classes as `stuff`."""
+"""COCO's JSON, for Detectron2 and MMDetection: objects as `instances`, classes as `stuff`.
+
+COCO's masks: run lengths down the columns, packed into text.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import cv2
 import msgspec
+import numpy as np
 
-from devkit.a2d2.instances import INDEX_BITS, INSTANCE_CLASSES
-from devkit.dataset import Dataset
+from devkit.arrays import Array, Ints, RunLengths
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.core.taxonomy import IGNORE
+from devkit.datasets.a2d2.instances import INDEX_BITS, INSTANCE_CLASSES
 from devkit.errors import reading
-from devkit.sample import Sample
-from devkit.taxonomy import IGNORE
-from tasnir_a2d2.export.masks import derivation_notes, instance_masks
-from tasnir_a2d2.export.rle import masks
-from tasnir_a2d2.export.shared import SplitJob, image_file
-from tasnir_a2d2.jobs import Frame, Output
+from tasnir_a2d2.export.shared import SplitJob, derivation_notes, image_file, instance_masks
+from tasnir_a2d2.jobs import JobFrame, Output
 
 Json = dict[str, Any]
 _INFO = {"description": "Written by tasnir-a2d2. The licence of the source data applies."}
@@ -54,7 +58,9 @@ class Coco(SplitJob):
         output.write(_part(index), msgspec.json.encode(whole))
         return list(kinds)
 
-    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+    def finish(
+        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
+    ) -> list[JobFrame]:
         categories = {"instances": list(INSTANCE_CLASSES), "stuff": dataset.taxonomy.names}
         parts: dict[tuple[str, str], list[Path]] = {}
         for index, (sample, frame) in enumerate(zip(dataset, frames, strict=True)):
@@ -107,3 +113,38 @@ def _write_list(file: BinaryIO, name: str, items: Iterable[Json]) -> None:
     file.write(f',"{name}":['.encode())
     file.writelines(b"," * bool(i) + msgspec.json.encode(item) for i, item in enumerate(items))
     file.write(b"]")
+
+
+_SHIFTS = np.arange(0, 35, 5)
+
+
+def masks(ids: Array, background: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each id of an (H, W) image, with its COCO `segmentation`, `area` and `bbox`."""
+    columns = cv2.transpose(ids)
+    runs = RunLengths.of(columns)
+    values = runs.values(columns)
+    for value in np.unique(values[values != background]).tolist():
+        starts, lengths = runs.starts[values == value], runs.lengths[values == value]
+        edges = np.stack([starts, starts + lengths], axis=1).ravel()
+        counts = np.trim_zeros(np.diff(edges, prepend=0, append=ids.size), "b")
+        segmentation = {"size": ids.shape, "counts": _packed(counts)}
+        box = _bounds(starts, starts + lengths - 1, height=len(ids))
+        yield value, {"segmentation": segmentation, "area": int(lengths.sum()), "bbox": box}
+
+
+def _bounds(firsts: Ints, lasts: Ints, height: int) -> list[int]:
+    """x, y, width, height. A run that goes on in the next column touches top and bottom."""
+    (left, tops), (right, bottoms) = np.divmod(firsts, height), np.divmod(lasts, height)
+    top, bottom = (0, height - 1) if (left != right).any() else (tops.min(), bottoms.max())
+    return [int(left[0]), int(top), int(right[-1] - left[0] + 1), int(bottom - top + 1)]
+
+
+def _packed(counts: Ints) -> str:
+    """Signed differences in groups of five bits; the sixth says that another follows."""
+    numbers = counts.copy()
+    numbers[3:] -= counts[1:-2]
+    shifted = numbers[:, None] >> _SHIFTS
+    goes_on = (shifted < -16) | (shifted > 15)
+    used = np.column_stack([np.ones(len(numbers), bool), goes_on[:, :-1]])
+    characters = (shifted & 31 | goes_on << 5) + ord("0")
+    return str(characters[used].astype(np.uint8).tobytes().decode())

@@ -9,12 +9,12 @@ from numbers import Real
 import numpy as np
 
 from devkit.arrays import Floats
-from devkit.dataset import Dataset
-from devkit.drive import Bus
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.drive.bus import Bus
 from devkit.errors import RequestError
-from devkit.sample import Sample
 from tasnir_a2d2.export.shared import as_text
-from tasnir_a2d2.jobs import Frame, Job, Output, attempt
+from tasnir_a2d2.jobs import Job, JobFrame, Output, attempt
 
 NAME = "steering.csv"
 _CONTROLS = (
@@ -59,7 +59,9 @@ class SteeringTable(Job):
     def write_frame(self, sample: Sample, index: int, output: Output) -> int:
         return sample.required_time_us()
 
-    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+    def finish(
+        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
+    ) -> list[JobFrame]:
         buses: dict[str, Bus] = {}
 
         def load(scene: str) -> None:
@@ -81,7 +83,9 @@ class SteeringTable(Job):
         return outcomes
 
 
-def _rows(frames: Sequence[Frame], bus: Bus, columns: Sequence[Column]) -> Iterator[list[object]]:
+def _rows(
+    frames: Sequence[JobFrame], bus: Bus, columns: Sequence[Column]
+) -> Iterator[list[object]]:
     times = np.array([frame.record for frame in frames])
     values: Floats = np.full((len(frames), len(columns)), np.nan)
     for place, (name, horizon) in enumerate(columns):

@@ -8,14 +8,16 @@ from pathlib import Path
 
 import msgspec
 
-from devkit.dataset import Dataset
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.datasets.pack import format as contents
+from devkit.datasets.pack import format as records
+from devkit.datasets.pack import writer
+from devkit.datasets.pack.source import PackSource, verify_shard
 from devkit.errors import DataError, RequestError
-from devkit.pack import contents, records, writer
-from devkit.pack.reader import PackSource, verify_shard
-from devkit.sample import Sample
 from devkit.storage.folder import Folder, file_at
 from tasnir_a2d2.export.shared import in_key_order
-from tasnir_a2d2.jobs import Frame, Job, Output, attempt
+from tasnir_a2d2.jobs import Job, JobFrame, Output, attempt
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,21 @@ class Pack(Job):
     def prepare(self, dataset: Dataset) -> Dataset:
         return in_key_order(dataset)
 
-    def unrecorded_inputs(self, frame: Frame, root: Path) -> Sequence[str] | None:
+    def unrecorded_inputs(self, frame: JobFrame, root: Path) -> Sequence[str] | None:
         with suppress(DataError):  # as while the pack is unfinished
             table = root / contents.NAME
             pack, rows = _earlier_pack(table, file_at(table).state())
-            return pack.present(rows[frame.key]) if frame.key in rows else None
+            return pack.parts(rows[frame.key]) if frame.key in rows else None
         return None
 
-    def is_intact(self, frames: Sequence[Frame], path: Path) -> bool:
+    def is_intact(self, frames: Sequence[JobFrame], path: Path) -> bool:
         try:
             verify_shard(path, [frame.key for frame in frames])
         except DataError:
             return False
         return True
 
-    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[JobFrame]:
         name, samples = self._shard_name(span.start), dataset[span]
         with output.file(name) as path, writer.new_shard(path) as shard:
             frames = [attempt(s.key, output, partial(self._add, s, shard)) for s in samples]
@@ -59,7 +61,9 @@ class Pack(Job):
             output.discard()
         return frames
 
-    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+    def finish(
+        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
+    ) -> list[JobFrame]:
         scenes = dataset.select(has="bus").scenes
         buses = {
             s: attempt(f"{s}/bus", output, partial(_add_bus, dataset, s, output)) for s in scenes
@@ -75,7 +79,7 @@ class Pack(Job):
                 facts = msgspec.convert(frame.record, writer.FrameFacts)
                 table.add(dataset[index], self._shard_name(index), facts)
         failed = [part.key for part in (*frames, *buses.values()) if part.failed]
-        output.write(contents.NAME, table.build([*failed, *dataset.source.damage]))
+        output.write(contents.NAME, table.build([*failed, *dataset.damage]))
         return list(buses.values())
 
     def _add(self, sample: Sample, shard: writer.Shard) -> writer.FrameFacts:
@@ -99,6 +103,6 @@ def _bus_file(scene: str) -> str:
 
 
 def _add_bus(dataset: Dataset, scene: str, output: Output) -> None:
-    content = records.encode_bus(dataset.source.bus(scene))
+    content = records.encode_bus(dataset.raw_bus(scene))
     with output.file(_bus_file(scene)) as path, writer.new_shard(path) as shard:
         shard.add(scene, {"bus": content})

@@ -1,18 +1,30 @@
-"""KITTI's object layout, for OpenPCDet and MMDetection3D."""
+"""KITTI's object layout, for OpenPCDet and MMDetection3D.
+
+The files that KITTI's object and odometry layouts share. The lidar frame is the camera's.
+
+Boxes and the road as KITTI's object benchmark describes them, in optical axes.
+"""
 
 import csv
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from devkit.dataset import Dataset
-from devkit.sample import Sample
-from tasnir_a2d2.export import kitti_files
-from tasnir_a2d2.export.kitti_labels import labels, road_plane
+from devkit.arrays import Floats
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.formats.images import Size
+from devkit.geometry.box import Box
+from devkit.geometry.camera import Camera
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.rig import CAMERA_FROM_OPTICAL, ROAD_Z
+from devkit.geometry.transform import Transform
 from tasnir_a2d2.export.shared import SplitJob, as_text, png_file
-from tasnir_a2d2.jobs import Frame, Output
+from tasnir_a2d2.jobs import JobFrame, Output
 
 
 @dataclass(frozen=True)
@@ -34,9 +46,9 @@ class Kitti(SplitJob):
     def losses(self) -> tuple[str, ...]:
         merged = [] if self.a2d2_names else ["Box classes are merged into KITTI's types."]
         upright = "Boxes keep only their yaw."
-        return kitti_files.UNDISTORTED, kitti_files.BARE_POINTS, upright, *merged
+        return UNDISTORTED, BARE_POINTS, upright, *merged
 
-    def unrecorded_inputs(self, frame: Frame, root: Path) -> Sequence[str]:
+    def unrecorded_inputs(self, frame: JobFrame, root: Path) -> Sequence[str]:
         return self.uses if any("label_2" in name for name in frame.files) else self.needs
 
     def prepare(self, dataset: Dataset) -> Dataset:
@@ -44,11 +56,11 @@ class Kitti(SplitJob):
 
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
         camera, cloud = sample.camera, sample.lidar()
-        mount = sample.source.rig.transform(target="vehicle", source=camera.frame)
-        calibration = kitti_files.calibration(
+        mount = sample.rig.transform(target="vehicle", source=camera.frame)
+        calibration = calibration_text(
             camera,
             R0_rect=np.eye(3),
-            Tr_velo_to_cam=kitti_files.LIDAR_TO_CAMERA,
+            Tr_velo_to_cam=LIDAR_TO_CAMERA,
             Tr_imu_to_velo=mount.inverse().matrix[:3],
         )
         folder, name = "training" if "boxes" in sample.modalities else "testing", f"{index:06}"
@@ -57,10 +69,12 @@ class Kitti(SplitJob):
             output.write(f"training/label_2/{name}.txt", rows)
             output.write(f"training/planes/{name}.txt", road_plane(cloud, mount))
         output.write(f"{folder}/calib/{name}.txt", calibration)
-        output.write(f"{folder}/velodyne/{name}.bin", kitti_files.scan(cloud))
+        output.write(f"{folder}/velodyne/{name}.bin", scan(cloud))
         output.write(f"{folder}/image_2/{name}.png", png_file(sample))
 
-    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
+    def finish(
+        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
+    ) -> list[JobFrame]:
         lists: dict[str, list[str]] = {"train": [], "val": [], "test": []}
         table = [["id", "list", "key"]]
         for index, (sample, frame) in enumerate(zip(dataset, frames, strict=True)):
@@ -78,3 +92,85 @@ class Kitti(SplitJob):
         if "boxes" not in sample.modalities:
             return "test"
         return "test_labelled" if (split := self.split_of(sample)) == "test" else split
+
+
+OPTICAL_FROM_CAMERA = CAMERA_FROM_OPTICAL.T
+LIDAR_TO_CAMERA = np.column_stack([OPTICAL_FROM_CAMERA, np.zeros(3)])
+UNDISTORTED = "Images are undistorted, since the format knows only pinhole cameras."
+BARE_POINTS = "Points lose their time and sensor, and are float32."
+
+
+def scan(cloud: PointCloud) -> bytes:
+    cloud.require("reflectance", purpose="KITTI's scan format")
+    return np.column_stack([cloud.xyz, cloud.reflectance / 255]).astype("<f4").tobytes()
+
+
+def calibration_text(camera: Camera, **transforms: ArrayLike) -> str:
+    """Some readers go by line number, so the order counts. All four cameras are the one."""
+    projection = np.column_stack([camera.matrix, np.zeros(3)])
+    matrices = {f"P{number}": projection for number in range(4)} | transforms
+    return "".join(f"{name}: {line(matrix)}" for name, matrix in matrices.items())
+
+
+def line(numbers: ArrayLike) -> str:
+    return " ".join(f"{number:.12e}" for number in np.ravel(numbers)) + "\n"
+
+
+# VanSUV is no Van, since detectors leave KITTI's vans out of training. All others are Misc.
+_TYPES = {
+    "Car": "Car",
+    "VanSUV": "Car",
+    "Truck": "Truck",
+    "UtilityVehicle": "Truck",
+    "Pedestrian": "Pedestrian",
+    "Cyclist": "Cyclist",
+}
+_NO_OBJECT = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -10\n"
+_OCCLUSION_UNKNOWN = 3
+_ROAD_RANGE = 40.0
+_ROAD_BANDS = 0.5, 0.3, 0.2, 0.1, 0.1, 0.05, 0.05
+
+
+def labels(boxes: list[Box], size: Size, a2d2_names: bool) -> str:
+    """An empty file would crash OpenPCDet."""
+    names = [
+        "_".join(box.category.split()) if a2d2_names else _TYPES.get(box.category) for box in boxes
+    ]
+    rows = [_row(name or "Misc", box, size) for name, box in zip(names, boxes, strict=True)]
+    return "".join(rows) or _NO_OBJECT
+
+
+def _row(name: str, box: Box, size: Size) -> str:
+    length, width, height = box.size
+    x, y, z = OPTICAL_FROM_CAMERA @ box.center
+    rotation_y = math.remainder(-box.yaw - math.pi / 2, math.tau)
+    alpha = math.remainder(rotation_y - math.atan2(x, z), math.tau)
+    box2d, truncated = _clipped(box.box2d, size)
+    occluded = _OCCLUSION_UNKNOWN if box.occlusion is None else min(max(round(box.occlusion), 0), 3)
+    numbers = alpha, *box2d, height, width, length, x, y + height / 2, z, rotation_y
+    return f"{name} {truncated:.4f} {occluded} {' '.join(f'{n:.6f}' for n in numbers)}\n"
+
+
+def _clipped(box2d: Floats | None, size: Size) -> tuple[Floats, float]:
+    """The part in the image, and the share of the area outside it."""
+    if box2d is None:
+        return np.zeros(4), 1.0
+    clipped = box2d.clip(0, np.tile(size, 2) - 1)
+    inside, whole = (float(np.prod(b[2:] - b[:2])) for b in (clipped, box2d))
+    return clipped, 1 - inside / whole if whole else 0.0
+
+
+def road_plane(cloud: PointCloud, vehicle_from_camera: Transform) -> str:
+    """Fitted to ever narrower bands of points, starting from where the wheels stand."""
+    x, y, z = vehicle_from_camera.apply(cloud.xyz).T
+    near = np.hypot(x, y) < _ROAD_RANGE
+    terms, heights = np.column_stack([x, y, np.ones_like(x)])[near], z[near] - ROAD_Z
+    fit = np.zeros(3)
+    for band in _ROAD_BANDS:
+        on_road = np.abs(terms @ fit - heights) < band
+        a, b = terms[on_road], heights[on_road]
+        # The diagonal holds the fit near the start where few points lie on the road.
+        fit = np.linalg.solve(a.T @ a + np.diag([100.0, 100.0, 10.0]), a.T @ b)
+    plane = np.array([-fit[0], -fit[1], 1, -fit[2] - ROAD_Z]) @ vehicle_from_camera.matrix
+    optical = np.append(OPTICAL_FROM_CAMERA @ plane[:3], plane[3]) / np.linalg.norm(plane[:3])
+    return f"# Plane\nWidth 4\nHeight 1\n{line(optical)}"

@@ -1,22 +1,181 @@
-"""ROS 2 bags in MCAP: a folder for each scene, split into files."""
+"""ROS 2 bags in MCAP: a folder for each scene, split into files.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+MCAP files, and the `metadata.yaml` that joins them into one bag.
+
+All the messages of a stretch of one scene.
+"""
+
+import heapq
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from devkit.dataset import Dataset
-from devkit.drive.drive import SWEEP_US
-from devkit.errors import DataError, MissingError, RequestError
-from devkit.sample import Sample
-from devkit.source import NO_TIME
-from tasnir_a2d2.export.driving import ESTIMATED_POSES, DriveJob, times_of
-from tasnir_a2d2.export.ros import bag
-from tasnir_a2d2.export.ros.stretch import Stretch
-from tasnir_a2d2.jobs import Frame, Output, attempt
+from devkit.arrays import Ints
+from devkit.core.dataset import Dataset
+from devkit.core.drive import SWEEP_US, Drive
+from devkit.core.sample import Sample
+from devkit.drive.times import NO_TIME, nearest
+from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
+from tasnir_a2d2.export import ros_messages as sensors
+from tasnir_a2d2.export import ros_messages as vehicle
+from tasnir_a2d2.export.ros_messages import STATIC_TOPIC, TYPES, Message
+from tasnir_a2d2.export.shared import ESTIMATED_POSES, DriveJob
+from tasnir_a2d2.jobs import JobFrame, Output, attempt
+
+with needs_extra("ros"):
+    from mcap.writer import CompressionType, Writer
+
+_METADATA_VERSION = 5  # Humble's, which later releases read too
+_NO_LIMIT = {"sec": 0, "nsec": 0}
+_TRANSIENT_LOCAL = {
+    "history": 1,  # keep the last
+    "depth": 1,
+    "reliability": 1,  # reliable
+    "durability": 1,  # transient-local
+    "liveliness": 1,  # automatic
+    **dict.fromkeys(("deadline", "lifespan", "liveliness_lease_duration"), _NO_LIMIT),
+    "avoid_ros_namespace_conventions": False,
+}
+
+
+class BagSummary(msgspec.Struct):
+    """Of one file."""
+
+    start_ns: int = 0
+    end_ns: int = 0
+    types: dict[str, str] = {}
+    """By topic, as are `counts`."""
+    counts: dict[str, int] = {}
+
+
+def write_file(path: Path, messages: Iterable[Message]) -> BagSummary:
+    """Not compressed, since nearly all of it is images, which are already."""
+    contents, schemas, channels = BagSummary(), dict[str, int](), dict[str, int]()
+    with path.open("wb") as file:
+        writer = Writer(file, compression=CompressionType.NONE)
+        writer.start(profile="ros2", library="tasnir-a2d2")
+        for time_us, topic, content in messages:
+            time, kind = time_us * 1000, content.__msgtype__
+            if kind not in schemas:
+                definition = TYPES.generate_msgdef(kind, ros_version=2)[0].encode()
+                schemas[kind] = writer.register_schema(kind, "ros2msg", definition)
+            if topic not in channels:
+                channels[topic] = writer.register_channel(topic, "cdr", schemas[kind], _qos(topic))
+                contents.types[topic], contents.counts[topic] = kind, 0
+            data: Any = TYPES.serialize_cdr(content, kind)
+            writer.add_message(channels[topic], time, data, time, contents.counts[topic])
+            contents.counts[topic] += 1
+            contents.start_ns, contents.end_ns = contents.start_ns or time, time
+        writer.finish()  # type: ignore[no-untyped-call]
+    return contents
+
+
+def metadata(files: Mapping[str, BagSummary]) -> str:
+    """From files in order of time. JSON is YAML too."""
+    parts = list(files.values())
+    types = {topic: kind for part in parts for topic, kind in part.types.items()}
+    counts = sum((Counter(part.counts) for part in parts), Counter[str]())
+    described = {t: {"name": t, "type": k, "serialization_format": "cdr"} for t, k in types.items()}
+    information = {
+        "version": _METADATA_VERSION,
+        "storage_identifier": "mcap",
+        **_extent(BagSummary(parts[0].start_ns, parts[-1].end_ns, types, counts)),
+        "topics_with_message_count": [
+            {"topic_metadata": described[topic] | _qos(topic), "message_count": counts[topic]}
+            for topic in sorted(types)
+        ],
+        "compression_format": "",
+        "compression_mode": "",
+        "relative_file_paths": list(files),
+        "files": [{"path": name, **_extent(part)} for name, part in files.items()],
+    }
+    return json.dumps({"rosbag2_bagfile_information": information}, indent=2) + "\n"
+
+
+def _extent(contents: BagSummary) -> dict[str, object]:
+    return {
+        "starting_time": {"nanoseconds_since_epoch": contents.start_ns},
+        "duration": {"nanoseconds": contents.end_ns - contents.start_ns},
+        "message_count": sum(contents.counts.values()),
+    }
+
+
+def _qos(topic: str) -> dict[str, str]:
+    """Nodes that start late must still get the mounts."""
+    return {"offered_qos_profiles": json.dumps([_TRANSIENT_LOCAL]) if topic == STATIC_TOPIC else ""}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    frames: Dataset
+    """In order of time."""
+    drive: Drive
+    span: range
+    """Microseconds. The next stretch starts where this one stops."""
+    failed: dict[int, str] = field(default_factory=dict)
+    """Fills as the messages are read: the cause, by place in `frames`."""
+
+    def messages(self) -> Iterator[Message]:
+        """In order of time, and each made only when its turn nears."""
+        streams = [self._frames(), *self._bus()]
+        if self.frames[0].in_drive:
+            streams.append(self._sweeps())
+            if poses := if_present(self.drive.poses):
+                streams.append(vehicle.odometry(poses, self._ticks(vehicle.POSE_STEP_US)))
+        yield sensors.mounts(self.frames.rig, self.span.start)
+        yield from heapq.merge(*streams, key=attrgetter("time_us"))
+
+    @cached_property
+    def _times(self) -> Ints:
+        return self.frames.readable_timestamps_us()
+
+    def _ticks(self, step_us: int) -> Ints:
+        """Counted from the start of the drive, so that all stretches keep one beat."""
+        first = self.span.start + (self.drive.start_us - self.span.start) % step_us
+        return np.arange(first, self.span.stop, step_us)
+
+    def _bus(self) -> list[Iterator[Message]]:
+        if (bus := if_present(lambda: self.drive.bus)) is None:
+            return []
+        streams = [vehicle.imu(bus, self.span), *(vehicle.signal(bus, n, self.span) for n in bus)]
+        track = if_present(self.drive.gps)
+        return [*streams, vehicle.fixes(track, self.span)] if track else streams
+
+    def _frames(self) -> Iterator[Message]:
+        for place in range(len(self.frames)):
+            yield from self._unless_damaged(place, partial(self._frame, place))
+
+    def _frame(self, place: int) -> list[Message]:
+        sample, time = self.frames[place], int(self._times[place])
+        messages = sensors.image(sample, time) if "image" in sample.modalities else []
+        if "lidar" in sample.modalities and not sample.in_drive:
+            messages.append(sensors.points(sample.lidar("vehicle"), time, self.frames.rig))
+        return messages
+
+    def _sweeps(self) -> Iterator[Message]:
+        ticks = self._ticks(SWEEP_US)
+        for time, place in zip(ticks.tolist(), nearest(self._times, ticks).tolist(), strict=True):
+            yield from self._unless_damaged(place, partial(self._sweep, time))
+
+    def _sweep(self, time_us: int) -> list[Message]:
+        cloud = if_present(lambda: self.drive.sweep(time_us))
+        return [sensors.points(cloud, time_us, self.frames.rig)] if cloud else []
+
+    def _unless_damaged(self, place: int, read: Callable[[], list[Message]]) -> list[Message]:
+        try:
+            return read()
+        except (DataError, RequestError) as error:
+            self.failed.setdefault(place, str(error))
+            return []
 
 
 @dataclass(frozen=True)
@@ -51,49 +210,54 @@ class Bag(DriveJob):
     def prepare(self, dataset: Dataset) -> Dataset:
         """By scene, and then by time. Frames whose time is damaged come last, to be reported."""
         rows = np.union1d(*(dataset.select(has=name).rows for name in ("image", "lidar")))
-        frames = super().prepare(replace(dataset, rows=rows))
-        has_time = times_of(frames) != NO_TIME
+        frames = super().prepare(dataset.with_rows(rows))
+        has_time = frames.readable_timestamps_us() != NO_TIME
         if not has_time.any():
             raise MissingError("No frame has an image or lidar, and a time (its camera JSON).")
         _ = frames.rig
-        timed, untimed = (replace(frames, rows=rows[mask]) for mask in (has_time, ~has_time))
+        timed, untimed = (frames.with_rows(rows[mask]) for mask in (has_time, ~has_time))
         scenes = [timed.select(scene=name) for name in timed.scenes]
-        ordered = [scene.rows[np.argsort(times_of(scene), kind="stable")] for scene in scenes]
+        ordered = [
+            scene.rows[np.argsort(scene.readable_timestamps_us(), kind="stable")]
+            for scene in scenes
+        ]
         damaged = np.array([sample.row for sample in untimed if _damage(sample)], np.int64)
-        return replace(frames, rows=np.concatenate([*ordered, damaged]))
+        return frames.with_rows(np.concatenate([*ordered, damaged]))
 
-    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[Frame]:
+    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[JobFrame]:
         timed = _without_damaged(dataset)
         frames, number = [], span.start // self.frames_per_file
         for scene, group in groupby(enumerate(timed[span], span.start), lambda p: p[1].scene):
             places = [place for place, _ in group]
             name = f"{scene}/{scene}_{number:05}.mcap"
             frames += self._write_file(timed, places[0], places[-1] + 1, name, output)
-        return frames + [Frame(s.key, failed=_damage(s)) for s in dataset[span][len(frames) :]]
+        return frames + [JobFrame(s.key, failed=_damage(s)) for s in dataset[span][len(frames) :]]
 
-    def finish(self, dataset: Dataset, frames: Sequence[Frame], output: Output) -> list[Frame]:
-        bags: dict[str, dict[str, bag.Contents]] = {}
+    def finish(
+        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
+    ) -> list[JobFrame]:
+        bags: dict[str, dict[str, BagSummary]] = {}
         for frame in frames:
             if frame.record:
                 scene, name = frame.files[0].split("/")
-                bags.setdefault(scene, {})[name] = msgspec.convert(frame.record, bag.Contents)
+                bags.setdefault(scene, {})[name] = msgspec.convert(frame.record, BagSummary)
         for scene, files in bags.items():
-            output.write(f"{scene}/metadata.yaml", bag.metadata(files))
+            output.write(f"{scene}/metadata.yaml", metadata(files))
         return []
 
     def _write_file(
         self, dataset: Dataset, start: int, stop: int, name: str, output: Output
-    ) -> list[Frame]:
+    ) -> list[JobFrame]:
         """The first frame that is written has the file's contents as its record."""
         samples, staged = dataset[start:stop], len(output.staged)
         stretch = Stretch(samples, self.drive_of(samples[0]), _time_span(dataset, start, stop))
         whole = attempt(name, output, partial(_write, stretch, name, output))
         keys = samples.keys()
         if not whole.written:
-            return [Frame(key, skipped=whole.skipped, failed=whole.failed) for key in keys]
+            return [JobFrame(key, skipped=whole.skipped, failed=whole.failed) for key in keys]
         causes = map(stretch.failed.get, range(len(keys)))
         frames = [
-            Frame(k, [] if c else [name], failed=c) for k, c in zip(keys, causes, strict=True)
+            JobFrame(k, [] if c else [name], failed=c) for k, c in zip(keys, causes, strict=True)
         ]
         if first := next((frame for frame in frames if frame.written), None):
             first.record = whole.record
@@ -117,15 +281,17 @@ def _without_damaged(dataset: Dataset) -> Dataset:
     return dataset[:count]
 
 
-def _write(stretch: Stretch, name: str, output: Output) -> bag.Contents:
+def _write(stretch: Stretch, name: str, output: Output) -> BagSummary:
     with output.file(name) as path:
-        return bag.write_file(path, stretch.messages())
+        return write_file(path, stretch.messages())
 
 
 def _time_span(dataset: Dataset, start: int, stop: int) -> range:
     """Up to the next file's first image, and half a sweep beyond the ends of the scene."""
     scene, last = dataset[start].scene, len(dataset) - 1
-    begin, end, following = times_of(dataset[[start, stop - 1, min(stop, last)]]).tolist()
+    begin, end, following = (
+        dataset[[start, stop - 1, min(stop, last)]].readable_timestamps_us().tolist()
+    )
     opens = start == 0 or dataset[start - 1].scene != scene
     closes = stop > last or dataset[stop].scene != scene
     return range(begin - opens * SWEEP_US // 2, end + SWEEP_US // 2 if closes else following)

@@ -16,15 +16,13 @@ import msgspec
 from isal import isal_zlib
 from msgspec.structs import replace
 
-from devkit.dataset import Dataset
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.datasets.pack.format import RigEntry
 from devkit.errors import DataError, if_present
-from devkit.pack.contents import RigEntry
-from devkit.sample import Sample
 from devkit.writing import WriteError, writing
-from tasnir_a2d2.jobs.job import Job, failures
-from tasnir_a2d2.jobs.ledger import Journal
-from tasnir_a2d2.jobs.manifest import Task
-from tasnir_a2d2.jobs.output import WORK_FOLDER, Output
+from tasnir_a2d2.jobs.job import WORK_FOLDER, Job, Output, failures
+from tasnir_a2d2.jobs.manifest import Journal, Task
 
 KEPT = "(earlier output is kept)"
 _REMEMBERED_STAMPS = 8192  # more than the frames of all cameras in the longest accumulation
@@ -103,7 +101,7 @@ class Plan:
         """All that the output depends on, apart from the state of the frames' files."""
         dataset, view = self.dataset, self.dataset.view
         taxonomy = if_present(lambda: dataset.taxonomy)
-        roots = [r if "://" in r else str(Path(r).resolve()) for r in dataset.source.roots]
+        roots = [r if "://" in r else str(Path(r).resolve()) for r in dataset.roots]
         settings = {
             **self.job.settings(),
             "undistort": view.undistort,
@@ -111,7 +109,7 @@ class Plan:
             "taxonomy": taxonomy and taxonomy.name,
             "classes": taxonomy and digest([taxonomy.names, taxonomy.colors, view.lookup]),
             "calibration": if_present(lambda: digest(RigEntry.of(dataset.rig))),
-            "stored": dataset.source.stored_override,
+            "stored": dataset.stored_override,
             "source": digest(sorted(roots)),
             "selection": digest(dataset.keys()),
         }
@@ -121,13 +119,13 @@ class Plan:
     @cached_property
     def _stamp_of(self) -> Callable[[int], str]:
         """Neighbouring tasks draw on the same frames, whose files are asked after only once."""
-        return lru_cache(_REMEMBERED_STAMPS)(self.dataset.source.stamp)
+        return lru_cache(_REMEMBERED_STAMPS)(self.dataset.stamp)
 
     @cached_property
     def _extents(self) -> dict[str, int]:
         """A drive's frames share their lidar, so all stamps change when the drive grows."""
-        catalog = self.dataset.source.catalog
-        parts = {name: catalog.modalities[catalog.rows_of(name)] for name in self.dataset.drives}
+        whole = self.dataset.whole()
+        parts = {name: whole.select(scene=name).modality_bits for name in self.dataset.drives}
         return {name: zlib.crc32(part.tobytes()) for name, part in parts.items()}
 
     @cached_property
@@ -140,7 +138,7 @@ class Plan:
 
         def count(scene: str) -> int | DataError:
             try:
-                return sum(len(s.values) for s in self.dataset.source.bus(scene).signals.values())
+                return sum(len(s.values) for s in self.dataset.raw_bus(scene).signals.values())
             except DataError as error:
                 return error
 
@@ -195,7 +193,7 @@ class Plan:
         if (found := self.job.unrecorded_inputs(task.frames[place], self.root)) is not None:
             return found, "was written"
         possible = {"image", "lidar", "bus", "info"} if sample.scene else {"image", "nir", "label"}
-        if sample.scene and not sample.source.is_drive(sample.scene):
+        if sample.scene and not sample.in_drive:
             possible |= {"label", "instances", "boxes"}
         return [part for part in self.job.uses if part in possible], "may have been written"
 

@@ -1,28 +1,31 @@
 """Runs a job over a dataset: in parallel, atomically, and from where it was stopped."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from devkit.dataset import Dataset, as_dataset, require_frames
+from devkit.core.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import DataError, MissingError
+from devkit.reporting import progress_bar, warn
 from devkit.writing import WriteError, outside
-from tasnir_a2d2.jobs.cluster import run_on_cluster
-from tasnir_a2d2.jobs.job import Frame, Job, failures
-from tasnir_a2d2.jobs.ledger import Ledger
-from tasnir_a2d2.jobs.manifest import Manifest
-from tasnir_a2d2.jobs.options import RunOptions, check, share
-from tasnir_a2d2.jobs.output import Output
+from tasnir_a2d2.jobs.job import (
+    FramesFailedError,
+    Job,
+    JobFrame,
+    Output,
+    Report,
+    RunOptions,
+    check,
+    failures,
+    share,
+)
+from tasnir_a2d2.jobs.manifest import Ledger, Manifest
 from tasnir_a2d2.jobs.plan import Assignment, Outcome, Plan
-from tasnir_a2d2.jobs.report import FramesFailedError, Report
-from tasnir_a2d2.jobs.workers import run_tasks, worker_count
-from tasnir_a2d2.progress import progress_bar
+from tasnir_a2d2.jobs.workers import run_on_cluster, run_tasks, worker_count
 
 _FRAMES_WORTH_A_PROCESS = 12
-_log = logging.getLogger("tasnir_a2d2")
 
 
 def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOptions]) -> Report:
@@ -31,8 +34,9 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
     Raises `FramesFailedError` at the end if any frame failed.
     """
     check(options)
+    job = replace(job)  # a copy has empty caches, which then belong to this dataset alone
     usable = _prepared(job, dataset := as_dataset(dataset))
-    plan = Plan(job, usable[: options.get("limit")], outside(dataset.source.roots, out))
+    plan = Plan(job, usable[: options.get("limit")], outside(dataset.roots, out))
     mine = list(range(len(plan))[share(options)])
     resumed = 0
     with Ledger(plan.root, Manifest(job.format, plan.settings(), job.losses)) as ledger:
@@ -45,7 +49,7 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
         frames, failed = _frames(ledger, mine), _task_failures(ledger, mine)
         failed_late, awaited = _conclude(plan, ledger, mine)
     for note in ledger.notes:
-        _log.warning(note)
+        warn(note)
     skipped = len(dataset) - len(usable) + sum(bool(frame.skipped) for frame in frames)
     written, failed = sum(frame.written for frame in frames), failed | failed_late
     report = Report(plan.root, written, resumed, skipped, failed, awaited)
@@ -81,7 +85,7 @@ def _conclude(plan: Plan, ledger: Ledger, mine: list[int]) -> tuple[dict[str, st
     with ledger.up_to_date():
         awaited, recorded = _awaited(plan, ledger, mine), sorted(ledger.tasks)
         frames = _frames(ledger, recorded)
-        damage = plan.dataset.source.damage.items()
+        damage = plan.dataset.damage.items()
         failed = {file: f"{cause}. Then choose a new folder" for file, cause in damage}
         if not awaited and any(frame.written for frame in frames):
             failed |= _finish(plan, frames, ledger)
@@ -109,7 +113,7 @@ def _awaited(plan: Plan, ledger: Ledger, mine: list[int]) -> list[int]:
     ]
 
 
-def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> dict[str, str]:
+def _finish(plan: Plan, frames: list[JobFrame], ledger: Ledger) -> dict[str, str]:
     """Write the files that describe the whole, and return the failures of their own parts.
 
     If the source has less than the tasks were written from, only missing files are written.
@@ -134,7 +138,7 @@ def _finish(plan: Plan, frames: list[Frame], ledger: Ledger) -> dict[str, str]:
         output.discard()
 
 
-def _frames(ledger: Ledger, numbers: Iterable[int]) -> list[Frame]:
+def _frames(ledger: Ledger, numbers: Iterable[int]) -> list[JobFrame]:
     return [frame for number in numbers for frame in ledger.tasks[number].frames]
 
 

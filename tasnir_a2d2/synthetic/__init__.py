@@ -3,15 +3,12 @@
 It shares no geometry and no reader with the rest of the package, so it can test them.
 """
 
-from tasnir_a2d2.synthetic.camera import TrueCamera
 from tasnir_a2d2.synthetic.drive import DRIVE_SCENE, write_drive
-from tasnir_a2d2.synthetic.frames import TrueBox, TrueFrame
 from tasnir_a2d2.synthetic.labelled import write_labelled
 from tasnir_a2d2.synthetic.offroad import write_offroad
 from tasnir_a2d2.synthetic.output import MARKER
-from tasnir_a2d2.synthetic.returns import TrueReturns
-from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment, TrueRig
-from tasnir_a2d2.synthetic.truth import Truth, load_truth
+from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment, TrueCamera, TrueRig
+from tasnir_a2d2.synthetic.truth import TrueBox, TrueFrame, TrueReturns, Truth, load_truth
 
 __all__ = [
     "CAMERAS",

@@ -7,12 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from devkit.arrays import Array, Floats, Ints
-from devkit.taxonomy import taxonomy
-from tasnir_a2d2.synthetic.camera import TrueCamera
-from tasnir_a2d2.synthetic.motion import Motion
-from tasnir_a2d2.synthetic.rig import LIDARS, ORIGIN_HEIGHT, TrueRig
+from devkit.core.taxonomy import taxonomy
+from tasnir_a2d2.synthetic.motion import TrueMotion
+from tasnir_a2d2.synthetic.raycast import cast_rays
+from tasnir_a2d2.synthetic.rig import LIDARS, ORIGIN_HEIGHT, TrueCamera, TrueRig
 from tasnir_a2d2.synthetic.scene import Scene
-from tasnir_a2d2.synthetic.tracing import cast
 
 _ELEVATIONS = np.radians([-15, 1, -13, 3, -11, 5, -9, 7, -7, 9, -5, 11, -3, 13, -1, 15])
 _COLUMN_US = 72.0  # a VLP-16 takes 55, but real files hold only about as many returns as this gives
@@ -31,7 +30,7 @@ and the written calibration put it. The rest: `time_us`, `azimuth`, `solid`, `re
 @dataclass(frozen=True)
 class Scanner:
     scene: Scene
-    motion: Motion
+    motion: TrueMotion
     true_rig: TrueRig
     written_rig: TrueRig
     seed: int
@@ -69,7 +68,7 @@ class Scanner:
 
     def _cast(self, origins: Floats, directions: Floats, times: Ints) -> tuple[Floats, Ints]:
         """The range and the solid of (N, 3) rays. The times serve a subclass with traffic."""
-        return cast(self.scene.geometry, origins, directions)
+        return cast_rays(self.scene.geometry, origins, directions)
 
     def _firings(self, sensor: int, first_us: int, end_us: int) -> tuple[Ints, Floats, Floats]:
         """Times, azimuths and (3, N) directions. Thinning drops columns, and keeps all rings."""

@@ -9,13 +9,11 @@ import numpy as np
 
 from devkit.arrays import Floats
 from devkit.errors import RequestError
-from tasnir_a2d2.synthetic.camera import pinhole_rays
-from tasnir_a2d2.synthetic.countryside import countryside, track
-from tasnir_a2d2.synthetic.output import Folder, Output, png_bytes, require_range, start
-from tasnir_a2d2.synthetic.render import in_threads, render
-from tasnir_a2d2.synthetic.rig import pose
+from tasnir_a2d2.synthetic.output import DatasetWriter, Folder, png_bytes, require_range, start
+from tasnir_a2d2.synthetic.render import Light, in_threads, render
+from tasnir_a2d2.synthetic.rig import pinhole_rays, pose
 from tasnir_a2d2.synthetic.scene import Scene
-from tasnir_a2d2.synthetic.shading import Light
+from tasnir_a2d2.synthetic.worlds import countryside, track
 
 _CLASSES = (
     *("asphalt", "gravel", "soil", "sand", "bush", "forest", "low grass", "high grass"),
@@ -81,7 +79,9 @@ def _poses(rng: np.random.Generator, count: int) -> list[Floats]:
     return poses
 
 
-def _write_pair(output: Output, scene: Scene, rays: Floats, shot: tuple[str, Floats]) -> None:
+def _write_pair(
+    output: DatasetWriter, scene: Scene, rays: Floats, shot: tuple[str, Floats]
+) -> None:
     stem, world_from_camera = shot
     visible, solids = render(scene, world_from_camera, rays, antialias=True)
     infrared, _ = render(

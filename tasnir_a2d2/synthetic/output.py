@@ -12,8 +12,7 @@ import cv2
 import numpy as np
 
 from devkit.arrays import Array
-from devkit.errors import RequestError, reading
-from devkit.limits import MAX_JSON_BYTES
+from devkit.errors import MAX_JSON_BYTES, RequestError, reading
 from devkit.storage.folder import file_at
 from devkit.writing import write_file, writing
 
@@ -30,7 +29,7 @@ Ground truth, where there is more of it than the labels, is in {TRUTH_FOLDER}/.
 
 
 @dataclass(frozen=True)
-class Output:
+class DatasetWriter:
     """One part of a synthetic folder. It lists what it writes, so that a rerun can replace it."""
 
     folder: Path
@@ -60,9 +59,9 @@ class Output:
         self._list.write_text("")
 
 
-def start(folder: Folder, part: str, calibration: object = None) -> Output:
+def start(folder: Folder, part: str, calibration: object = None) -> DatasetWriter:
     """Mark a new, empty or synthetic folder, and clear it of an earlier run of this part."""
-    output = Output(Path(folder).expanduser(), part)
+    output = DatasetWriter(Path(folder).expanduser(), part)
     root, shared = output.folder, output.folder / "cams_lidars.json"
     with reading(root):
         foreign = root.exists() and not (root / MARKER).exists() and any(root.iterdir())
@@ -77,7 +76,7 @@ def start(folder: Folder, part: str, calibration: object = None) -> Output:
         (root / TRUTH_FOLDER).mkdir(exist_ok=True)
         output._remove_earlier_run()
     if calibration and not shared.exists():
-        Output(root, "calibration").write(shared.name, json_bytes(calibration))
+        DatasetWriter(root, "calibration").write(shared.name, json_bytes(calibration))
     return output
 
 

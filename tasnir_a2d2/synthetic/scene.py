@@ -1,14 +1,153 @@
-"""Models placed in a world, and the flat arrays that the kernels read."""
+"""Models placed in a world, and the flat arrays that the kernels read.
 
-from dataclasses import dataclass, field
+Tiling grey patterns that vary a surface's brightness.
+
+Convex solids, the one shape that every model is made of.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from devkit.arrays import Array, Floats, Floats32, Ints, UInt8s
-from tasnir_a2d2.synthetic.solids import Model, Paint, box
-from tasnir_a2d2.synthetic.textures import TEXELS, textures
+
+TEXELS = 256
+
+
+class Texture(IntEnum):
+    CLOUDS = 0
+    GRAIN = 1
+    TILES = 2
+    LEAVES = 3
+
+
+@cache
+def textures() -> Floats32:
+    """(len(Texture), TEXELS, TEXELS), each with mean 0 and deviation 1."""
+    rng = np.random.default_rng(7)
+    patterns = np.stack(
+        [
+            _noise(rng, {12: 1.0, 5: 0.55, 2: 0.27, 0.8: 0.13}),
+            _noise(rng, {20: 0.6, 5: 0.3, 0.5: 0.8}),
+            _tiles(rng),
+            _noise(rng, {7: 0.6, 2: 1.0}),
+        ]
+    )
+    patterns -= patterns.mean(axis=(1, 2), keepdims=True)
+    return np.asarray(patterns / patterns.std(axis=(1, 2), keepdims=True), np.float32)
+
+
+def _noise(rng: np.random.Generator, weight_by_width: dict[float, float]) -> Array:
+    frequency_squared = np.add.outer(*2 * [np.fft.fftfreq(TEXELS) ** 2])
+    total = np.zeros((TEXELS, TEXELS))
+    for width, weight in weight_by_width.items():
+        low_pass = np.exp(-2 * (np.pi * width) ** 2 * frequency_squared)
+        octave = np.fft.ifft2(np.fft.fft2(rng.normal(size=total.shape)) * low_pass).real
+        total += weight * octave / octave.std()
+    return total
+
+
+def _tiles(rng: np.random.Generator) -> Array:
+    """Eight rows of slabs in running bond."""
+    slabs = np.kron(rng.normal(size=(8, 8)), np.ones((32, 32)))
+    slabs[:2] = slabs[:, ::32] = slabs[:, 1::32] = slabs[::32] = slabs[1::32] = -4
+    courses = [np.roll(course, 16 * n, axis=1) for n, course in enumerate(np.split(slabs, 8))]
+    return cv2.blur(np.concatenate(courses), (2, 2))
+
+
+Span = tuple[float, float]
+Point = Sequence[float]
+
+_BOX_NORMALS = np.concatenate([-np.eye(3), np.eye(3)])
+
+
+@dataclass(frozen=True)
+class Paint:
+    """What a surface is, and how it looks."""
+
+    label: str
+    color: int  # 0xRRGGBB
+    gloss: float = 0.0  # the share of light that is mirrored head-on
+    texture: Texture = Texture.GRAIN
+    contrast: float = 0.0
+    texture_size: float = 4.0  # metres until the texture repeats
+    nir: float = 0.2  # near-infrared reflectance
+
+
+@dataclass(frozen=True)
+class Solid:
+    """The points p with `n . p <= d` for each row (n, d) of `planes`; the first six are a box."""
+
+    planes: Floats
+    paint: Paint
+    rounding: float = 0.0  # edges are shaded, not shaped, as if they had this radius
+
+    def cut(self, normals: Floats | Sequence[Point], through: Floats | Sequence[Point]) -> "Solid":
+        """Without what lies beyond these planes."""
+        units = np.asarray(normals) / np.linalg.norm(normals, axis=1, keepdims=True)
+        planes = np.column_stack([units, (units * through).sum(axis=1)])
+        return replace(self, planes=np.concatenate([self.planes, planes]))
+
+    def cut_both_sides(self, normal: Point, through: Point) -> "Solid":
+        """Cut by a plane, and by its mirror image in y."""
+        mirror = np.array([[1, 1, 1], [1, -1, 1]])
+        return self.cut(mirror * normal, mirror * through)
+
+
+Model = list[Solid]
+
+
+def box(x: Span, y: Span, z: Span, paint: Paint, rounding: float = 0.0) -> Solid:
+    planes = np.empty((6, 4))
+    planes[:, :3] = _BOX_NORMALS
+    planes[:, 3] = -min(x), -min(y), -min(z), max(x), max(y), max(z)
+    return Solid(planes, paint, rounding)
+
+
+def around(middle: float, reach: float) -> Span:
+    return middle - reach, middle + reach
+
+
+def prism(outline: Sequence[Span], y: Span, paint: Paint, rounding: float = 0.0) -> Solid:
+    """A convex outline of (x, z), anticlockwise, drawn out along y."""
+    xs, zs = np.array(outline, float).T
+    normals = np.column_stack([np.roll(zs, -1) - zs, 0 * xs, xs - np.roll(xs, -1)])
+    slanted = np.count_nonzero(normals, axis=1) == 2
+    bounds = box((xs.min(), xs.max()), y, (zs.min(), zs.max()), paint, rounding)
+    return bounds.cut(normals[slanted], np.column_stack([xs, 0 * xs, zs])[slanted])
+
+
+def rod(start: Point, end: Point, radius: float, paint: Paint, sides: int = 8) -> Solid:
+    """A cylinder between two points."""
+    ends = np.array([start, end], float)
+    axis = (ends[1] - ends[0]) / np.linalg.norm(ends[1] - ends[0])
+    angles = np.arange(sides) * 2 * np.pi / sides
+    across = np.linalg.svd(axis[None])[2][1:]
+    spokes = np.column_stack([np.cos(angles), np.sin(angles)]) @ across
+    reach = 1.1 * radius * np.sqrt(np.abs(1 - axis**2)) + 1e-3
+    x, y, z = zip(ends.min(axis=0) - reach, ends.max(axis=0) + reach, strict=True)
+    bounds = box(x, y, z, paint, rounding=radius * 2.2 / sides)
+    return bounds.cut(
+        np.vstack([-axis, axis, spokes]), np.vstack([ends, ends[0] + radius * spokes])
+    )
+
+
+def blob(
+    middle: Point, radii: Point, paint: Paint, twist: float = 0.0, rounding: float = 0.0
+) -> Solid:
+    """A faceted ellipsoid. `twist` moves the facets."""
+    index = np.arange(26)
+    height, angle = 1 - (2 * index + 1) / len(index), index * 2.39996 + twist
+    ring = np.sqrt(1 - height**2)
+    sphere = np.column_stack([ring * np.cos(angle), ring * np.sin(angle), height])
+    x, y, z = (around(m, 1.08 * r) for m, r in zip(middle, radii, strict=True))
+    return box(x, y, z, paint, rounding).cut(sphere / radii, middle + sphere * radii)
+
 
 CELL = 2.0
 SHADE_TEXEL = 0.25
@@ -16,7 +155,7 @@ GROUND, SKY = 0, -1
 GLOSS, TEXTURE, CONTRAST, TEXELS_PER_METRE, ROUNDING = range(3, 8)  # columns after the albedo
 
 
-class Geometry(NamedTuple):
+class SceneGeometry(NamedTuple):
     """Solids in the world frame, sorted into a grid of cubes. Solid 0 is the ground, z <= 0."""
 
     planes: Floats  # (P, 4)
@@ -52,7 +191,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Scene:
-    geometry: Geometry
+    geometry: SceneGeometry
     looks: Looks
     paints: list[Paint]  # by solid
     things: list[Placed]
@@ -74,7 +213,7 @@ def assemble(ground: Paint, placed: list[Placed]) -> Scene:
     first = np.cumsum([0, *counts])
     planes = np.concatenate([solid.planes for solid in solids])
     bounds = _placed_bounds(planes[first[:-1, None] + np.arange(6), 3], poses)
-    geometry = Geometry(
+    geometry = SceneGeometry(
         _placed_planes(planes, np.repeat(poses, counts, axis=0)), first, bounds, *_grid(bounds[1:])
     )
     surfaces = np.array([(*_surface(solid.paint), solid.rounding) for solid in solids])
@@ -116,7 +255,7 @@ def _grid(bounds: Floats) -> tuple[Floats, Ints, Array, Array]:
     return corner, shape, first, (solid[np.argsort(cell, kind="stable")] + 1).astype(np.int32)
 
 
-def _contact_shade(geometry: Geometry) -> UInt8s:
+def _contact_shade(geometry: SceneGeometry) -> UInt8s:
     bounds = geometry.bounds
     standing = bounds[(bounds[:, 2] < 0.45) & (bounds[:, 5] > 0.5)].reshape(-1, 2, 3)
     footprints = np.rint((standing - geometry.corner)[..., :2] / SHADE_TEXEL).astype(int)

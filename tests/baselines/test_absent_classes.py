@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 import tasnir_a2d2 as ta
-from baselines import class_presence
+from baselines import selection as class_presence
 from tests.baselines.test_commands import write_masks
 
 IDS = ["train/0", "train/1", "val/0", "test/0", "test/1"]

@@ -14,7 +14,7 @@ import pytest
 pytest.importorskip("torch")
 
 import tasnir_a2d2 as ta
-from baselines.block_split import BlockSplit
+from baselines.selection import BlockSplit
 from baselines.training.trainer import Trainer
 from tests.baselines.test_training import TORCHRUN_ON_LOOPBACK
 
@@ -201,13 +201,13 @@ def test_a_stopped_run_keeps_its_split(
 ):
     """A run on `all` is what release 0.1.0 started on such a folder."""
 
-    def stop_at_step_1(trainer, batch, learn=Trainer.learn):
+    def stop_at_step_1(trainer, batch, train_step=Trainer.train_step):
         if trainer.step == 1:
             raise KeyboardInterrupt
-        return learn(trainer, batch)
+        return train_step(trainer, batch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "learn", stop_at_step_1)
+        patch.setattr(Trainer, "train_step", stop_at_step_1)
         ta.train(ta.open(data), tmp_path / "run", split=split, save_every=1, **small)
     write_frames(range(20, 30) if split is None else ())
     card = ta.train(ta.open(data), tmp_path / "run", **small).card

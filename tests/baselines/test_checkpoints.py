@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support import ROOT
+
 pytest.importorskip("torch")
 
 import torch
@@ -16,7 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import tasnir_a2d2 as ta
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 VERSION_1 = {
     "format_version": 1,
     "recipe": {"model": "colour_rule:make"},

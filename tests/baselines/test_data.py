@@ -6,8 +6,7 @@ pytest.importorskip("torch")
 import torch
 from torch.utils.data import DataLoader
 
-from baselines.data import Augmentation, TorchDataset, collate
-from baselines.data.pixels import MEAN, STD, normalised
+from baselines.torch_dataset import MEAN, STD, Augmentation, TorchDataset, collate, normalised
 
 GEOMETRY_ONLY = {"brightness": 0, "contrast": 0}
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import tasnir_a2d2 as ta
 from baselines.checkpoint import encode_checkpoint
-from baselines.data.pixels import normalised, normalised_on
+from baselines.torch_dataset import normalised, normalised_on
 from baselines.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -58,9 +58,9 @@ def test_pixels_are_normalised_alike(dtype):
 def test_a_killed_run_resumes(shapes, small, tmp_path, monkeypatch, precision):
     settings = {**small, "steps": 8, "save_every": 4, "device": "cuda", "precision": precision}
     ta.train(shapes, tmp_path / "whole", **settings)
-    learn = Trainer.learn
+    learn = Trainer.train_step
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Trainer, "learn", lambda t, b: learn(t, b) if t.step < 6 else sys.exit())
+        patch.setattr(Trainer, "train_step", lambda t, b: learn(t, b) if t.step < 6 else sys.exit())
         ta.train(shapes, tmp_path / "killed", **settings)
     ta.train(shapes, tmp_path / "killed", **settings)
     assert_same_weights(tmp_path / "killed", tmp_path / "whole")

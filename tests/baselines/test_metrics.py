@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from baselines.metrics import Scores, confusion, scored_classes
+from devkit.metrics.masks import Scores, confusion, scored_classes
 
 ABC = ta.Taxonomy("abc", ("a", "b", "c"))
 

@@ -9,12 +9,9 @@ import torch
 from torch import nn
 
 import tasnir_a2d2 as ta
-from baselines.inference.fuse import fused
-from baselines.inference.pooling import BinMeans
-from baselines.inference.winograd import Winograd
+from baselines.inference.fuse import BinMeans, Winograd, fused
 from baselines.models import build_network
-from baselines.models.backbone import Backbone
-from baselines.models.layers import resize_by_matrices
+from baselines.models.layers import Backbone, resize_by_matrices
 from baselines.recipes import load_recipe
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -72,7 +69,7 @@ def test_the_fused_network_computes_the_same(variant, device, dtype, tolerance):
 
 @pytest.mark.parametrize(("height", "dilation"), [(1, 1), (6, 1), (41, 1), (30, 2), (29, 6)])
 def test_winograd_equals_the_direct_convolution(height, dilation, monkeypatch):
-    monkeypatch.setattr("baselines.inference.winograd._BAND_VALUES", 2 * 6 * 9 * 16)
+    monkeypatch.setattr("baselines.inference.fuse._BAND_VALUES", 2 * 6 * 9 * 16)
     torch.manual_seed(0)
     weight, bias = torch.randn(8, 16, 3, 3), torch.randn(8)
     features, shortcut = torch.randn(1, 16, height, 9), torch.randn(1, 8, height, 9)

@@ -15,13 +15,13 @@ from PIL import Image
 
 import tasnir_a2d2 as ta
 from baselines.models.layers import ConvUnit
-from baselines.training.team import Team
+from baselines.training.trainer import ProcessGroup
 
 
 @pytest.fixture
 def plan(monkeypatch, tmp_path):
     """The card and the validation frames of a run, without training."""
-    monkeypatch.setattr("tasnir_a2d2.learning.fitting.fit", lambda card, _, val, *__: (card, val))
+    monkeypatch.setattr("baselines.training.loop.fit", lambda card, _, val, *__: (card, val))
     return lambda dataset, **options: ta.train(dataset, tmp_path / "run", **options).card
 
 
@@ -167,7 +167,7 @@ def test_mistyped_keywords_and_paths_for_datasets_are_errors(shapes, tmp_path):
 )
 def test_several_gpus_share_batch_norms(device, size, shared):
     unit = ConvUnit(3, 2)
-    Team(torch.device(device), size=size).share_norms(unit, batch_size=4)
+    ProcessGroup(torch.device(device), size=size).share_norms(unit, batch_size=4)
     assert isinstance(unit.norm, torch.nn.SyncBatchNorm) == shared
     for side, learns in (1, False), (4, True):  # a pooled map has too few values
         unit.train()(torch.rand(1, 3, side, side))

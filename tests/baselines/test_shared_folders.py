@@ -22,13 +22,13 @@ STALLING_RUN = """
 import sys, tasnir_a2d2 as ta
 from baselines.training.trainer import Trainer
 
-def learn(trainer, batch, learn=Trainer.learn):
+def train_step(trainer, batch, train_step=Trainer.train_step):
     if trainer.step == 2:
         print(flush=True)
         sys.stdin.read()
-    return learn(trainer, batch)
+    return train_step(trainer, batch)
 
-Trainer.learn = learn
+Trainer.train_step = train_step
 ta.train(ta.open(sys.argv[1]), sys.argv[2], workers=1, **{settings})
 """
 
@@ -40,12 +40,12 @@ def contents(folder):
 @pytest.fixture
 def before_first_step(monkeypatch):
     def schedule(action):
-        def interrupted(trainer, batch, learn=Trainer.learn):
-            monkeypatch.setattr(Trainer, "learn", learn)
+        def interrupted(trainer, batch, train_step=Trainer.train_step):
+            monkeypatch.setattr(Trainer, "train_step", train_step)
             action()
-            return learn(trainer, batch)
+            return train_step(trainer, batch)
 
-        monkeypatch.setattr(Trainer, "learn", interrupted)
+        monkeypatch.setattr(Trainer, "train_step", interrupted)
 
     return schedule
 

@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 import tasnir_a2d2 as ta
 from baselines.checkpoint import encode_checkpoint, read_checkpoint
-from baselines.stages.storing import encode_stages, stages_file
+from baselines.postprocess.stages import encode_stages, stages_file
 
 STORED = Path(__file__).with_name("stored")
 

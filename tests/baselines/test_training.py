@@ -17,9 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tasnir_a2d2 as ta
 from baselines.recipes import load_recipe
-from baselines.training.losses import SegmentationLoss
-from baselines.training.optimizer import learning_rate
-from baselines.training.trainer import Trainer
+from baselines.training.trainer import SegmentationLoss, Trainer, learning_rate
 
 # torchrun's own store would listen on every interface, so it is given one to share.
 TORCHRUN_ON_LOOPBACK = """
@@ -55,15 +53,15 @@ def test_it_learns_from_the_train_split_alone_and_logs(run, shapes):
 def test_a_killed_run_resumes_exactly(shapes, tiny, tmp_path, monkeypatch, settings):
     settings = {**tiny, **settings, "steps": 4, "save_every": 2, "validate_every": 0}
     ta.train(shapes, tmp_path / "whole", **settings)
-    learn, steps = Trainer.learn, []
+    train_step, steps = Trainer.train_step, []
 
     def learn_until_killed(trainer, batch):
         steps.append(trainer.step)
         if steps == [0, 1, 2, 3]:
             raise KeyboardInterrupt
-        return learn(trainer, batch)
+        return train_step(trainer, batch)
 
-    monkeypatch.setattr(Trainer, "learn", learn_until_killed)
+    monkeypatch.setattr(Trainer, "train_step", learn_until_killed)
     with pytest.raises(KeyboardInterrupt):
         ta.train(shapes, tmp_path / "killed", **settings)
     for _ in "resumed", "finished already":
@@ -126,12 +124,12 @@ def test_other_settings_and_other_files_are_never_overwritten(run, shapes, tiny,
     with pytest.raises(ta.RequestError, match=r"thesis\.tex"):
         ta.train(shapes, tmp_path, **tiny)
     with pytest.raises(ta.RequestError, match="inside the data set"):
-        ta.train(shapes, f"{shapes.source.roots[0]}/run", **tiny)
+        ta.train(shapes, f"{shapes.roots[0]}/run", **tiny)
 
 
 def test_a_damaged_frame_is_named_from_a_worker_too(shapes_folder, small, tmp_path, monkeypatch):
-    monkeypatch.setattr("baselines.training.batches._CACHED_PIXELS", 0)
-    monkeypatch.setattr("tasnir_a2d2.learning.train.PROBED_FRAMES", 1)
+    monkeypatch.setattr("baselines.training.trainer._CACHED_PIXELS", 0)
+    monkeypatch.setattr("tasnir_a2d2.commands.train.PROBED_FRAMES", 1)
     folder = shutil.copytree(shapes_folder, tmp_path / "data")
     (folder / "train" / "03_rgb.png").write_bytes(b"")
     with pytest.raises(ta.DataError, match=r"03_rgb\.png"):
@@ -166,9 +164,7 @@ def test_the_a2d2_recipe_merges_classes_and_evaluate_follows(labelled, small, tm
 
 def test_a_region_is_the_centre_of_the_frames(shapes, small, tmp_path, monkeypatch):
     seen = []
-    monkeypatch.setattr(
-        "tasnir_a2d2.learning.fitting.fit", lambda card, frames, *_: seen.append(frames)
-    )
+    monkeypatch.setattr("baselines.training.loop.fit", lambda card, frames, *_: seen.append(frames))
     ta.train(shapes, tmp_path, region=(32, 40), **small)
     assert (seen[0][0].image() == shapes.select(split="train")[0].image()[4:44, 16:48]).all()
 

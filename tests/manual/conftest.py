@@ -5,7 +5,10 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit.storage.s3 import MIRROR
-from tests.storage.conftest import s3, server  # noqa: F401 (the local S3 server's fixtures)
+from tests.devkit.storage.conftest import (
+    s3,  # noqa: F401 (the local S3 server's fixtures)
+    server,  # noqa: F401 (the local S3 server's fixtures)
+)
 from tests.support import TINY
 
 pytest.importorskip("timm")

@@ -1,10 +1,12 @@
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests.support import ROOT
+
+EXAMPLES = ROOT / "examples"
+TESTED_ELSEWHERE = {"kitti_odometry.py"}  # in tests/devkit/datasets/test_registry.py
 RUNS = {
     "export_for_3d_detector.py": (["a2d2", "out"], "kitti/training/label_2/*.txt"),
     "label_points.py": (["a2d2", "out"], "*/*/*.npz"),
@@ -16,7 +18,9 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize(
+    "name", sorted({path.name for path in EXAMPLES.glob("*.py")} - TESTED_ELSEWHERE)
+)
 def test_an_example_runs(name, workspace, monkeypatch, capsys):
     arguments, written = RUNS[name]
     for module in "segmentation_models_pytorch", "av", "rerun":

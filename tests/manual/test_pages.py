@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import tasnir_a2d2 as ta
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?```(python|sh|toml)\n(.*?)```", re.DOTALL)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())

@@ -6,12 +6,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from baselines.benchmark.trial import Trial
+from baselines.benchmark.score import Trial
+from baselines.postprocess.nir_fusion import PAPER_BINS, RANGES, histograms
 from baselines.selection import training_frames_note
-from baselines.stages.fusion import PAPER_BINS, RANGES, histograms
 from devkit.arrays import UInt8s
-from devkit.images import encode_jpeg, encode_png
-from devkit.taxonomy import Taxonomy
+from devkit.core.taxonomy import Taxonomy
+from devkit.formats.images import encode_jpeg, encode_png
 
 
 def report_page(trials: Sequence[Trial], comparison: Sequence[dict[str, Any]]) -> str:

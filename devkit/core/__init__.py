@@ -1,0 +1,1 @@
+"""The sample API. It knows no data set."""

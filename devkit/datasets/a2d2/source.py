@@ -1,0 +1,385 @@
+"""A2D2's own files as a source.
+
+Gathers A2D2's files from several sources, and accounts for the other files in them.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from typing_extensions import override
+
+from devkit.arrays import Array, UInt8s, UInt16s
+from devkit.core.catalog import modality_bits
+from devkit.core.dataset import Dataset
+from devkit.core.source import ALL_ROWS, Discrepancy, OpenRequest, Source, Stored
+from devkit.core.taxonomy import ids_from_colors, taxonomy
+from devkit.datasets.a2d2.calibration import (
+    Calibration,
+    moved_boxes,
+    moved_cloud,
+    moves_lidars,
+    read_calibration,
+)
+from devkit.datasets.a2d2.copies import choose, differ, differing_copies
+from devkit.datasets.a2d2.frame_files import (
+    FrameInfo,
+    audit_boxes,
+    audit_cloud,
+    read_boxes,
+    read_cloud,
+    read_frame_info,
+)
+from devkit.datasets.a2d2.index import (
+    CALIBRATION_NAME,
+    CONVENTIONS,
+    DRIVES,
+    LABELLED_SCENES,
+    PARTS,
+    Index,
+    IndexBuilder,
+)
+from devkit.datasets.a2d2.instances import derive_instances
+from devkit.drive.bus import RawBus
+from devkit.errors import DataError, Error, MissingError, RequestError
+from devkit.formats import images
+from devkit.geometry.box import Box
+from devkit.geometry.camera import Camera
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.rig import Rig
+from devkit.lru import LruCache
+from devkit.storage import File, Folder, Store
+from devkit.storage.accounting import ANY_NAME, ARCHIVE, Account, Cause, Unread, merged
+from devkit.storage.locations import store_at
+from devkit.storage.tar import is_unpacked
+
+_NEIGHBOURS = 30
+_ANNOTATED = modality_bits(["label", "instances", "boxes"])
+_COLORS, _CLASSES = taxonomy("a2d2-55"), taxonomy("a2d2-38")
+_ID_OF_COLOR = {color: label_id for label_id, color in enumerate(_COLORS.colors)}
+
+
+class A2D2Source(Source):
+    taxonomy = _COLORS
+    default_classes = _CLASSES, _CLASSES.lookup_from(_COLORS).tobytes()
+    conventions, open_options = CONVENTIONS, ("calibration", "stored")
+
+    def __init__(
+        self,
+        index: Index,
+        roots: tuple[str, ...],
+        calibrations: tuple[File, ...],
+        stored: Stored | None,
+    ) -> None:
+        self.catalog, self.roots = index.catalog, roots
+        self._index, self._calibrations, self.stored_override = index, calibrations, stored
+        self._buses, self._drives = LruCache[str, RawBus](), dict[str, bool]()
+
+    @classmethod
+    @override
+    def open_all(
+        cls, stores: Sequence[Store], request: OpenRequest
+    ) -> Iterator[tuple[Source, list[Account]]]:
+        finder = Finder()
+        for store in stores:
+            if not store.has("dataset.toml"):
+                finder.add(request.account(store))
+        if finder.accounts:
+            yield finder.source(request.calibration, request.stored), [*finder.accounts.values()]
+
+    @classmethod
+    @override
+    def near_misses(cls, store: Store, request: OpenRequest) -> Sequence[Unread]:
+        if store.has("dataset.toml") or Finder().add(account := request.account(store)):
+            return ()
+        return account.unread(NEAR_MISS)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        if not self._calibrations:
+            raise MissingError(
+                f"This needs the calibration, but {CALIBRATION_NAME} is not in or above "
+                f"{', '.join(self.roots)}. It is a separate download at a2d2-dataset.github.io: "
+                "put it there, or name it with calibration= (--calibration)."
+            )
+        first, *others = map(read_calibration, self._calibrations)
+        for file, other in zip(self._calibrations[1:], others, strict=True):
+            if other != first:
+                choose = "choose one with calibration= (--calibration)"
+                raise DataError(file, f"differs from {self._calibrations[0]}; {choose}")
+        return first
+
+    @property
+    @override
+    def rig(self) -> Rig:
+        return self.calibration.rig
+
+    @override
+    def camera(self, row: int) -> Camera:
+        group, camera = self.catalog.group(row), self._raw_camera(row)
+        usual = "undistorted" if self.is_drive(str(group.scene)) else "raw"
+        return camera if (self.stored_override or usual) == "raw" else camera.undistorted()
+
+    @override
+    def size(self, row: int) -> images.Size:
+        picture = None if self._calibrations else self._first_picture(row)
+        return images.read_size(picture) if picture else self._raw_camera(row).size
+
+    @override
+    def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
+        file = self._file(row, modality)
+        self._require_size(row, file)
+        pixels = images.read(file)[band]
+        if modality == "label":
+            rgb = images.as_rgb(images.as_8_bits(pixels))
+            return ids_from_colors(rgb, _ID_OF_COLOR, file, band.start or 0)
+        if modality == "instances" and (pixels.ndim != 2 or pixels.dtype != np.uint16):
+            raise DataError(file, "is no instance image, which has one channel of 16 bits")
+        return pixels
+
+    @override
+    def encoded(self, row: int, modality: str) -> bytes:
+        self._require_size(row, file := self._file(row, modality))
+        return images.read_intact(file)
+
+    @override
+    def timestamp_us(self, row: int) -> int | None:
+        if info := self._info(row):
+            return info.cam_tstamp
+        scene = str(self.catalog.group(row).scene)
+        if scene in self._index.buses and not self.is_drive(scene):
+            return self.bus(scene).frame_times_us.get(self.catalog.key(row))
+        return None
+
+    @override
+    def lidar(self, row: int) -> PointCloud:
+        cloud = self._stored_cloud(row)
+        if not self._is_refined:
+            return cloud
+        return moved_cloud(self.calibration, cloud, self._file(row, "lidar"))
+
+    @override
+    def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
+        return derive_instances(label, _COLORS)
+
+    @override
+    def boxes(self, row: int) -> list[Box]:
+        boxes = self._stored_boxes(row)
+        return moved_boxes(self.calibration, boxes) if self._is_refined else boxes
+
+    @override
+    def audit(self, row: int, cloud: PointCloud | None, boxes: list[Box]) -> list[Discrepancy]:
+        camera = self._original_camera(row).undistorted() if self._calibrations else None
+        if self._is_refined:  # the files agree with themselves as they were stored
+            cloud, boxes = cloud and self._stored_cloud(row), boxes and self._stored_boxes(row)
+        return [
+            *(audit_cloud(self._file(row, "lidar"), cloud, camera) if cloud else ()),
+            *(audit_boxes(self._file(row, "boxes"), boxes, camera) if boxes else ()),
+            *self._audit_copies(row),
+        ]
+
+    @override
+    def bus(self, scene: str) -> RawBus:
+        from devkit.datasets.a2d2.bus import read_bus
+
+        if scene not in self._index.buses:
+            raise self._lacks(f"bus signals of {scene} ({scene.replace('_', '')}_bus_signals.json)")
+        return self._buses.get(
+            scene, lambda: read_bus(choose(self._index.bus_candidates(scene), "bus"))
+        )
+
+    @override
+    def is_drive(self, scene: str) -> bool:
+        if scene not in self._drives:
+            self._drives[scene] = scene in DRIVES or self._is_drive(scene)
+        return self._drives[scene]
+
+    @override
+    def stamp(self, row: int) -> str:
+        parts = [self._index.candidates(row, part) for part in PARTS]
+        parts.append(self._index.bus_candidates(str(self.catalog.group(row).scene)))
+        parts.extend([file] for file in self._calibrations if self._is_refined)
+        return repr([file and file.state() for files in parts for file in files or (None,)])
+
+    @property
+    def _is_refined(self) -> bool:
+        return bool(self._calibrations) and self.calibration.is_refined
+
+    def _stored_cloud(self, row: int) -> PointCloud:
+        file, camera = self._file(row, "lidar"), str(self.catalog.group(row).camera)
+        return read_cloud(file, camera, self._lidar_names(row), lambda: self._original_camera(row))
+
+    def _stored_boxes(self, row: int) -> list[Box]:
+        return read_boxes(self._file(row, "boxes"), f"camera/{self.catalog.group(row).camera}")
+
+    def _lidar_names(self, row: int) -> dict[int, str]:
+        """Refined lidars need them, so then a drive's frame without JSON asks its neighbours."""
+        info, group = self._info(row), self.catalog.group(row)
+        needed = not info and self._is_refined and moves_lidars(self.calibration)
+        if needed and self.is_drive(str(group.scene)):
+            near = range(max(row - _NEIGHBOURS, 0), min(row + _NEIGHBOURS, len(self.catalog)))
+            infos = (self._info(other) for other in near if self.catalog.group(other) == group)
+            info = next(filter(None, infos), None)
+        return info.lidar_ids if info else {}
+
+    def _original_camera(self, row: int) -> Camera:
+        return self.calibration.original.cameras[self._raw_camera(row).name]
+
+    def _is_drive(self, scene: str) -> bool:
+        """For a scene that is none of the published drives, the files have to tell."""
+        rows = self.catalog.rows_of(scene)
+        if (self.catalog.modalities[rows] & _ANNOTATED).any():
+            return False
+        for row in rows[self._index.locations[rows, PARTS.index("info")] >= 0].tolist():
+            with suppress(DataError):  # it is reported when that frame is read
+                return (info := self._info(row)) is not None and info.pcld_view is not None
+        file = next(filter(None, (self._index.file(int(rows[0]), part) for part in PARTS)))
+        return "camera_lidar" in re.split(r"[/\\]", str(file))
+
+    def _file(self, row: int, part: str) -> File:
+        if (file := self._optional_file(row, part)) is None:
+            raise self._lacks(f"{part} of {self.catalog.key(row)}")
+        return file
+
+    def _optional_file(self, row: int, part: str) -> File | None:
+        if len(files := self._index.candidates(row, part)) < 2:
+            return files[0] if files else None
+        if (row, part) not in self._choices:
+            self._choices[row, part] = files.index(choose(files, part))
+        return files[self._choices[row, part]]
+
+    @cached_property
+    def _choices(self) -> dict[tuple[int, str], int]:
+        """Which of several candidates is read, so that they are compared only once."""
+        return {}
+
+    def _audit_copies(self, row: int) -> Iterator[Discrepancy]:
+        for part in PARTS:
+            copies = self._index.copies(row, part)
+            with suppress(DataError):  # reading the part reports it
+                for file in (copy.file(self.catalog.ids.item(row)) for copy in copies):
+                    if file != (read := self._file(row, part)) and differ(read, file):
+                        yield Discrepancy("copy", f"{read} is read, but {file} differs from it")
+
+    def _first_picture(self, row: int) -> File | None:
+        parts = ("image", "label", "instances")
+        return next(filter(None, (self._optional_file(row, part) for part in parts)), None)
+
+    def _has_info(self, row: int) -> bool:
+        return self._index.file(row, "info") is not None
+
+    def _info(self, row: int) -> FrameInfo | None:
+        file = self._optional_file(row, "info")
+        return read_frame_info(file, str(self.catalog.group(row).camera)) if file else None
+
+    def _raw_camera(self, row: int) -> Camera:
+        name = str(self.catalog.group(row).camera)
+        if name not in self.rig.cameras:
+            raise DataError(self._calibrations[0], f"has no camera {name!r}")
+        return self.rig.cameras[name]
+
+    def _require_size(self, row: int, file: File) -> None:
+        if (actual := images.read_size(file)) != (expected := self.size(row)):
+            witness = self._calibrations[0] if self._calibrations else self._first_picture(row)
+            raise DataError(
+                file,
+                f"has a size of {actual[0]}x{actual[1]}, but {witness} has "
+                f"{expected[0]}x{expected[1]}. Use the original file, and resized() or --size",
+            )
+
+
+_EXAMPLE = "20181107133258_camera_frontcenter_000000250.png"
+_TAR_AT_TOP = re.compile(r"[^/]+\.tar", re.IGNORECASE)
+NEAR_MISS = Cause(
+    re.compile(
+        r"[0-9]{8}[-_ ]?[0-9]{6}[-_ ](camera|label|lidar|instance|bus)|bus.?signals|cams.?lidars",
+        re.IGNORECASE,
+    ),
+    "with a name that is nearly A2D2's",
+    f"Use the published names, like {_EXAMPLE}. Only camera images may be JPEG.",
+)
+_OTHER = Cause(
+    ANY_NAME, "not belonging to A2D2", "Open a pack or a folder of images by its own path."
+)
+
+
+class Finder:
+    def __init__(self) -> None:
+        self.accounts: dict[int, Account] = {}
+        """The sources that hold A2D2's files, by their position."""
+        self._stores: list[Store] = []
+        self._builder = IndexBuilder()
+
+    def add(self, account: Account) -> bool:
+        """Index a source, and say whether it has anything of A2D2's. A folder includes its tars."""
+        before = len(self._stores)
+        tars = self._index(account.store, account)
+        for path in tars:
+            if not account.is_named(path):
+                self._add_tar(path, account)
+        if len(self._stores) > before or any(map(account.is_named, tars)):
+            self.accounts[account.number] = account
+        return account.number in self.accounts
+
+    def source(self, calibration: File | None, stored: Stored | None) -> A2D2Source:
+        if not (index := self._builder.build()):
+            store = next(iter(self.accounts.values())).store
+            problem = f"{store} has no frames. A2D2's files are named like {_EXAMPLE}."
+            raise MissingError("\n".join([*map(str, self._unread()), problem]))
+        # A partial download has the bus files of published scenes without their frames.
+        scenes = {*LABELLED_SCENES, *DRIVES, *(group.scene for group in index.catalog.groups)}
+        for bus in (bus for scene in index.buses.keys() - scenes for bus in index.buses[scene]):
+            self.accounts[bus.place.source].add_unknown(bus.store, bus.head)
+        for number, copies in differing_copies(index.all_overlaps(), self._builder.file_count):
+            self.accounts[number].add(copies)
+        above = filter(None, (store.above(CALIBRATION_NAME) for store in self._stores))
+        files = (calibration,) if calibration else index.calibrations or (*dict.fromkeys(above),)
+        source = A2D2Source(index, tuple(map(str, self._stores)), files, stored)
+        source.unread = self._unread()
+        return source
+
+    def _unread(self) -> tuple[Unread, ...]:
+        accounts = self.accounts.values()
+        return merged(u for account in accounts for u in account.unread(ARCHIVE, NEAR_MISS, _OTHER))
+
+    def _index(self, store: Store, account: Account) -> list[Path]:
+        """Index one store, and return the tars that lie directly in it if it is a folder."""
+        before, tars = self._builder.file_count, []
+        for run in self._builder.add(store, account.runs(store), account.number):
+            if isinstance(store, Folder) and isinstance(run, str) and _is_tar(store, run):
+                tars.append(store.root / run)
+            elif not (isinstance(run, str) and f"/{run.lower()}".endswith("/class_list.json")):
+                account.add_unknown(store, run)
+        if self._builder.file_count > before:
+            self._stores.append(store)
+        return sorted(tars)
+
+    def _add_tar(self, path: Path, account: Account) -> None:
+        # Indexing a tar that lies beside its own contents would take long, and add nothing.
+        if is_unpacked(path):
+            remedy = "If the unpacking was not finished, name the tar as a source too."
+            account.add(Unread(1, str(path), "in tar format and already unpacked", remedy))
+            return
+        try:
+            self._index(store_at(path), account)
+        except Error as error:
+            account.add(Unread(1, str(path), "unreadable as a tar", f"{str(error).rstrip('.')}."))
+            if isinstance(error, DataError):
+                account.add_damage(str(path), error.cause)
+
+
+def _is_tar(folder: Folder, path: str) -> bool:
+    return bool(_TAR_AT_TOP.fullmatch(path)) and folder.has(path)
+
+
+def calibration_of(dataset: Dataset) -> Calibration:
+    """Return the calibration file of a dataset, which a refined one starts from."""
+    if not isinstance(source := dataset.source, A2D2Source):
+        raise RequestError(
+            "A calibration is refined on A2D2's own files, since a pack cannot take another. "
+            "Open those, and pack them again with --calibration."
+        )
+    return source.calibration

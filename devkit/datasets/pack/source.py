@@ -1,0 +1,278 @@
+"""A pack as a source."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from isal import isal_zlib
+from typing_extensions import override
+
+from devkit.arrays import Array, Bools, UInt8s, UInt16s
+from devkit.core.catalog import Catalog, Group
+from devkit.core.source import ALL_ROWS, OpenRequest, Source
+from devkit.datasets.a2d2.index import CONVENTIONS, SCENE
+from devkit.datasets.a2d2.instances import derive_instances
+from devkit.datasets.pack import format as contents
+from devkit.datasets.pack import format as pixels
+from devkit.datasets.pack import format as records
+from devkit.drive.bus import RawBus
+from devkit.drive.times import NO_TIME
+from devkit.errors import MAX_PIXELS, DataError, reading, require_within
+from devkit.formats import images
+from devkit.geometry.box import Box
+from devkit.geometry.camera import Camera
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.rig import Rig
+from devkit.lru import LruCache
+from devkit.storage import File, Folder, Store
+
+T = TypeVar("T")
+_SHARD, _TIME, _WIDTH, _HEIGHT, _CAMERA = range(5)
+_IMAGE_FILE_STARTS = b"\x89P", b"\xff\xd8", b"II", b"MM"  # PNG, JPEG and TIFF
+_MANIFEST = "manifest.json"
+_RECORDS = "lidar", "point_labels", "boxes"
+_PICTURES = "image", "nir", "nir_mask", "label", "instances", "derived_instances"
+_REPAIR = "Run the convert that wrote the pack again to repair it"
+_NO_CALIBRATION = (
+    "calibration, since its source had none. For A2D2, pack it again with --calibration"
+)
+
+
+class PackSource(Source):
+    """Reads a pack."""
+
+    open_options = ("classes",)  # so that a command for a folder also runs on its pack
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.roots = store, (str(store),)
+        self._raw_buses, self._handles = LruCache[str, RawBus](), LruCache[tuple[int, str], Any](64)
+        file = File(store, contents.NAME)
+        with reading(file, "a pack's table of contents"):
+            table = _read_contents(file)
+            self._load_frames(table.groups)
+            self._rig = table.rig.rig() if table.rig else None
+            self._cameras = [entry.camera() for entry in table.cameras]
+            self._drives, self._buses = table.drives, table.buses
+            self._origins = table.origins_us
+            if failed := table.failed:
+                self.notes = (
+                    f"{store} lacks {len(failed):,} that failed to pack: {failed[0]}, ...",
+                )
+            if labels := table.labels:
+                self.taxonomy = labels.stored.taxonomy()
+                self.default_classes = labels.shown.taxonomy(), bytes(labels.lookup)
+        if any(SCENE.fullmatch(group.scene or "") for group in self.catalog.groups):
+            self.conventions = CONVENTIONS
+
+    @classmethod
+    @override
+    def open(cls, store: Store, request: OpenRequest) -> Source | None:
+        if store.has(contents.NAME):
+            return cls(store)
+        manifest = File(store, _MANIFEST)
+        if store.has(_MANIFEST) and b'"format": "hdf5"' in manifest.read():
+            raise DataError(store, "is an unfinished pack. Run the same convert again to finish it")
+        return None
+
+    @property
+    @override
+    def kind(self) -> str:
+        return "pack"
+
+    def _load_frames(self, groups: list[contents.GroupEntry]) -> None:
+        self.catalog = Catalog.of(
+            [Group(group.scene, group.camera, group.split) for group in groups],
+            [np.array([frame.id for frame in group.frames]) for group in groups],
+            [np.array([frame.modalities for frame in group.frames], np.uint8) for group in groups],
+        )
+        shards: dict[str, int] = {}
+        rows = [
+            (
+                shards.setdefault(frame.shard, len(shards)),
+                NO_TIME if frame.timestamp_us is None else frame.timestamp_us,
+                *(frame.size or (0, 0)),
+                -1 if frame.camera is None else frame.camera,
+            )
+            for group in groups
+            for frame in group.frames
+        ]
+        self._facts, self._shards = np.array(rows, np.int64), list(shards)
+
+    @property
+    @override
+    def files(self) -> list[str]:
+        return [contents.NAME, _MANIFEST, *self._shards, *self._buses.values()]
+
+    @property
+    @override
+    def rig(self) -> Rig:
+        if self._rig is None:
+            raise self._lacks(_NO_CALIBRATION)
+        return self._rig
+
+    @override
+    def camera(self, row: int) -> Camera:
+        if (number := int(self._facts[row, _CAMERA])) < 0:
+            raise self._lacks(_NO_CALIBRATION)
+        return self._cameras[number]
+
+    @override
+    def size(self, row: int) -> images.Size:
+        width, height = self._facts[row, _WIDTH : _HEIGHT + 1].tolist()
+        return (width, height) if width else self.camera(row).size
+
+    @override
+    def timestamp_us(self, row: int) -> int | None:
+        return None if (time := int(self._facts[row, _TIME])) == NO_TIME else time
+
+    @override
+    def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
+        return self._read(row, modality, lambda part: _picture(part, self._shard(row), band))
+
+    @override
+    def encoded(self, row: int, modality: str) -> bytes | None:
+        def as_file(content: memoryview) -> bytes | None:
+            return bytes(content) if content[:2] in _IMAGE_FILE_STARTS else None
+
+        return self._read(row, modality, as_file)
+
+    @override
+    def nir_mask(self, row: int) -> Bools | None:
+        return self.pixels(row, "nir_mask") != 0 if self._has(row, "nir_mask") else None
+
+    @override
+    def lidar(self, row: int) -> PointCloud:
+        return self._read(row, "lidar", records.decode_cloud)
+
+    @override
+    def point_labels(self, row: int) -> UInt8s | None:
+        stored = self._has(row, "point_labels")
+        return self._read(row, "point_labels", records.decode_ids) if stored else None
+
+    @override
+    def derived_instances(self, row: int) -> UInt16s | None:
+        # Release 0.1, which wrote no checksums, stored each piece of an object as an instance.
+        stored = self._has(row, "derived_instances", with_checksum=True)
+        return self.pixels(row, "derived_instances") if stored else None
+
+    @override
+    def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
+        assert self.taxonomy
+        return derive_instances(label, self.taxonomy)
+
+    @override
+    def is_packed(self, row: int) -> bool:
+        return True
+
+    @override
+    def origin_us(self, scene: str) -> int | None:
+        return self._origins[scene]
+
+    @override
+    def boxes(self, row: int) -> list[Box]:
+        return self._read(row, "boxes", records.decode_boxes)
+
+    @override
+    def bus(self, scene: str) -> RawBus:
+        if scene not in self._buses:
+            raise self._lacks(f"bus signals of {scene}")
+        shard = File(self._store, self._buses[scene])
+        return self._raw_buses.get(
+            scene, lambda: self._read_entry(shard, scene, "bus", records.decode_bus)
+        )
+
+    @override
+    def is_drive(self, scene: str) -> bool:
+        return scene in self._drives
+
+    @override
+    def stamp(self, row: int) -> str:
+        return repr(self._shard(row).state())
+
+    def _shard(self, row: int) -> File:
+        return File(self._store, self._shards[self._facts[row, _SHARD]])
+
+    def _has(self, row: int, part: str, with_checksum: bool = False) -> bool:
+        name = contents.entry_name(self.catalog.key(row), part)
+        with reading(shard := self._shard(row), "a shard"):
+            if name not in (opened := self._opened(shard)):
+                return False
+            return not with_checksum or contents.CHECKSUM in opened[name].attrs
+
+    def _read(self, row: int, part: str, decode: Callable[[memoryview], T]) -> T:
+        return self._read_entry(self._shard(row), self.catalog.key(row), part, decode)
+
+    def _read_entry(self, shard: File, key: str, part: str, decode: Callable[[memoryview], T]) -> T:
+        with reading(shard, f"the {part} of {key}"):
+            return decode(_checked(self._opened(shard)[contents.entry_name(key, part)]))
+
+    def _opened(self, shard: File) -> Any:
+        import h5py
+
+        # A forked worker opens its own handles. Shards are replaced whole, so they need no lock.
+        key = os.getpid(), shard.path
+        if isinstance(shard.store, Folder):
+            return self._handles.get(key, lambda: h5py.File(str(shard), "r", locking=False))
+        return self._handles.get(key, lambda: h5py.File(shard.store.open(shard.path), "r"))
+
+
+def verify_shard(path: Path, keys: Sequence[str]) -> None:
+    """Decode every part of a shard that holds the frames with these keys.
+
+    Raises:
+        DataError: The shard is damaged.
+    """
+    import h5py
+
+    parts = {contents.entry_name(key, part): part for key in keys for part in _RECORDS + _PICTURES}
+    with reading(path, "a shard"), h5py.File(path, "r", locking=False) as shard:
+        for name in shard:
+            if parts[name] in _RECORDS:
+                records.unpack(_checked(shard[name]))
+            else:
+                _picture(_checked(shard[name]), path)
+
+
+def _checked(entry: Any) -> memoryview:
+    """Return a part's bytes. Those of release 0.1 have only the checksums of their codecs."""
+    content: memoryview = entry[()].data
+    if entry.attrs.get(contents.CHECKSUM) not in (None, isal_zlib.crc32(content)):
+        raise ValueError(f"it is damaged. {_REPAIR}")
+    return content
+
+
+def _picture(content: memoryview, shard: object, band: slice = ALL_ROWS) -> Array:
+    if content[:4] == pixels.MAGIC:
+        return pixels.decode_pixels(content, band)
+    file = bytes(content)
+    decode = _decode_tiff if file.startswith(images.TIFF_SIGNATURES) else images.decode
+    return decode(file, shard)[band]
+
+
+def _decode_tiff(content: bytes, shard: object) -> Array:
+    """Release 0.1 kept any TIFF file, and its pixels are those that OpenCV made of it."""
+    with suppress(DataError):
+        if images.decode_header(content, shard).is_plain:
+            return images.decode(content, shard)
+    with reading(shard, "an image"), images.opened(content, shard) as image:
+        require_within(shard, image.width * image.height, MAX_PIXELS, "pixels")
+    return images.decode_with_opencv(content, shard)
+
+
+def _read_contents(file: File) -> contents.Contents:
+    content = file.read()
+    header = msgspec.json.decode(content, type=contents.PackHeader)
+    if (header.format, header.version) != (contents.FORMAT, contents.VERSION):
+        raise DataError(
+            file,
+            f"is version {header.version} of {header.format!r}, but this release reads version "
+            f"{contents.VERSION} of {contents.FORMAT!r}. Upgrade tasnir-a2d2",
+        )
+    table = msgspec.json.decode(content, type=contents.Contents)
+    if table.crc32 not in (None, table.checksum()):
+        raise DataError(file, f"was changed or damaged after it was written. {_REPAIR}")
+    return table

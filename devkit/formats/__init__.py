@@ -1,0 +1,1 @@
+"""File formats: images, NPZ, PLY and text."""

@@ -1,0 +1,128 @@
+"""A drive's trajectory and map, made in one pass over its sweeps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from devkit.arrays import Bools, Floats, Floats32, Ints, UInt8s
+from devkit.core.drive import Drive
+from devkit.drive.times import stretches
+from devkit.drive.trajectory import Trajectory
+from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
+from devkit.geometry.cloud import PointCloud
+from devkit.geometry.transform import Transform
+from devkit.mapping.icp import as_matrix, moved
+from devkit.mapping.odometry import Step, odometry, sweep_times
+from devkit.mapping.voxels import VoxelMap, one_per_voxel
+from devkit.reporting import progress_bar
+
+_SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0
+_FINEST, _COARSEST = 0.02, 10.0
+_PLAIN_REFLECTANCE = 60  # for files that have none
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map:
+    trajectory: Trajectory
+    """One pose for each sweep, in the world of the drive's own poses."""
+    xyz: Floats32
+    """(N, 3) one return for each voxel, in the world."""
+    rgb: UInt8s
+    """(N, 3) from a camera where `seen`, and elsewhere the reflectance in grey."""
+    seen: Bools
+    free: Ints
+    """For each pose, in how many of six directions it follows the bus, as nothing fixed them."""
+    residuals: Floats
+    """For each pose, the sweep's median metres from the map before it; NaN if none matched."""
+    damaged: tuple[str, ...]
+    """The files that could not be read, each with its cause."""
+
+    def __repr__(self) -> str:
+        return f"<Map of {len(self.xyz):,} points and {len(self.trajectory):,} poses>"
+
+    def unconstrained(self) -> list[tuple[int, int]]:
+        """The first and last time of each stretch that follows the bus in some direction."""
+        return [(a, b) for a, b in stretches(self.trajectory.timestamps_us, self.free > 0).tolist()]
+
+
+def survey(drive: Drive, voxel: float, color: bool) -> Map:
+    if not _FINEST <= voxel <= _COARSEST:
+        raise RequestError(f"The voxel size must be {_FINEST} to {_COARSEST} metres, not {voxel}.")
+    with needs_extra("mapping"):
+        from threadpoolctl import threadpool_limits
+
+    times, builder, fits = sweep_times(drive), _Builder(drive, voxel, color), []
+    # On such thin matrices, BLAS's threads only spin on the core that reads the sweeps.
+    with threadpool_limits(1, "blas"), progress_bar("Mapping", len(times)) as advance:
+        for step in odometry(drive, times):
+            builder.add(step)
+            fits.append(step.fit)
+            advance(1)
+    builder.flush()
+    if not len(points := builder.voxels.points()):
+        causes = "".join(f"\n  {cause}" for cause in [*builder.damaged][:3])
+        raise MissingError(f"The selected frames of {drive.scene} give no lidar returns.{causes}")
+    poses = np.array([fit.pose for fit in fits])
+    placing = _onto_gps(drive, times, poses)
+    trajectory = Trajectory(times, placing @ poses, "lidar odometry, started from the bus")
+    free = np.array([0, *(fit.free for fit in fits[1:])])  # the first pose is the start
+    xyz = moved(points["xyz"], placing.astype(np.float32)).astype(np.float32, copy=False)
+    rgb, seen, residuals = points["rgb"].copy(), points["seen"].copy(), [f.residual for f in fits]
+    return Map(trajectory, xyz, rgb, seen, free, np.array(residuals), (*builder.damaged,))
+
+
+class _Builder:
+    """Colours a few sweeps at a time, since images cost far more to read than sweeps."""
+
+    def __init__(self, drive: Drive, voxel: float, color: bool) -> None:
+        self._drive, self._voxel, self._color = drive, voxel, color
+        self._steps: list[Step] = []
+        self.voxels, self.damaged = VoxelMap(voxel), dict[str, None]()
+
+    def add(self, step: Step) -> None:
+        if step.damage:
+            self.damaged[str(step.damage)] = None
+        if step.cloud:
+            self._steps.append(step)
+        if len(self._steps) == _SWEEPS_PER_COLORING:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._steps:
+            return
+        anchor = max(reversed(self._steps), key=lambda step: len(self._drive.surround(step.t_us)))
+        cloud = PointCloud.concatenate([step.cloud for step in self._steps if step.cloud])
+        distances = np.sqrt(np.square(cloud.xyz - anchor.fit.pose[:3, 3]) @ np.ones(3))
+        kept = one_per_voxel(cloud.xyz, self._voxel, distances)
+        kept = kept[distances[kept] < _FARTHEST]
+        cloud, self._steps = cloud[kept], []
+        self.voxels.add(cloud.xyz, *self._colors(cloud, anchor), distances[kept])
+
+    def _colors(self, cloud: PointCloud, anchor: Step) -> tuple[UInt8s, Bools]:
+        reflectance = cloud.columns().get("reflectance", np.full(len(cloud), _PLAIN_REFLECTANCE))
+        grey = (60 + 1.5 * reflectance[:, None]).clip(max=255).astype(np.uint8)
+        if self._color:
+            local = cloud.transformed(Transform(anchor.fit.pose, "world", "vehicle").inverse())
+            try:
+                rgb, seen = self._drive.colors(local, anchor.t_us)
+                return np.where(seen[:, None], rgb, grey), seen
+            except DataError as error:
+                self.damaged[str(error)] = None
+        return grey, np.zeros(len(cloud), bool)
+
+
+def _onto_gps(drive: Drive, times: Ints, poses: Floats) -> Floats:
+    """The turn and shift on the plane that lay the whole track best on the drive's own poses.
+
+    Without it, a small error in the first heading would swing the far end off by metres.
+    """
+    if if_present(drive.gps) is None:
+        return np.eye(4)
+    # A second point ahead of each pose fixes the heading of a vehicle that stands.
+    ours, theirs = (
+        (matrices[:, :2, [0, 3]] @ [[0, 5], [1, 1]]).transpose(0, 2, 1).reshape(-1, 2) @ [1, 1j]
+        for matrices in (poses, drive.poses().matrices_at(times))
+    )
+    angle = np.angle(np.vdot(ours - ours.mean(), theirs - theirs.mean()))
+    shift = theirs.mean() - np.exp(1j * angle) * ours.mean()
+    return as_matrix(np.array([0, 0, angle, shift.real, shift.imag, 0]))

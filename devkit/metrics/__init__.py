@@ -1,0 +1,1 @@
+"""Scores of predictions, one module for each task. They need only NumPy."""

@@ -1,1 +1,0 @@
-"""ROS 2 messages and bags, written without ROS."""

@@ -1,1 +1,0 @@
-"""Maps and calibrations as jobs: their folders, reports and pictures."""

@@ -1,1 +1,0 @@
-"""What is in the labels and boxes. `run.stats` is the entry."""

@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tasnir_a2d2 as ta
+from benchmarks.real_frames import compose
+from devkit.drive.trajectory import Trajectory
+from tests.support import ROOT
+
+
+@pytest.fixture(scope="session")
+def old_numpy_reader():
+    """Runs a script of `readers/` in the environment that has NumPy 1, and gives its JSON."""
+    folder = os.environ.get("A2D2_READERS") or ROOT / ".venv-readers"
+    if not (python := Path(folder) / "bin" / "python").exists():
+        pytest.skip("needs the readers that want NumPy 1: run .ci/readers")
+
+    def run(script, *arguments):
+        command = [python, "-I", Path(__file__).parent / "readers" / script, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_frame(real_data, tmp_path_factory):
+    """One frame with everything, from real files that belong to different frames."""
+    return ta.open(compose(real_data, tmp_path_factory.mktemp("real_frame"), frames=1))
+
+
+@pytest.fixture(scope="session")
+def true_poses(drive_truth, tmp_path_factory):
+    """A TUM file."""
+    times = [frame.timestamp_us for frame in drive_truth.frames.values()]
+    times = np.arange(min(times) - 300_000, max(times) + 300_000, 10_000)
+    path = tmp_path_factory.mktemp("poses") / "truth.tum"
+    Trajectory(times, drive_truth.world_from_vehicle(times)).write_tum(path)
+    return path
