@@ -18,19 +18,17 @@ class KittiSequence(ta.FileSource):
 
     @classmethod
     def open(cls, store, request):
-        paths = [folder + name for folder, names in store.walk() for name in names]
-        if "calib.txt" not in paths:
+        if not store.has("calib.txt"):
             return None  # the next reader is asked
-        frames = {
-            f"{Path(str(store)).name}/left/{number}": {"image": image, "lidar": lidar}
-            for number in (Path(path).stem for path in paths if path.startswith("velodyne/"))
-            for image, lidar in [(f"image_2/{number}.png", f"velodyne/{number}.bin")]
-        }
+        scene, frames = Path(str(store)).name, {}
+        for number in (Path(name).stem for name in dict(store.walk()).get("velodyne/", [])):
+            files = {"image": f"image_2/{number}.png", "lidar": f"velodyne/{number}.bin"}
+            frames[f"{scene}/left/{number}"] = files
         return cls(store, frames, shared_files=["calib.txt"])
 
     @cached_property
     def rig(self):
-        lines = self.shared_file("calib.txt").read().decode().splitlines()
+        lines = self.shared_file("calib.txt").read().decode().strip().splitlines()
         calib = {line[:2]: np.array(line[3:].split(), float).reshape(3, 4) for line in lines}
         matrix, optical_from_lidar = calib["P2"][:, :3], np.vstack([calib["Tr"], [0, 0, 0, 1]])
         optical_from_lidar[:3, 3] += np.linalg.solve(matrix, calib["P2"][:, 3])

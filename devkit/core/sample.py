@@ -46,7 +46,6 @@ class Sample(Viewable):
     def from_arrays(
         cls,
         image: ArrayLike,
-        *,
         nir: ArrayLike | None = None,
         label: ArrayLike | None = None,
         taxonomy: Classes | None = None,
