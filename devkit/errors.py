@@ -104,6 +104,8 @@ def reading(file: object, expected: str = "") -> Iterator[None]:
 
     Raises:
         DataError: The block failed.
+        MissingError: The block raised this, which passes through.
+        MemoryError: The block raised this, which passes through.
     """
     try:
         yield

@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def require_ours(package: str) -> None:
+    """Raise an `ImportError` if importing `package` would find another package of that name."""
     spec = find_spec(package)
     ours = Path(__file__).resolve().parents[1] / package / "__init__.py"
     if spec and spec.origin and Path(spec.origin).resolve() == ours:
