@@ -80,7 +80,7 @@ class Dataset(Viewable):
             return self._sample(self._rows_of([str(which)])[0])
         if isinstance(which, slice):
             return self.with_rows(self.rows[which])
-        if isinstance(which, list) or getattr(which, "ndim", 0) > 0:
+        if isinstance(which, list) or getattr(which, "shape", None):
             return self.with_rows(self._rows_at(np.asarray(which)))
         if not -len(self) <= (position := operator.index(which)) < len(self):
             raise IndexError(f"There is no frame {position}: this selection holds {len(self):,}.")
