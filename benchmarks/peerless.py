@@ -1,4 +1,4 @@
-"""Calls and commands that no short script does, on a synthetic drive and on CamVid."""
+"""Time the calls and commands that have no peer to compare with, on synthetic drives and CamVid."""
 
 import os
 import statistics

@@ -1,6 +1,8 @@
-"""An invented world, written in the layouts of A2D2 and TAS-NIR, with its ground truth.
+"""Synthetic data in the layouts of A2D2 and TAS-NIR, with its ground truth.
 
-It shares no geometry and no reader with the rest of the package, so it can test them.
+This package shares no geometry code and no reader with the rest of the library, so its files can
+test them. The writers are in `labelled`, `drive` and `offroad`. They build a `scene`, such as the
+`town`, move a `rig` through it (`motion`), and simulate its sensors (`raycast` and `lidar`).
 """
 
 from tasnir_a2d2.synthetic.drive import DRIVE_SCENE, write_drive

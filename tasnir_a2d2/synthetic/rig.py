@@ -1,6 +1,6 @@
-"""A sensor rig like A2D2's, in plain matrices.
+"""The synthetic car's cameras and lidars, placed like A2D2's, as plain matrices.
 
-A camera's true geometry, by OpenCV's lens models.
+The lens models are OpenCV's, so that they are independent of the library's own.
 """
 
 from collections.abc import Mapping
@@ -14,56 +14,9 @@ from devkit.arrays import Bools, Floats
 from devkit.errors import RequestError, unknown
 from tasnir_a2d2.synthetic.output import require_range
 
+ORIGIN_HEIGHT = 0.82  # of the vehicle frame's origin above the road, in metres
 
-@dataclass(frozen=True)
-class TrueCamera:
-    """Its frame has x forward, y left and z up."""
-
-    vehicle_from_camera: Floats  # (4, 4)
-    lens: str  # "Telecam" or "Fisheye"
-    raw_matrix: Floats  # K
-    undistorted_matrix: Floats  # M
-    distortion: Floats  # d
-    size: tuple[int, int]  # width, height
-
-    def undistorted_pixels(self, xyz: Floats) -> tuple[Floats, Floats, Bools]:
-        """For (3, N) points in the camera's frame: column, row and whether they are in view."""
-        (fx, _, cx), (_, fy, cy), _ = self.undistorted_matrix
-        col, row = cx - fx * xyz[1] / xyz[0], cy - fy * xyz[2] / xyz[0]
-        width, height = self.size
-        inside = (col > -0.5) & (col < width - 0.5) & (row > -0.5) & (row < height - 0.5)
-        return col, row, inside & (xyz[0] > 0)
-
-    def rays(self, *, raw: bool) -> Floats:
-        """(H, W, 3) direction through each pixel of the raw or undistorted image."""
-        rays = pinhole_rays(self.raw_matrix if raw else self.undistorted_matrix, self.size)
-        if raw:
-            radius, slope = self._radial_profile()
-            seen = np.hypot(rays[..., 1], rays[..., 2])
-            rays[..., 1:] *= np.interp(seen, radius, slope / radius)[..., None]
-        return rays
-
-    def _radial_profile(self) -> tuple[Floats, Floats]:
-        """The distorted radius at which OpenCV puts each undistorted one."""
-        fisheye = self.lens == "Fisheye"
-        slope = np.tan(np.linspace(1e-6, 1.45 if fisheye else 0.8, 4000))
-        points = np.column_stack([slope, 0 * slope, np.ones_like(slope)])[:, None]
-        project = cv2.fisheye.projectPoints if fisheye else cv2.projectPoints
-        pixels = project(points, np.zeros(3), np.zeros(3), np.eye(3), self.distortion)[0]
-        return np.asarray(pixels[:, 0, 0], np.float64), slope
-
-
-def pinhole_rays(matrix: Floats, size: tuple[int, int]) -> Floats:
-    (fx, _, cx), (_, fy, cy), _ = matrix
-    rays = np.ones((size[1], size[0], 3))
-    rays[..., 1] = (cx - np.arange(size[0])) / fx
-    rays[..., 2] = (cy - np.arange(size[1]))[:, None] / fy
-    return rays
-
-
-ORIGIN_HEIGHT = 0.82
-
-# Position in metres; roll, pitch and yaw in degrees.
+# Each sensor's position in metres, and its roll, pitch and yaw in degrees, in the vehicle frame.
 _LIDARS = {
     "front_center": ((1.72, 0.0, 1.12), (-11, 0.5, -90.5)),
     "front_left": ((1.71, 0.63, 1.12), (-36, 0.5, -1)),
@@ -95,21 +48,71 @@ Triple = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
+class TrueCamera:
+    """The true pose and lens of a synthetic camera. Its frame has x forward, y left and z up."""
+
+    vehicle_from_camera: Floats  # (4, 4)
+    lens: str  # "Telecam" or "Fisheye"
+    raw_matrix: Floats  # (3, 3) intrinsics of the raw image
+    undistorted_matrix: Floats  # (3, 3) intrinsics of the undistorted image
+    distortion: Floats  # OpenCV's coefficients
+    size: tuple[int, int]  # width, height
+
+    def undistorted_pixels(self, xyz: Floats) -> tuple[Floats, Floats, Bools]:
+        """Project (3, N) points of the camera's frame to columns, rows and an in-view mask."""
+        (fx, _, cx), (_, fy, cy), _ = self.undistorted_matrix
+        col, row = cx - fx * xyz[1] / xyz[0], cy - fy * xyz[2] / xyz[0]
+        width, height = self.size
+        inside = (col > -0.5) & (col < width - 0.5) & (row > -0.5) & (row < height - 0.5)
+        return col, row, inside & (xyz[0] > 0)
+
+    def rays(self, *, raw: bool) -> Floats:
+        """Compute the (H, W, 3) direction of each pixel of the raw or the undistorted image."""
+        rays = pinhole_rays(self.raw_matrix if raw else self.undistorted_matrix, self.size)
+        if raw:
+            radius, slope = self._radial_profile()
+            seen = np.hypot(rays[..., 1], rays[..., 2])
+            rays[..., 1:] *= np.interp(seen, radius, slope / radius)[..., None]
+        return rays
+
+    def _radial_profile(self) -> tuple[Floats, Floats]:
+        """Tabulate OpenCV's distorted radius, and the undistorted one, at a focal length of 1."""
+        fisheye = self.lens == "Fisheye"
+        slope = np.tan(np.linspace(1e-6, 1.45 if fisheye else 0.8, 4000))
+        points = np.column_stack([slope, 0 * slope, np.ones_like(slope)])[:, None]
+        project = cv2.fisheye.projectPoints if fisheye else cv2.projectPoints
+        pixels = project(points, np.zeros(3), np.zeros(3), np.eye(3), self.distortion)[0]
+        return np.asarray(pixels[:, 0, 0], np.float64), slope
+
+
+def pinhole_rays(matrix: Floats, size: tuple[int, int]) -> Floats:
+    """Compute the (H, W, 3) direction of each pixel of a pinhole camera, with x = 1 forward."""
+    (fx, _, cx), (_, fy, cy), _ = matrix
+    rays = np.ones((size[1], size[0], 3))
+    rays[..., 1] = (cx - np.arange(size[0])) / fx
+    rays[..., 2] = (cy - np.arange(size[1]))[:, None] / fy
+    return rays
+
+
+@dataclass(frozen=True)
 class Misalignment:
-    """How a sensor really sits, in the frame that the calibration file gives it."""
+    """The true pose of a sensor, relative to the pose that the calibration file gives it."""
 
     rotation_deg: Triple = (0, 0, 0)  # roll, pitch, yaw
-    shift: Triple = (0, 0, 0)
+    shift: Triple = (0, 0, 0)  # x, y, z in metres
 
 
 @dataclass(frozen=True)
 class TrueRig:
+    """The cameras and lidars of the synthetic car, by name."""
+
     cameras: Mapping[str, TrueCamera]
     lidars: Mapping[str, Floats]  # (4, 4) vehicle_from_lidar
 
     def misaligned(
         self, lidars: Mapping[str, Misalignment], cameras: Mapping[str, Misalignment]
     ) -> "TrueRig":
+        """Return the rig with the named sensors moved, or the same object if none is named."""
         for what, errors, names in ("lidar", lidars, LIDARS), ("camera", cameras, CAMERAS):
             for name in set(errors) - set(names):
                 raise RequestError(unknown(what, name, names))
@@ -124,17 +127,17 @@ class TrueRig:
         return TrueRig(moved_cameras, moved_lidars)
 
     def as_json(self) -> dict[str, Any]:
-        """The content of `cams_lidars.json`."""
+        """Return the content of A2D2's `cams_lidars.json` for this rig."""
         extent = {"x-range": [-1.0, 4.0], "y-range": [-1.25, 1.25], "z-range": [-0.75, 1.5]}
         return {
-            "vehicle": {"view": view(np.eye(4)), "ego-dimensions": extent},
-            "lidars": {name: {"view": view(mount)} for name, mount in self.lidars.items()},
+            "vehicle": {"view": view_json(np.eye(4)), "ego-dimensions": extent},
+            "lidars": {name: {"view": view_json(mount)} for name, mount in self.lidars.items()},
             "cameras": {name: _camera_json(name, camera) for name, camera in self.cameras.items()},
         }
 
 
 def nominal_rig(scale: float) -> TrueRig:
-    """The rig that the calibration file describes, with images of `scale` times 1920x1208."""
+    """Build the rig that the calibration file describes, with images of `scale` times 1920x1208."""
     require_range("scale", scale, 0.01, 2)
     cameras = {}
     for name, (raw, undistorted, radial) in _LENSES.items():
@@ -147,14 +150,15 @@ def nominal_rig(scale: float) -> TrueRig:
 
 
 def pose(position: Triple, roll_pitch_yaw_deg: Triple) -> Floats:
-    """(4, 4): rolled about x, then pitched about y, then yawed about z."""
+    """Build the (4, 4) transform that rolls about x, pitches about y, yaws about z, then shifts."""
     roll, pitch, yaw = (cv2.Rodrigues(turn)[0] for turn in np.diag(np.radians(roll_pitch_yaw_deg)))
     matrix = np.eye(4)
     matrix[:3, :3], matrix[:3, 3] = yaw @ pitch @ roll, position
     return matrix
 
 
-def view(mount: Floats) -> dict[str, list[float]]:
+def view_json(mount: Floats) -> dict[str, list[float]]:
+    """Describe a (4, 4) sensor pose as an A2D2 `view`: its origin, x axis and y axis."""
     x_axis, y_axis, _, origin = mount[:3].T.tolist()
     return {"origin": origin, "x-axis": x_axis, "y-axis": y_axis}
 
@@ -167,15 +171,15 @@ def _matrix(intrinsics: tuple[float, ...], scale: float) -> Floats:
 def _camera_json(name: str, camera: TrueCamera) -> dict[str, Any]:
     entry = {
         "tstamp_delay": 25000,
-        "view": view(camera.vehicle_from_camera),
+        "view": view_json(camera.vehicle_from_camera),
         "Lens": camera.lens,
         "CamMatrix": camera.undistorted_matrix.tolist(),
         "CamMatrixOriginal": camera.raw_matrix.tolist(),
         "Distortion": [camera.distortion.tolist()],
         "Resolution": list(camera.size),
     }
-    if name not in ("front_left", "front_right"):  # clutter, as in the real file
-        entry["view_"] = view(camera.vehicle_from_camera @ pose((0, 0, 0), (0.5, 0.4, 0.2)))
+    if name not in ("front_left", "front_right"):  # the real file has these unused keys too
+        entry["view_"] = view_json(camera.vehicle_from_camera @ pose((0, 0, 0), (0.5, 0.4, 0.2)))
     if name in ("side_left", "rear_center"):
         entry["CorrectedImagePort"] = None
     return entry

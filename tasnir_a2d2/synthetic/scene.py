@@ -1,8 +1,7 @@
-"""Models placed in a world, and the flat arrays that the kernels read.
+"""Scenes made of convex solids, and the flat arrays in which the ray caster reads them.
 
-Tiling grey patterns that vary a surface's brightness.
-
-Convex solids, the one shape that every model is made of.
+A model is a list of solids. `assemble` places models in the world, and sorts their solids into a
+grid of cubes. All lengths are in metres.
 """
 
 from collections.abc import Sequence
@@ -16,63 +15,34 @@ import numpy as np
 
 from devkit.arrays import Array, Floats, Floats32, Ints, UInt8s
 
-TEXELS = 256
+Span = tuple[float, float]
+Point = Sequence[float]
+
+TEXELS = 256  # the side of a texture
+CELL = 2.0  # the side of a grid cell, in metres
+OCCLUSION_TEXEL = 0.25  # the side of a pixel of `Shading.occlusion`, in metres
+GROUND, SKY = 0, -1  # solid indices
+# The columns of `Shading.surfaces` after the three of the albedo.
+GLOSS, TEXTURE, CONTRAST, TEXELS_PER_METRE, ROUNDING = range(3, 8)
+_BOX_NORMALS = np.concatenate([-np.eye(3), np.eye(3)])
 
 
 class Texture(IntEnum):
+    """The repeating grey patterns that vary the brightness of a surface."""
+
     CLOUDS = 0
     GRAIN = 1
     TILES = 2
     LEAVES = 3
 
 
-@cache
-def textures() -> Floats32:
-    """(len(Texture), TEXELS, TEXELS), each with mean 0 and deviation 1."""
-    rng = np.random.default_rng(7)
-    patterns = np.stack(
-        [
-            _noise(rng, {12: 1.0, 5: 0.55, 2: 0.27, 0.8: 0.13}),
-            _noise(rng, {20: 0.6, 5: 0.3, 0.5: 0.8}),
-            _tiles(rng),
-            _noise(rng, {7: 0.6, 2: 1.0}),
-        ]
-    )
-    patterns -= patterns.mean(axis=(1, 2), keepdims=True)
-    return np.asarray(patterns / patterns.std(axis=(1, 2), keepdims=True), np.float32)
-
-
-def _noise(rng: np.random.Generator, weight_by_width: dict[float, float]) -> Array:
-    frequency_squared = np.add.outer(*2 * [np.fft.fftfreq(TEXELS) ** 2])
-    total = np.zeros((TEXELS, TEXELS))
-    for width, weight in weight_by_width.items():
-        low_pass = np.exp(-2 * (np.pi * width) ** 2 * frequency_squared)
-        octave = np.fft.ifft2(np.fft.fft2(rng.normal(size=total.shape)) * low_pass).real
-        total += weight * octave / octave.std()
-    return total
-
-
-def _tiles(rng: np.random.Generator) -> Array:
-    """Eight rows of slabs in running bond."""
-    slabs = np.kron(rng.normal(size=(8, 8)), np.ones((32, 32)))
-    slabs[:2] = slabs[:, ::32] = slabs[:, 1::32] = slabs[::32] = slabs[1::32] = -4
-    courses = [np.roll(course, 16 * n, axis=1) for n, course in enumerate(np.split(slabs, 8))]
-    return cv2.blur(np.concatenate(courses), (2, 2))
-
-
-Span = tuple[float, float]
-Point = Sequence[float]
-
-_BOX_NORMALS = np.concatenate([-np.eye(3), np.eye(3)])
-
-
 @dataclass(frozen=True)
 class Paint:
-    """What a surface is, and how it looks."""
+    """The semantic class and the material of a surface."""
 
-    label: str
+    label: str  # the name of its class
     color: int  # 0xRRGGBB
-    gloss: float = 0.0  # the share of light that is mirrored head-on
+    gloss: float = 0.0  # the share of light that is mirrored at normal incidence
     texture: Texture = Texture.GRAIN
     contrast: float = 0.0
     texture_size: float = 4.0  # metres until the texture repeats
@@ -81,20 +51,23 @@ class Paint:
 
 @dataclass(frozen=True)
 class Solid:
-    """The points p with `n . p <= d` for each row (n, d) of `planes`; the first six are a box."""
+    """A convex polyhedron: the points p with `n . p <= d` for each row (n, d) of `planes`.
+
+    The first six planes are its axis-aligned bounding box.
+    """
 
     planes: Floats
     paint: Paint
-    rounding: float = 0.0  # edges are shaded, not shaped, as if they had this radius
+    rounding: float = 0.0  # sharp edges are shaded as if they had this radius
 
     def cut(self, normals: Floats | Sequence[Point], through: Floats | Sequence[Point]) -> "Solid":
-        """Without what lies beyond these planes."""
+        """Cut off what lies beyond some planes, each given by its outward normal and a point."""
         units = np.asarray(normals) / np.linalg.norm(normals, axis=1, keepdims=True)
         planes = np.column_stack([units, (units * through).sum(axis=1)])
         return replace(self, planes=np.concatenate([self.planes, planes]))
 
     def cut_both_sides(self, normal: Point, through: Point) -> "Solid":
-        """Cut by a plane, and by its mirror image in y."""
+        """Cut the solid by a plane, and by that plane's mirror image in y."""
         mirror = np.array([[1, 1, 1], [1, -1, 1]])
         return self.cut(mirror * normal, mirror * through)
 
@@ -103,18 +76,20 @@ Model = list[Solid]
 
 
 def box(x: Span, y: Span, z: Span, paint: Paint, rounding: float = 0.0) -> Solid:
+    """Make an axis-aligned box from its range along each axis."""
     planes = np.empty((6, 4))
     planes[:, :3] = _BOX_NORMALS
     planes[:, 3] = -min(x), -min(y), -min(z), max(x), max(y), max(z)
     return Solid(planes, paint, rounding)
 
 
-def around(middle: float, reach: float) -> Span:
-    return middle - reach, middle + reach
+def around(middle: float, radius: float) -> Span:
+    """Return the range that extends by `radius` to both sides of `middle`."""
+    return middle - radius, middle + radius
 
 
 def prism(outline: Sequence[Span], y: Span, paint: Paint, rounding: float = 0.0) -> Solid:
-    """A convex outline of (x, z), anticlockwise, drawn out along y."""
+    """Make a prism by extruding a convex, anticlockwise outline of (x, z) along y."""
     xs, zs = np.array(outline, float).T
     normals = np.column_stack([np.roll(zs, -1) - zs, 0 * xs, xs - np.roll(xs, -1)])
     slanted = np.count_nonzero(normals, axis=1) == 2
@@ -123,24 +98,23 @@ def prism(outline: Sequence[Span], y: Span, paint: Paint, rounding: float = 0.0)
 
 
 def rod(start: Point, end: Point, radius: float, paint: Paint, sides: int = 8) -> Solid:
-    """A cylinder between two points."""
+    """Make a cylinder with flat sides between two points."""
     ends = np.array([start, end], float)
     axis = (ends[1] - ends[0]) / np.linalg.norm(ends[1] - ends[0])
     angles = np.arange(sides) * 2 * np.pi / sides
     across = np.linalg.svd(axis[None])[2][1:]
-    spokes = np.column_stack([np.cos(angles), np.sin(angles)]) @ across
-    reach = 1.1 * radius * np.sqrt(np.abs(1 - axis**2)) + 1e-3
-    x, y, z = zip(ends.min(axis=0) - reach, ends.max(axis=0) + reach, strict=True)
+    radials = np.column_stack([np.cos(angles), np.sin(angles)]) @ across
+    margin = 1.1 * radius * np.sqrt(np.abs(1 - axis**2)) + 1e-3
+    x, y, z = zip(ends.min(axis=0) - margin, ends.max(axis=0) + margin, strict=True)
     bounds = box(x, y, z, paint, rounding=radius * 2.2 / sides)
-    return bounds.cut(
-        np.vstack([-axis, axis, spokes]), np.vstack([ends, ends[0] + radius * spokes])
-    )
+    normals = np.vstack([-axis, axis, radials])
+    return bounds.cut(normals, np.vstack([ends, ends[0] + radius * radials]))
 
 
 def blob(
     middle: Point, radii: Point, paint: Paint, twist: float = 0.0, rounding: float = 0.0
 ) -> Solid:
-    """A faceted ellipsoid. `twist` moves the facets."""
+    """Make a faceted ellipsoid. `twist` rotates its facets about z, in radians."""
     index = np.arange(26)
     height, angle = 1 - (2 * index + 1) / len(index), index * 2.39996 + twist
     ring = np.sqrt(1 - height**2)
@@ -149,33 +123,32 @@ def blob(
     return box(x, y, z, paint, rounding).cut(sphere / radii, middle + sphere * radii)
 
 
-CELL = 2.0
-SHADE_TEXEL = 0.25
-GROUND, SKY = 0, -1
-GLOSS, TEXTURE, CONTRAST, TEXELS_PER_METRE, ROUNDING = range(3, 8)  # columns after the albedo
-
-
 class SceneGeometry(NamedTuple):
-    """Solids in the world frame, sorted into a grid of cubes. Solid 0 is the ground, z <= 0."""
+    """The S solids of a scene in the world frame, sorted into a grid of cubes.
+
+    Solid 0 is the ground, z <= 0.
+    """
 
     planes: Floats  # (P, 4)
-    first_plane: Ints  # (S + 1,)
+    first_plane: Ints  # (S + 1,) where the planes of each solid start
     bounds: Floats  # (S, 6) lowest and highest corner
-    corner: Floats  # (3,) of the grid
-    shape: Ints  # (3,) of the grid
-    first_member: Array  # (cells + 1,)
+    corner: Floats  # (3,) the grid's lowest corner
+    shape: Ints  # (3,) the number of cells along each axis
+    first_member: Array  # (cells + 1,) where the members of each cell start
     members: Array  # the solids in each cell
 
 
-class Looks(NamedTuple):
+class Shading(NamedTuple):
+    """The materials and textures of a scene, as arrays for the renderer."""
+
     surfaces: Floats  # (S, 8)
     textures: Floats32
-    contact_shade: UInt8s  # seen from above: how closely things stand around each spot
+    occlusion: UInt8s  # ambient occlusion near the ground, as a map from above
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A model in the world. With a `category` it is an object that gets a box and an instance."""
+    """A model at a pose on the ground. If it has a `category`, it gets a box and an instance id."""
 
     model: Model = field(repr=False)
     x: float = 0.0
@@ -183,43 +156,45 @@ class Placed:
     yaw: float = 0.0
     category: str = ""
 
-    def within(self, x: float, y: float, yaw: float) -> "Placed":
-        """The same, where its present frame has this pose."""
+    def transformed(self, x: float, y: float, yaw: float) -> "Placed":
+        """Rotate the placed model about the origin by `yaw` radians, and then shift it by x, y."""
         place = complex(x, y) + complex(self.x, self.y) * np.exp(1j * yaw)
         return Placed(self.model, place.real, place.imag, self.yaw + yaw, self.category)
 
 
 @dataclass(frozen=True)
 class Scene:
+    """A static world, as arrays for the ray caster and as the models that it was built from."""
+
     geometry: SceneGeometry
-    looks: Looks
-    paints: list[Paint]  # by solid
-    things: list[Placed]
-    thing_of_solid: Ints
+    shading: Shading
+    paints: list[Paint]  # one for each solid
+    items: list[Placed]
+    item_of_solid: Ints
 
     def class_ids(self, names: tuple[str, ...]) -> UInt8s:
-        """By solid, and last that of the sky, so that `SKY` indexes it too."""
+        """Find each solid's class in `names`. The sky's comes last, so that `SKY` indexes it."""
         ids = {name: index for index, name in enumerate(names)}
         sky = ids["Sky" if "Sky" in ids else "sky"]
         return np.array([*(ids[paint.label] for paint in self.paints), sky], np.uint8)
 
 
 def assemble(ground: Paint, placed: list[Placed]) -> Scene:
-    things = [Placed([box((-1e6, 1e6), (-1e6, 1e6), (-1e6, 0), ground)]), *placed]
-    solids = [solid for thing in things for solid in thing.model]
-    owner = np.repeat(np.arange(len(things)), [len(thing.model) for thing in things])
-    poses = np.array([(thing.x, thing.y, thing.yaw) for thing in things])[owner]
+    """Build a scene from placed models, on an endless flat ground."""
+    items = [Placed([box((-1e6, 1e6), (-1e6, 1e6), (-1e6, 0), ground)]), *placed]
+    solids = [solid for item in items for solid in item.model]
+    owner = np.repeat(np.arange(len(items)), [len(item.model) for item in items])
+    poses = np.array([(item.x, item.y, item.yaw) for item in items])[owner]
     counts = [len(solid.planes) for solid in solids]
     first = np.cumsum([0, *counts])
     planes = np.concatenate([solid.planes for solid in solids])
     bounds = _placed_bounds(planes[first[:-1, None] + np.arange(6), 3], poses)
-    geometry = SceneGeometry(
-        _placed_planes(planes, np.repeat(poses, counts, axis=0)), first, bounds, *_grid(bounds[1:])
-    )
+    planes = _placed_planes(planes, np.repeat(poses, counts, axis=0))
+    geometry = SceneGeometry(planes, first, bounds, *_grid(bounds[1:]))
     surfaces = np.array([(*_surface(solid.paint), solid.rounding) for solid in solids])
     surfaces[:, :3] = (surfaces[:, :3] / 255) ** 2
-    looks = Looks(surfaces, textures(), _contact_shade(geometry))
-    return Scene(geometry, looks, [solid.paint for solid in solids], things, owner)
+    shading = Shading(surfaces, _textures(), _occlusion(geometry))
+    return Scene(geometry, shading, [solid.paint for solid in solids], items, owner)
 
 
 def _surface(paint: Paint) -> tuple[float, ...]:
@@ -242,7 +217,8 @@ def _placed_bounds(offsets: Floats, poses: Floats) -> Floats:
 
 
 def _grid(bounds: Floats) -> tuple[Floats, Ints, Array, Array]:
-    # The lowest layer ends just above the kerbs, so that level rays meet nothing flat.
+    # The lowest layer ends just above the kerbs, so that horizontal rays skip flat solids.
+    """Sort bounding boxes into a grid, and return the last four fields of `SceneGeometry`."""
     corner = np.append(bounds[:, :2].min(axis=0) - CELL, 0.2 - CELL)
     low = ((bounds[:, :3] - corner) // CELL).astype(np.int64).clip(min=0)
     sizes = ((bounds[:, 3:] - corner) // CELL).astype(np.int64) + 1 - low
@@ -255,11 +231,41 @@ def _grid(bounds: Floats) -> tuple[Floats, Ints, Array, Array]:
     return corner, shape, first, (solid[np.argsort(cell, kind="stable")] + 1).astype(np.int32)
 
 
-def _contact_shade(geometry: SceneGeometry) -> UInt8s:
+def _occlusion(geometry: SceneGeometry) -> UInt8s:
     bounds = geometry.bounds
     standing = bounds[(bounds[:, 2] < 0.45) & (bounds[:, 5] > 0.5)].reshape(-1, 2, 3)
-    footprints = np.rint((standing - geometry.corner)[..., :2] / SHADE_TEXEL).astype(int)
-    shade = np.zeros((geometry.shape[:2] * CELL / SHADE_TEXEL).astype(int), np.uint8)
+    footprints = np.rint((standing - geometry.corner)[..., :2] / OCCLUSION_TEXEL).astype(int)
+    shade = np.zeros((geometry.shape[:2] * CELL / OCCLUSION_TEXEL).astype(int), np.uint8)
     for (x0, y0), (x1, y1) in footprints:
         shade[x0:x1, y0:y1] = 255
     return np.asarray(cv2.GaussianBlur(shade, (0, 0), 1.3), np.uint8)
+
+
+@cache
+def _textures() -> Floats32:
+    """Generate (len(Texture), TEXELS, TEXELS) patterns with mean 0 and standard deviation 1."""
+    rng = np.random.default_rng(7)
+    clouds = _noise(rng, {12: 1.0, 5: 0.55, 2: 0.27, 0.8: 0.13})
+    grain = _noise(rng, {20: 0.6, 5: 0.3, 0.5: 0.8})
+    tiles, leaves = _tiles(rng), _noise(rng, {7: 0.6, 2: 1.0})
+    patterns = np.stack([clouds, grain, tiles, leaves])
+    patterns -= patterns.mean(axis=(1, 2), keepdims=True)
+    return np.asarray(patterns / patterns.std(axis=(1, 2), keepdims=True), np.float32)
+
+
+def _noise(rng: np.random.Generator, weight_by_width: dict[float, float]) -> Array:
+    frequency_squared = np.add.outer(*2 * [np.fft.fftfreq(TEXELS) ** 2])
+    total = np.zeros((TEXELS, TEXELS))
+    for width, weight in weight_by_width.items():
+        low_pass = np.exp(-2 * (np.pi * width) ** 2 * frequency_squared)
+        octave = np.fft.ifft2(np.fft.fft2(rng.normal(size=total.shape)) * low_pass).real
+        total += weight * octave / octave.std()
+    return total
+
+
+def _tiles(rng: np.random.Generator) -> Array:
+    """Generate eight rows of paving slabs, each shifted by half a slab from the one before."""
+    slabs = np.kron(rng.normal(size=(8, 8)), np.ones((32, 32)))
+    slabs[:2] = slabs[:, ::32] = slabs[:, 1::32] = slabs[::32] = slabs[1::32] = -4
+    rows = [np.roll(row, 16 * n, axis=1) for n, row in enumerate(np.split(slabs, 8))]
+    return cv2.blur(np.concatenate(rows), (2, 2))

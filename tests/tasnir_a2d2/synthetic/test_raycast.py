@@ -5,7 +5,7 @@ import pytest
 
 from tasnir_a2d2.synthetic.raycast import cast_rays, surface_distance
 from tasnir_a2d2.synthetic.scene import Paint, Placed, assemble, box
-from tasnir_a2d2.synthetic.worlds import town
+from tasnir_a2d2.synthetic.town import town
 
 
 def test_distance_to_a_turned_box_on_the_ground():
