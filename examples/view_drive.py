@@ -1,4 +1,4 @@
-"""Look at a drive: python view_drive.py SRC OUT"""
+"""Draw a drive as an image, a video and a Rerun recording: python view_drive.py SRC OUT"""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From a selection to a window, a picture, a video or a recording."""
+"""`ta.visualize`, which shows frames in a 3D window or writes an image, a video or a recording."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -13,23 +13,17 @@ from devkit.errors import DataError, MissingError, RequestError, unknown
 from devkit.formats.images import encode_png
 from devkit.reporting import progress_bar, warn
 from devkit.writing import atomic, outside
-from tasnir_a2d2.draw import plots, video, window
-from tasnir_a2d2.draw import plots as rig
-from tasnir_a2d2.draw.moments import STEP_US, DriveMoment, Moment, Playback, surround_page
+from tasnir_a2d2.draw import canvas, plots, window
+from tasnir_a2d2.draw.moments import STEP_US, DriveMoment, Moment, Playback
 from tasnir_a2d2.draw.overlays import COLORINGS
-from tasnir_a2d2.draw.sheet import sheet
+from tasnir_a2d2.draw.sheet import sheet, surround_page
 from tasnir_a2d2.jobs import FramesFailedError, Report
 
 T = TypeVar("T")
 Show = Literal["sheet", "surround", "mosaic", "panorama", "bus", "rig"]
-_OF_DRIVES = ("surround", "mosaic", "panorama")
-_SHOWN_BY_ENDING = {
-    ".png": get_args(Show),
-    ".mp4": ("sheet", *_OF_DRIVES),
-    ".rrd": (),
-    ".geojson": (),
-}
-_SHEETS_A_SECOND = 2
+_SHOWS = {".png": get_args(Show), ".mp4": ("sheet", "surround", "mosaic", "panorama")}
+"""The values of `show` that each type of file allows. The other outputs allow none."""
+_SHEETS_PER_SECOND = 2
 
 
 def visualize(
@@ -39,55 +33,65 @@ def visualize(
     show: Show | None = None,
     color: str = "depth",
 ) -> Path | None:
-    """Open a 3D window, or write the file that the ending of `out` asks for.
+    """Show data in a 3D window, or write it to a file whose extension chooses the format.
 
     Args:
-        data: A dataset, a sample, or the path of a PLY cloud for the window.
-        out: `.png` draws the first frame with the most to see, `.mp4` and `.rrd` all of the
-            selection, and `.geojson` a drive's GPS track.
-        show: For a picture or video. By default `surround` for a stretch of one drive, and
-            otherwise the `sheet` of a frame. `bus` and `rig` are plots.
-        color: Of the points: `depth`, `reflectance`, `sensor`, `class` or `image`.
+        data: A dataset, a sample, or the path of a PLY file, which opens in the window only.
+        out: The file to write, or None for the window. `.png` draws the first of the most complete
+            frames. `.mp4` (a video) and `.rrd` (a Rerun recording) draw all selected frames.
+            `.geojson` holds a drive's GPS track.
+        show: What an image or a video shows. The default is `surround` for several frames of one
+            drive, and otherwise the `sheet` of each frame. `mosaic` and `panorama` are parts of
+            `surround`. `bus` and `rig` are plots, for `.png` only.
+        color: The colouring of the points: `depth`, `reflectance`, `sensor`, `class` or `image`.
+
+    Returns:
+        The path of the file, or None after the window is closed.
+
+    Raises:
+        RequestError: The extension, `show` or `color` is unknown, or they do not fit together.
+        MissingError: Nothing can be drawn, or an extra or a display is missing.
+        DataError: A file that the output needs is damaged, or the output cannot be written.
+        FramesFailedError: A video or recording was written, but without some damaged frames.
     """
     _check_request(out, show, color)
     if isinstance(data, str | Path) and Path(data).suffix.lower() == ".ply":
         if out is not None:
-            raise RequestError("A PLY cloud opens in the window only. Leave the output out.")
+            raise RequestError("A PLY cloud opens in the window only. Do not name an output file.")
         window.show_ply(Path(data))
         return None
     data = require_frames(as_dataset(data))
     if out is None:
-        window.show_timeline(_announced(Playback.in_space(data)), color)
+        window.show_playback(_warn_if_incomplete(Playback.of_3d_frames(data)), color)
         return None
     path, drawing = outside(data.roots, out), _Drawing(data, show, color)
     with atomic(path) as temporary:
-        getattr(drawing, path.suffix[1:].lower())(temporary)
+        _WRITERS[path.suffix.lower()](drawing, temporary)
     if drawing.failed:
         raise FramesFailedError(Report(path, drawing.drawn, 0, 0, drawing.failed))
     return path
 
 
 def _check_request(out: str | Path | None, show: Show | None, color: str) -> None:
-    ending = "" if out is None else Path(out).suffix.lower()
-    if out is not None and ending not in _SHOWN_BY_ENDING:
-        raise RequestError(unknown("output with the ending", ending, _SHOWN_BY_ENDING))
-    if show and show not in _SHOWN_BY_ENDING.get(ending, ()):
-        raise RequestError(
-            unknown(f"{ending or 'window'} view", show, _SHOWN_BY_ENDING.get(ending, ()))
-        )
+    suffix = "" if out is None else Path(out).suffix.lower()
+    if out is not None and suffix not in _WRITERS:
+        raise RequestError(unknown("output with the extension", suffix, _WRITERS))
+    if show and show not in (allowed := _SHOWS.get(suffix, ())):
+        raise RequestError(unknown(f"{suffix or 'window'} view", show, allowed))
     if color not in COLORINGS:
         raise RequestError(unknown("colouring", color, COLORINGS))
 
 
-def _announced(timeline: Playback) -> Playback:
-    if timeline.drive and (missing := timeline.drive.missing):
-        warn(f"{timeline.drive.scene} lacks: {'; '.join(missing)}")
-    return timeline
+def _warn_if_incomplete(playback: Playback) -> Playback:
+    """Warn about the sensors that a drive lacks, and return the playback unchanged."""
+    if playback.drive and (missing := playback.drive.missing):
+        warn(f"{playback.drive.scene} lacks: {'; '.join(missing)}")
+    return playback
 
 
 @dataclass
 class _Drawing:
-    """One method for each ending."""
+    """A request to draw a dataset into a file, with a count of the drawn and the failed moments."""
 
     dataset: Dataset
     show: Show | None
@@ -95,58 +99,67 @@ class _Drawing:
     drawn: int = 0
     failed: dict[str, str] = field(default_factory=dict)
 
-    def png(self, path: Path) -> None:
+    def write_png(self, path: Path) -> None:
         if self.show == "rig":
-            picture = rig.rig_plot(self.dataset.rig)
+            image = plots.rig_plot(self.dataset.rig)
         elif self.show == "bus":
             span = Playback.of_drive(self.dataset).span_us()
-            picture = plots.bus_plots(self.dataset.drive().dataset[0].drive(), *span)
+            image = plots.bus_plots(self.dataset.drive().dataset[0].drive(), *span)
         else:
-            timeline = self._timeline()
-            picture = self._picture(timeline[timeline.fullest()])
-        path.write_bytes(encode_png(picture))
+            playback = self._playback()
+            image = self._page(playback[playback.most_complete()])
+        path.write_bytes(encode_png(image))
 
-    def mp4(self, path: Path) -> None:
-        timeline = self._timeline()
-        rate = 1_000_000 // STEP_US if timeline.drive else _SHEETS_A_SECOND
-        video.write_video(self._each(timeline, self._picture), path, rate)
+    def write_mp4(self, path: Path) -> None:
+        playback = self._playback()
+        rate = 1_000_000 // STEP_US if playback.drive else _SHEETS_PER_SECOND
+        canvas.write_video(self._draw_each(playback, self._page), path, rate)
 
-    def rrd(self, path: Path) -> None:
+    def write_rrd(self, path: Path) -> None:
         from tasnir_a2d2.draw.recording import recording
 
-        timeline = self._timeline()
-        with recording(timeline, path, self.color) as log:
-            list(self._each(timeline, log))
+        playback = self._playback()
+        with recording(playback, path, self.color) as log:
+            list(self._draw_each(playback, log))
 
-    def geojson(self, path: Path) -> None:
+    def write_geojson(self, path: Path) -> None:
         path.write_text(json.dumps(self.dataset.drive().gps().geojson()))
 
-    def _timeline(self) -> Playback:
+    def _playback(self) -> Playback:
         if self.show == "sheet":
             return Playback(self.dataset)
-        return _announced((Playback.of_drive if self.show else Playback.of)(self.dataset))
+        return _warn_if_incomplete((Playback.of_drive if self.show else Playback.of)(self.dataset))
 
-    def _picture(self, moment: Moment | DriveMoment) -> UInt8s:
+    def _page(self, moment: Moment | DriveMoment) -> UInt8s:
         if isinstance(moment, Moment):
             return sheet(moment.sample, self.color)
         return surround_page(moment, self.color, self.show or "surround")
 
-    def _each(self, timeline: Playback, draw: Callable[[Moment | DriveMoment], T]) -> Iterator[T]:
-        """A damaged frame is left out and reported at the end."""
-        lacking, skipped = "", 0
-        with progress_bar("drawing", len(timeline)) as advance:
-            for moment in map(timeline.__getitem__, range(len(timeline))):
+    def _draw_each(
+        self, playback: Playback, draw: Callable[[Moment | DriveMoment], T]
+    ) -> Iterator[T]:
+        """Yield the result of `draw` for each moment. Damaged moments are noted in `failed`."""
+        skip_reason, skipped = "", 0
+        with progress_bar("drawing", len(playback)) as advance:
+            for moment in map(playback.__getitem__, range(len(playback))):
                 try:
                     yield draw(moment)
                     self.drawn += 1
                 except DataError as error:
                     self.failed[moment.title] = str(error)
                 except MissingError as error:
-                    lacking, skipped = str(error), skipped + 1
+                    skip_reason, skipped = str(error), skipped + 1
                 advance(1)
         if not self.drawn:
-            raise MissingError(
-                f"Nothing could be drawn. {next(iter(self.failed.values()), lacking)}"
-            )
+            reason = next(iter(self.failed.values()), skip_reason)
+            raise MissingError(f"Nothing could be drawn. {reason}")
         if skipped:
-            warn(f"{skipped} of {len(timeline)} pictures were left out. {lacking}")
+            warn(f"{skipped} of {len(playback)} images were left out. {skip_reason}")
+
+
+_WRITERS = {
+    ".png": _Drawing.write_png,
+    ".mp4": _Drawing.write_mp4,
+    ".rrd": _Drawing.write_rrd,
+    ".geojson": _Drawing.write_geojson,
+}

@@ -1,6 +1,6 @@
-"""Points, labels and boxes on a sample's image.
+"""Colour scales, and overlays of lidar points, labels and boxes on a camera image.
 
-Colours for points. Scales are fixed, so a colour means the same in every frame.
+The scales are fixed, so a colour means the same in every frame.
 """
 
 from collections.abc import Iterable
@@ -20,9 +20,11 @@ from devkit.geometry.cloud import PointCloud
 from devkit.geometry.depth import hidden_points, project_visible
 from tasnir_a2d2.draw import canvas
 
+COLORINGS = ("depth", "reflectance", "sensor", "class", "image")
+NEAR_M, FAR_M = 2.0, 80.0  # the ends of the depth scale
+_LOW_M, _HIGH_M = -1.6, 6.0  # the ends of the height scale
+_BROWN_TO_GREEN = -1  # the id of our own colour map, since OpenCV has no diverging one
 UNKNOWN: Color = (128, 128, 128)
-NEAR_M, FAR_M = 2.0, 80.0
-LOW_M, HIGH_M = -1.6, 6.0
 SENSORS: dict[str, Color] = {
     "front_center": (255, 214, 10),
     "front_left": (48, 209, 88),
@@ -30,47 +32,70 @@ SENSORS: dict[str, Color] = {
     "rear_left": (64, 200, 255),
     "rear_right": (218, 143, 255),
 }
-_BROWN_TO_GREEN = -1  # beside OpenCV's colour maps, which have none that diverges
-COLORINGS = ("depth", "reflectance", "sensor", "class", "image")
+BOX: Color = (255, 255, 255)
+BOX_FRONT: Color = (255, 214, 10)
+FRONT_EDGES = [1, 5, 9, 10]
+"""The indices in `devkit.geometry.box.EDGES` of the edges around a box's front face."""
 
 
-def on_scale(values: Array, low: float, high: float, colormap: int = cv2.COLORMAP_TURBO) -> UInt8s:
-    """RGB for values of any shape; grey for NaN."""
+def by_value(values: Array, low: float, high: float, colormap: int = cv2.COLORMAP_TURBO) -> UInt8s:
+    """Map values of any shape from low..high to RGB, with a colour map. NaN becomes grey."""
     steps = np.nan_to_num(((values - low) * (255 / (high - low))).clip(0, 255), nan=256)
-    return np.asarray(_table(colormap).take(steps.astype(np.intp), axis=0))
+    return np.asarray(_lookup_table(colormap).take(steps.astype(np.intp), axis=0))
+
+
+@cache
+def _lookup_table(colormap: int) -> UInt8s:
+    """Build the (257, 3) RGB table of a colour map. Its last row is the colour of NaN."""
+    if colormap == _BROWN_TO_GREEN:
+        stops = [(70, 35, 5), (190, 130, 50), (245, 243, 230), (70, 165, 70), (0, 60, 25)]
+        ramp = [np.interp(range(256), np.linspace(0, 255, 5), band) for band in np.transpose(stops)]
+        return np.vstack([np.transpose(ramp), UNKNOWN]).astype(np.uint8)
+    bgr = cv2.applyColorMap(np.arange(256, dtype=np.uint8), colormap).reshape(256, 3)
+    return np.vstack([bgr[:, ::-1], UNKNOWN]).astype(np.uint8)
 
 
 def by_distance(metres: Array) -> UInt8s:
-    """From red at 2 m to blue at 80 m, on a logarithmic scale."""
-    span = np.log(FAR_M / NEAR_M)  # the scale's darkest ends would vanish on a dark ground
-    shares = np.log(metres.clip(NEAR_M, FAR_M) / NEAR_M) / span
-    return on_scale(shares, 1.1, -0.05)
+    """Map distances to RGB, from red at 2 m to blue at 80 m, on a logarithmic scale."""
+    shares = np.log(metres.clip(NEAR_M, FAR_M) / NEAR_M) / np.log(FAR_M / NEAR_M)
+    return by_value(shares, 1.1, -0.05)  # the darkest ends would vanish on a dark background
 
 
 def by_vegetation(index: Array, limit: float) -> UInt8s:
-    """From brown at minus the limit, through white, to green at the limit; grey for NaN."""
-    return on_scale(index, -limit, limit, _BROWN_TO_GREEN)
+    """Map a vegetation index to RGB: brown at -limit, white at 0, green at limit, grey for NaN."""
+    return by_value(index, -limit, limit, _BROWN_TO_GREEN)
 
 
 def by_height(metres: Array) -> UInt8s:
-    """For heights above the vehicle's origin."""
-    return on_scale(metres.clip(-1, HIGH_M - 0.5), LOW_M, HIGH_M)
+    """Map heights in metres above the vehicle's origin to RGB, from blue (low) to red (high)."""
+    return by_value(metres.clip(-1, _HIGH_M - 0.5), _LOW_M, _HIGH_M)
 
 
 def point_colors(
     cloud: PointCloud, by: str, sample: Sample | None = None, keep_hidden: bool = False
 ) -> UInt8s:
-    """Return (N, 3) RGB. With a sample, the cloud is in its camera's frame.
+    """Choose a colour for each point of a cloud.
 
-    A hidden point has no class and no image colour, so it is grey unless `keep_hidden` is set.
+    Args:
+        cloud: N points. If a sample is given, they are in its `camera/<name>` frame.
+        by: One of `COLORINGS`.
+        sample: The frame whose points these are. `class` and `image` need it.
+        keep_hidden: Give a hidden point the class or image colour of its pixel instead of grey.
+
+    Returns:
+        (N, 3) uint8 RGB.
+
+    Raises:
+        RequestError: The colouring is unknown.
+        MissingError: The colouring needs a sample, or a modality that the sample lacks.
     """
     if by == "depth":
         return by_distance(cloud.xyz[:, 0] if sample else np.linalg.norm(cloud.xyz, axis=1))
-    if by == "reflectance":  # diffuse surfaces reach 100; only retroreflectors go beyond
-        return on_scale(np.sqrt(cloud.reflectance, dtype=np.float32), -1, 11, cv2.COLORMAP_PLASMA)
+    if by == "reflectance":  # diffuse surfaces reach 100, and only retroreflectors exceed it
+        return by_value(np.sqrt(cloud.reflectance, dtype=np.float32), -1, 11, cv2.COLORMAP_PLASMA)
     if by == "sensor":
-        spare = list(SENSORS.values())
-        colors = [SENSORS.get(n, spare[i % len(spare)]) for i, n in enumerate(cloud.sensor_names)]
+        others = list(SENSORS.values())
+        colors = [SENSORS.get(n, others[i % len(others)]) for i, n in enumerate(cloud.sensor_names)]
         return np.array(colors, np.uint8)[cloud.sensor_id]
     if by not in COLORINGS:
         raise RequestError(unknown("colouring", by, COLORINGS))
@@ -94,26 +119,8 @@ def _by_image(cloud: PointCloud, sample: Sample, keep_hidden: bool) -> UInt8s:
     return colors
 
 
-@cache
-def _table(colormap: int) -> UInt8s:
-    if colormap == _BROWN_TO_GREEN:
-        stops = [(70, 35, 5), (190, 130, 50), (245, 243, 230), (70, 165, 70), (0, 60, 25)]
-        ramp = [
-            np.interp(range(256), np.linspace(0, 255, 5), band) for band in zip(*stops, strict=True)
-        ]
-        return np.vstack([np.transpose(ramp), UNKNOWN]).astype(np.uint8)
-    bgr = cv2.applyColorMap(np.arange(256, dtype=np.uint8), colormap).reshape(256, 3)
-    return np.vstack([bgr[:, ::-1], UNKNOWN]).astype(np.uint8)
-
-
-BOX: Color = (255, 255, 255)
-BOX_FRONT: Color = (255, 214, 10)
-FRONT_EDGES = [1, 5, 9, 10]
-"""Those of `EDGES` around the face that a box heads towards."""
-
-
-def backdrop(sample: Sample) -> UInt8s:
-    """The image in 8 bits, or a blank one if the frame has none."""
+def image_or_blank(sample: Sample) -> UInt8s:
+    """Read a sample's image as 8-bit RGB, or make a blank image if the frame has none."""
     return as_8_bits(sample.image()) if "image" in sample.modalities else canvas.blank(*sample.size)
 
 
@@ -124,28 +131,50 @@ def lidar_overlay(
     *,
     keep_hidden: bool = False,
 ) -> UInt8s:
-    """Draw the points that the camera sees on the sample's image.
+    """Draw the lidar points that the camera sees on a sample's image.
 
     Args:
-        color: `depth`, `reflectance`, `sensor`, `class` or `image`.
-        cloud: Other points than the sample's own, in `camera/<name>`.
-        keep_hidden: Draw the hidden points too.
+        sample: The frame. If it has no image, the points are drawn on a dark background.
+        color: What the colours show: `depth`, `reflectance`, `sensor`, `class` or `image`.
+        cloud: Points in `camera/<name>`, in metres, to draw instead of the sample's own. The
+            colouring `class` works only with the sample's own points.
+        keep_hidden: Draw the points that nearer objects hide from the camera too.
+
+    Returns:
+        (H, W, 3) uint8 RGB, in the sample's pixels.
+
+    Raises:
+        MissingError: The frame lacks the lidar, the calibration, or what the colouring needs.
+        RequestError: The colouring is unknown.
     """
     cloud = sample.lidar() if cloud is None else cloud
-    return with_lidar(backdrop(sample), sample, cloud, color, keep_hidden)
+    return with_lidar(image_or_blank(sample), sample, cloud, color, keep_hidden)
 
 
 def with_lidar(
-    picture: UInt8s, sample: Sample, cloud: PointCloud, color: str, keep_hidden: bool = False
+    image: UInt8s, sample: Sample, cloud: PointCloud, color: str, keep_hidden: bool = False
 ) -> UInt8s:
-    """Draw a cloud on a picture that has the sample's pixels."""
+    """Draw a cloud in `camera/<name>` on a copy of an image that has the sample's pixels."""
     colors = point_colors(cloud, color, sample, keep_hidden=True)
     shown = slice(None) if keep_hidden else ~hidden_points(cloud, sample.rig)
-    return with_points(picture, sample.camera, cloud[shown], colors[shown])
+    return with_points(image, sample.camera, cloud[shown], colors[shown])
 
 
 def with_points(picture: UInt8s, camera: Camera, cloud: PointCloud, colors: UInt8s) -> UInt8s:
-    """Nearer points cover farther ones."""
+    """Draw points on a copy of an image. Nearer points cover farther ones.
+
+    Args:
+        picture: (H, W, 3) uint8 RGB, in the camera's pixels.
+        camera: The camera that projects the points.
+        cloud: N points in the camera's frame, in metres. Hidden points are not removed.
+        colors: (N, 3) uint8 RGB, with one row for each point.
+
+    Returns:
+        The new (H, W, 3) uint8 RGB image.
+
+    Raises:
+        RequestError: The cloud is not in the camera's coordinate frame.
+    """
     projection = camera.project(cloud)
     shown = np.flatnonzero(projection.visible)
     shown = shown[np.argsort(-projection.depth[shown], kind="stable")]
@@ -155,29 +184,53 @@ def with_points(picture: UInt8s, camera: Camera, cloud: PointCloud, colors: UInt
     return result
 
 
-def dots(picture: UInt8s, uv: Floats, colors: UInt8s | Color, radius: float) -> None:
-    """Draw discs in place, all at once; later ones cover earlier ones."""
-    reach = int(radius)
-    dv, du = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
+def dots(image: UInt8s, uv: Floats, colors: UInt8s | Color, radius: float) -> None:
+    """Draw discs at (N, 2) pixel coordinates in place. Later discs cover earlier ones."""
+    extent = int(radius)
+    dv, du = np.mgrid[-extent : extent + 1, -extent : extent + 1].reshape(2, -1)
     disc = du * du + dv * dv <= radius * radius
     centres = np.floor(uv + 0.5).astype(np.intp)
     columns, rows = centres[:, :1] + du[disc], centres[:, 1:] + dv[disc]
-    height, width = picture.shape[:2]
+    height, width = image.shape[:2]
     inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
-    # With a pixel as one 3-byte item, NumPy assigns several times as fast.
-    pixels = picture.view("V3").reshape(-1, copy=False)
+    # NumPy assigns several times faster if each pixel is one item of 3 bytes.
+    pixels = image.view("V3").reshape(-1, copy=False)
     paint = np.ascontiguousarray(colors, np.uint8).view("V3")
     pixels[(rows * width + columns)[inside]] = np.broadcast_to(paint, inside.shape)[inside]
 
 
 def with_label(picture: UInt8s, label: UInt8s, taxonomy: Taxonomy, opacity: float = 0.6) -> UInt8s:
-    """The picture under the colours of its (H, W) class ids."""
+    """Blend the class colours of a semantic label over an image.
+
+    Args:
+        picture: (H, W, 3) uint8 RGB.
+        label: (H, W) uint8 class ids, with 255 for ignore, which is drawn in black.
+        taxonomy: The taxonomy of the ids, which gives the colours.
+        opacity: The weight of the class colours, from 0 to 1.
+
+    Returns:
+        The new (H, W, 3) uint8 RGB image.
+    """
     colors = cv2.applyColorMap(label, taxonomy.palette[:, None])
     return np.asarray(cv2.addWeighted(picture, 1 - opacity, colors, opacity, 0), np.uint8)
 
 
 def with_boxes(picture: UInt8s, camera: Camera, boxes: Iterable[Box]) -> UInt8s:
-    """Each box, with the face that it heads towards in yellow and, if there is room, its name."""
+    """Draw 3D boxes on a copy of an image, in white with the front face in yellow.
+
+    Each box's category is written above it, unless the text would cover that of a nearer box.
+
+    Args:
+        picture: (H, W, 3) uint8 RGB, in the camera's pixels.
+        camera: The camera that projects the boxes.
+        boxes: Boxes in the camera's frame, as `Sample.boxes()` returns them.
+
+    Returns:
+        The new (H, W, 3) uint8 RGB image.
+
+    Raises:
+        RequestError: A box is not in the camera's coordinate frame.
+    """
     result, width = picture.copy(), max(1, round(camera.width / 1100))
     outlines = [(box, box.outline(camera)) for box in sorted(boxes, key=lambda b: b.center[0])]
     for _, outline in reversed(outlines):
@@ -188,8 +241,8 @@ def with_boxes(picture: UInt8s, camera: Camera, boxes: Iterable[Box]) -> UInt8s:
         uv = outline.reshape(-1, 2)
         if len(seen := uv[((uv >= 0) & (uv < camera.size)).all(axis=1)]):
             left, top = np.maximum(seen.min(axis=0) - (0, 19), 0).astype(int)
-            room = taken[top : top + 18, left : left + 8 * len(box.category) + 8]
-            if not room.any():
-                room[:] = True
-                canvas.write(result, box.category, left, top, 13, plate=canvas.BACKGROUND)
+            text_area = taken[top : top + 18, left : left + 8 * len(box.category) + 8]
+            if not text_area.any():
+                text_area[:] = True
+                canvas.write(result, box.category, left, top, 13, background=canvas.BACKGROUND)
     return result

@@ -1,8 +1,6 @@
-"""A drive's bus signals and GPS track.
+"""Matplotlib plots: a drive's bus signals and GPS track, the sensor rig, and dataset statistics.
 
-The statistics on one sheet, after Figures 6 and 7 of the A2D2 paper.
-
-The sensors from above: what the cameras see, and where no lidar reaches the road.
+Matplotlib is imported only when a figure is made, since it belongs to an extra.
 """
 
 import json
@@ -24,38 +22,27 @@ if TYPE_CHECKING:
     from devkit.core.drive import Drive
 
 _DEGREES = 180 / np.pi
-# Each axis's label, and its signals with their factors from SI units.
-_ROWS: dict[str, dict[str, float]] = {
+# The label of each bus plot, and its signals with the factors that convert them from SI units.
+_BUS_PLOTS: dict[str, dict[str, float]] = {
     "speed (km/h)": {"vehicle_speed": 3.6},
     "steering wheel (°)": {"steering_wheel_angle": _DEGREES},
     "yaw rate (°/s)": {"angular_velocity_omega_z": _DEGREES},
     "acceleration (m/s²)": {"acceleration_x": 1, "acceleration_y": 1},
     "brake (bar)": {"brake_pressure": 1e-5},
 }
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    """In inches, at 120 pixels each. It touches none of pyplot's global state."""
-    with needs_extra("viz-headless"):
-        from matplotlib.figure import Figure
-    return Figure((width, height), dpi=120, layout="constrained")
-
-
-def pixels_of(figure: "Figure") -> UInt8s:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-    canvas: Any = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+_REACH_M = 12  # how far the plot of the rig extends from the car
+_LIDAR_HALF_FIELD = np.radians(15)  # half of a VLP-16's vertical field of view
+_MAX_CURVES = 4
+_ROW_INCHES = 3.6
 
 
 def bus_plots(drive: "Drive", start_us: int, end_us: int) -> UInt8s:
-    """The main signals between two times, beside the GPS track. Left is positive."""
-    bus, figure = drive.bus, new_figure(15, 8)
+    """Plot a drive's main bus signals between two times beside its GPS track, as an RGB image."""
+    bus, figure = drive.bus, _new_figure(15, 8)
     figure.suptitle(f"{drive.scene}: bus signals (left is positive) and GPS")
-    cells = figure.add_gridspec(len(_ROWS), 2, width_ratios=[3, 2])
+    cells = figure.add_gridspec(len(_BUS_PLOTS), 2, width_ratios=[3, 2])
     axes = None
-    for row, (label, signals) in enumerate(_ROWS.items()):
+    for row, (label, signals) in enumerate(_BUS_PLOTS.items()):
         axes = figure.add_subplot(cells[row, 0], sharex=axes, ylabel=label)
         axes.grid(alpha=0.3)
         for name in sorted(signals.keys() & bus.keys()):
@@ -68,11 +55,11 @@ def bus_plots(drive: "Drive", start_us: int, end_us: int) -> UInt8s:
         elif not axes.lines:
             axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
     figure.axes[-1].set_xlabel("seconds from the first image")
-    _track(figure.add_subplot(cells[:, 1]), drive, start_us, end_us)
-    return pixels_of(figure)
+    _plot_track(figure.add_subplot(cells[:, 1]), drive, start_us, end_us)
+    return _figure_pixels(figure)
 
 
-def _track(axes: Any, drive: "Drive", start_us: int, end_us: int) -> None:
+def _plot_track(axes: Any, drive: "Drive", start_us: int, end_us: int) -> None:
     axes.set(xlabel="east (m)", ylabel="north (m)")
     axes.set_aspect("equal", adjustable="datalim")
     axes.grid(alpha=0.3)
@@ -87,12 +74,8 @@ def _track(axes: Any, drive: "Drive", start_us: int, end_us: int) -> None:
     axes.set_title(f"track from {gps.latitude[0]:.5f}° N, {gps.longitude[0]:.5f}° E")
 
 
-_REACH_M = 12
-_LIDAR_HALF_FIELD = np.radians(15)  # a VLP-16's
-
-
 def lidars_reaching(rig: Rig, xyz: Floats) -> Ints:
-    """How many lidars have each (..., 3) point of the vehicle frame in their field."""
+    """Count the lidars whose field of view contains each (..., 3) point of the vehicle frame."""
     counts = np.zeros(xyz.shape[:-1], np.int64)
     for name in rig.lidars:
         local = rig.transform(target=f"lidar/{name}", source="vehicle").apply(xyz)
@@ -101,24 +84,24 @@ def lidars_reaching(rig: Rig, xyz: Floats) -> Ints:
 
 
 def rig_plot(rig: Rig) -> UInt8s:
-    figure = new_figure(15, 7.4)
+    """Plot the cameras' fields of view and the lidars' blind spots from above, as an RGB image."""
+    figure = _new_figure(15, 7.4)
     cameras, lidars = figure.subplots(1, 2)
-    _fields_of_view(cameras, rig)
-    _blind_spots(lidars, rig)
+    _plot_fields_of_view(cameras, rig)
+    _plot_blind_spots(lidars, rig)
     for axes in cameras, lidars:
         axes.fill(*EGO.T, facecolor="white", edgecolor="black", zorder=3)
         for kind, marker, color in ("lidar", "o", "tab:green"), ("camera", ".", "tab:orange"):
-            places = [m.translation[:2] for f, m in rig.mounts.items() if f.startswith(kind)]
-            axes.scatter(
-                *np.reshape(places, (-1, 2)).T, 70, color, marker=marker, zorder=4, label=kind
-            )
+            positions = [m.translation[:2] for f, m in rig.mounts.items() if f.startswith(kind)]
+            x, y = np.reshape(positions, (-1, 2)).T
+            axes.scatter(x, y, 70, color, marker=marker, zorder=4, label=kind)
         reach = -_REACH_M, _REACH_M
         axes.set(xlim=reach, ylim=reach, aspect=1, xlabel="x, forward (m)", ylabel="y, left (m)")
         axes.legend(loc="lower left", fontsize=9)
-    return pixels_of(figure)
+    return _figure_pixels(figure)
 
 
-def _fields_of_view(axes: Any, rig: Rig) -> None:
+def _plot_fields_of_view(axes: Any, rig: Rig) -> None:
     axes.set_title("cameras: horizontal fields of view")
     for name, camera in rig.cameras.items():
         across = np.linspace(0, camera.width - 1, 41)
@@ -130,7 +113,7 @@ def _fields_of_view(axes: Any, rig: Rig) -> None:
         axes.fill(*fan[:, :2].T, alpha=0.3, label=f"{name}, {field:.0f}°")
 
 
-def _blind_spots(axes: Any, rig: Rig) -> None:
+def _plot_blind_spots(axes: Any, rig: Rig) -> None:
     axes.set_title("lidars that reach the road (black: none; the car's own shadow aside)")
     x, y = np.meshgrid(*[np.linspace(-_REACH_M, _REACH_M, 480)] * 2)
     counts = lidars_reaching(rig, np.dstack([x, y, np.full(x.shape, ROAD_Z)]))
@@ -140,32 +123,31 @@ def _blind_spots(axes: Any, rig: Rig) -> None:
     axes.figure.colorbar(regions, ticks=range(len(rig.lidars) + 1), shrink=0.8, label="lidars")
 
 
-_PICTURES = (".png", ".svg", ".pdf")
-_CURVES = 4
-_ROW_INCHES = 3.6
-
-
 class Sheet:
-    """Made before the data is read, so that a wrong name or a missing extra shows at once."""
+    """A page of dataset statistics, modelled on Figures 6 and 7 of the A2D2 paper.
+
+    Make it before reading the data, so that a wrong file name or a missing extra fails at once.
+    """
 
     def __init__(self, out: Path) -> None:
         is_folder = out.is_dir() or not out.suffix
-        if not is_folder and out.suffix.lower() not in _PICTURES:
-            raise RequestError(f"{out} is neither a folder nor a {', '.join(_PICTURES)} file.")
-        self._picture = out / "stats.png" if is_folder else out
+        if not is_folder and out.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise RequestError(f"{out} is neither a folder nor a .png, .svg or .pdf file.")
+        self._image = out / "stats.png" if is_folder else out
         self._json = out / "stats.json" if is_folder else None
-        self._figure = new_figure(13, _ROW_INCHES)
+        self._figure = _new_figure(13, _ROW_INCHES)
 
     def write(self, statistics: dict[str, Any]) -> None:
-        _draw(self._figure, statistics)
-        with atomic(self._picture) as path:
+        """Plot the result of `ta.stats` and save it. A folder also gets the numbers as JSON."""
+        _plot_statistics(self._figure, statistics)
+        with atomic(self._image) as path:
             self._figure.savefig(path)
         if self._json:
             with atomic(self._json) as path:
                 path.write_text(json.dumps(statistics) + "\n")
 
 
-def _draw(figure: Any, statistics: dict[str, Any]) -> None:
+def _plot_statistics(figure: Any, statistics: dict[str, Any]) -> None:
     boxes = statistics["boxes"]
     bars = {
         "Pixels": {name: entry["pixels"] for name, entry in statistics["classes"].items()},
@@ -179,18 +161,18 @@ def _draw(figure: Any, statistics: dict[str, Any]) -> None:
     figure.suptitle(f"{statistics['frames']:,} frames")
     panels = figure.subplot_mosaic([[row[0], row[-1]] for row in rows]) if rows else {}
     for title in bars.keys() & panels.keys():
-        _bars(panels[title], title, bars[title])
+        _plot_bars(panels[title], title, bars[title])
     if statistics["instances"] and statistics["frames_with"]["derived_instances"]:
         panels["Instances"].set_title("Instances by class (derived, without crowd regions)")
     if boxes:
-        _curves(panels["distances"], boxes, "distances", statistics["distance_edges_m"])
-        _curves(panels["azimuths"], boxes, "azimuths", statistics["azimuth_edges_deg"])
+        _plot_histograms(panels["distances"], boxes, "distances", statistics["distance_edges_m"])
+        _plot_histograms(panels["azimuths"], boxes, "azimuths", statistics["azimuth_edges_deg"])
         panels["distances"].set(title="Box distances", xlabel="metres from the camera")
         panels["azimuths"].set(title="Box azimuths", xlabel="degrees (left is positive)")
         panels["azimuths"].invert_xaxis()
 
 
-def _bars(axes: Any, title: str, counts: Mapping[str, int]) -> None:
+def _plot_bars(axes: Any, title: str, counts: Mapping[str, int]) -> None:
     names = sorted(filter(counts.__getitem__, counts), key=counts.__getitem__, reverse=True)
     absent = len(counts) - len(names)
     axes.set_title(f"{title} by class" + f" ({absent} more do not occur)" * bool(absent))
@@ -199,25 +181,41 @@ def _bars(axes: Any, title: str, counts: Mapping[str, int]) -> None:
     axes.locator_params(axis="y", integer=True)
     if heights and heights[0] > 20 * heights[-1]:
         axes.set(yscale="log", ylim=(10 ** np.floor(np.log10(heights[-1] / 2)), 2 * heights[0]))
-    axes.set_xticks(range(len(names)), map(_plain, names), rotation=40, ha="right")
+    axes.set_xticks(range(len(names)), map(_escaped, names), rotation=40, ha="right")
     axes.set_axisbelow(True)
     axes.grid(axis="y", alpha=0.3)
 
 
-def _curves(axes: Any, boxes: dict[str, Any], histogram: str, edges: list[int]) -> None:
-    """Of the commonest categories, over the bins that any of them uses."""
-    shown = dict(list(boxes.items())[:_CURVES])
+def _plot_histograms(axes: Any, boxes: dict[str, Any], histogram: str, edges: list[int]) -> None:
+    """Plot one histogram for each of the most frequent categories, over the bins that they use."""
+    shown = dict(list(boxes.items())[:_MAX_CURVES])
     used = np.flatnonzero(np.sum([entry[histogram] for entry in shown.values()], axis=0))
     first, last = used[0], used[-1] + 1
     for name, entry in shown.items():
         shares = 100 * np.array(entry[histogram][first:last]) / entry["count"]
-        label = f"{_plain(name)} ({entry['count']:,})"
+        label = f"{_escaped(name)} ({entry['count']:,})"
         axes.stairs(shares, edges[first : last + 1], linewidth=1.6, label=label)
     axes.set_ylabel("% of the class")
     axes.grid(alpha=0.3)
     axes.legend()
 
 
-def _plain(name: str) -> str:
-    """Matplotlib would read what lies between dollar signs as a formula."""
+def _escaped(name: str) -> str:
+    """Escape dollar signs, since Matplotlib reads the text between them as a formula."""
     return name.replace("$", r"\$")
+
+
+def _new_figure(width: float, height: float) -> "Figure":
+    """Make a figure of this size in inches, at 120 dpi, without using pyplot's global state."""
+    with needs_extra("viz-headless"):
+        from matplotlib.figure import Figure
+    return Figure((width, height), dpi=120, layout="constrained")
+
+
+def _figure_pixels(figure: "Figure") -> UInt8s:
+    """Render a figure as (H, W, 3) uint8 RGB."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas: Any = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()

@@ -1,4 +1,7 @@
-"""Rerun recordings: cameras, cloud, track and signals on one timeline."""
+"""Rerun recordings, which show cameras, lidar, the trajectory and bus signals on one timeline.
+
+This module imports Rerun, so import it only when a recording is written.
+"""
 
 import os
 import shutil
@@ -23,7 +26,7 @@ from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
 
 with needs_extra("viz-headless"):
     import rerun as rr
-    import rerun.blueprint as layout
+    from rerun import blueprint
 
 if TYPE_CHECKING:
     from devkit.core.drive import Drive
@@ -36,32 +39,41 @@ _MOMENTS_PER_FLUSH, _CHUNK_BYTES = 20, 8 << 20
 
 @contextmanager
 def recording(
-    timeline: Playback, path: Path, color: str
+    playback: Playback, path: Path, color: str
 ) -> Iterator[Callable[[Moment | DriveMoment], None]]:
-    """Write a recording, and yield the function that adds a moment to it.
+    """Open a Rerun recording for the moments of a playback.
+
+    Args:
+        playback: The moments, which decide the viewer's layout and the span of the bus signals.
+        path: The `.rrd` file to write.
+        color: The colouring of the points. A moment that does not allow it is coloured by depth.
+
+    Yields:
+        The function that adds one moment to the recording.
 
     Raises:
-        OSError: The file cannot be written. That function raises it too, at the next flush.
+        RequestError: The environment variable `RERUN` switches recordings off.
+        OSError: The file cannot be written. The yielded function raises it too, after a flush.
     """
     # Rerun keeps some kilobytes of index in memory for each chunk, so chunks are few and large.
     batching = rr.ChunkBatcherConfig(flush_tick=timedelta(hours=1), flush_num_bytes=_CHUNK_BYTES)
     stream = rr.RecordingStream("a2d2", batcher_config=batching)
     if not rr.is_enabled(stream):
         raise RequestError("The environment variable RERUN switches recordings off. Unset it.")
-    logger, numbers = _MomentLogger(stream, timeline, color), count()
+    logger, numbers = _MomentLogger(stream, playback, color), count()
     with _piped_into(path) as (pipe, raise_if_failed):
 
         def log(moment: Moment | DriveMoment) -> None:
             if (number := next(numbers)) % _MOMENTS_PER_FLUSH == 0:
-                stream.flush()  # so that moments do not pile up in memory before a slow disk
+                stream.flush()  # otherwise a slow disk lets the moments fill the memory
             raise_if_failed()
             logger.log(moment, number)
 
         try:
-            stream.save(pipe, _layout(timeline))
+            stream.save(pipe, _layout(playback))
             stream.log("world", rr.ViewCoordinates.FLU, static=True)
-            if timeline.drive:
-                _log_bus_and_gps(stream, timeline.drive, *timeline.span_us())
+            if playback.drive:
+                _log_bus_and_gps(stream, playback.drive, *playback.span_us())
             yield log
         finally:
             stream.disconnect()
@@ -69,9 +81,13 @@ def recording(
 
 @contextmanager
 def _piped_into(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
-    """Yield a pipe that a thread copies to `path`, and a function that raises the thread's error.
+    """Write a file through a pipe, so that Rerun never sees a failed write.
 
-    After a failed write, Rerun either hangs or goes on as if all was well. So it must not see one.
+    After a failed write, Rerun either hangs or continues without reporting it.
+
+    Yields:
+        The path of a pipe that a thread copies to `path`, and a function that raises that
+        thread's error.
     """
     if os.name == "nt":  # Windows has no /dev/fd
         yield path, lambda: None
@@ -104,19 +120,19 @@ def _piped_into(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
 
 
 class _MomentLogger:
-    """Logs moments. Rerun shows an entity until it is replaced, so this hides what one lacks."""
+    """A logger of moments. It clears what a moment lacks, since Rerun keeps showing old data."""
 
-    def __init__(self, stream: rr.RecordingStream, timeline: Playback, color: str) -> None:
-        self._stream, self._timeline, self._color = stream, timeline, color
+    def __init__(self, stream: rr.RecordingStream, playback: Playback, color: str) -> None:
+        self._stream, self._playback, self._color = stream, playback, color
         self._shown: set[str] = set()
-        dataset = timeline.dataset
+        dataset = playback.dataset
         calibrated = if_present(lambda: dataset.rig.cameras) or {}
         self._first_samples = {
             name: dataset.select(camera=name)[0] for name in dataset.cameras if name in calibrated
         }
 
     def log(self, moment: Moment | DriveMoment, number: int) -> None:
-        """Log all that can be read of a moment, and then raise the error of what cannot."""
+        """Log every readable part of a moment, and then raise the error of a part that failed."""
         contents: dict[str, _Content] = {}
         errors: list[DataError | MissingError] = []
         for entity, read in self._readers(moment):
@@ -129,12 +145,13 @@ class _MomentLogger:
         else:
             self._stream.set_time("frame", sequence=number)
         self._show({entity: content for entity, content in contents.items() if content})
-        if errors:  # only a damaged file is reported to the user, so it goes first
+        if errors:  # a damaged file is a failure and missing data is not, so the former goes first
             raise min(errors, key=lambda error: isinstance(error, MissingError))
 
     def _readers(
         self, moment: Moment | DriveMoment
     ) -> Iterator[tuple[str, Callable[[], _Content]]]:
+        """Yield the path of each Rerun entity, and the function that reads its content."""
         if isinstance(moment, DriveMoment):
             yield _CAR, partial(_pose, moment)
         else:
@@ -142,13 +159,14 @@ class _MomentLogger:
             yield f"{_CAR}/boxes", partial(_box_edges, moment)
             yield f"{_CAR}/boxes/names", partial(_box_names, moment)
         yield f"{_CAR}/lidar", partial(_cloud, moment, self._color)
-        # A camera stays on the vehicle while it has no image, or the 3D view shows an error.
+        # Log a camera even while it has no image, since the 3D view shows an error otherwise.
         for name, sample in {**self._first_samples, **moment.samples}.items():
             yield f"{_CAR}/{name}", partial(_camera, sample)
         for name, sample in moment.samples.items():
             yield f"{_CAR}/{name}/image", partial(_image, sample)
 
     def _show(self, contents: dict[str, _Content]) -> None:
+        """Log the content of each entity, and clear those that only the previous moment had."""
         for entity in sorted(self._shown - contents.keys()):
             if entity.endswith("/image"):
                 # The viewer plays JPEG images like a video, and ignores a Clear between them.
@@ -156,29 +174,29 @@ class _MomentLogger:
             self._stream.log(entity, rr.Clear(recursive=False))
         # Without the vehicle's pose, the track would lie in the wrong place around it.
         if (_CAR in contents) != (_CAR in self._shown):
-            track = _track(self._timeline) if _CAR in contents else rr.Clear(recursive=False)
+            track = _track(self._playback) if _CAR in contents else rr.Clear(recursive=False)
             self._stream.log(_TRACK, track)
         for entity, content in contents.items():
             self._stream.log(entity, *content)
         self._shown = set(contents)
 
 
-def _layout(timeline: Playback) -> layout.Blueprint:
-    names = timeline.dataset.cameras or ["image"]
-    cameras = [layout.Spatial2DView(origin=f"{_CAR}/{name}", name=name) for name in names]
-    signals = [layout.TimeSeriesView(origin=f"bus/{name}", name=name) for name in _PLOTTED]
-    below = layout.Horizontal(*signals) if timeline.drive else layout.TextDocumentView(origin="key")
-    above = layout.Horizontal(
-        layout.Spatial3DView(origin=_CAR, contents="/world/**"), layout.Grid(*cameras)
-    )
-    return layout.Blueprint(layout.Vertical(above, below, row_shares=[3, 1]))
+def _layout(playback: Playback) -> blueprint.Blueprint:
+    names = playback.dataset.cameras or ["image"]
+    cameras = [blueprint.Spatial2DView(origin=f"{_CAR}/{name}", name=name) for name in names]
+    signals = [blueprint.TimeSeriesView(origin=f"bus/{name}", name=name) for name in _PLOTTED]
+    key = blueprint.TextDocumentView(origin="key")
+    below = blueprint.Horizontal(*signals) if playback.drive else key
+    world = blueprint.Spatial3DView(origin=_CAR, contents="/world/**")
+    above = blueprint.Horizontal(world, blueprint.Grid(*cameras))
+    return blueprint.Blueprint(blueprint.Vertical(above, below, row_shares=[3, 1]))
 
 
 def _log_bus_and_gps(stream: rr.RecordingStream, drive: "Drive", start: int, end: int) -> None:
     for name, signal in (if_present(lambda: drive.bus) or {}).items():
-        # A NaN ends the last value before a gap, where the signal is unknown.
-        pauses = np.diff(signal.timestamps_us, append=np.inf)
-        ends = np.flatnonzero(pauses > signal.max_gap_us)
+        # A NaN after the last value before a gap stops the viewer from drawing a line across it.
+        gaps = np.diff(signal.timestamps_us, append=np.inf)
+        ends = np.flatnonzero(gaps > signal.max_gap_us)
         times = np.insert(signal.timestamps_us, ends + 1, signal.timestamps_us[ends] + 1)
         values = np.insert(signal.values, ends + 1, np.nan)
         shown = (times >= start) & (times <= end)
@@ -189,16 +207,16 @@ def _log_bus_and_gps(stream: rr.RecordingStream, drive: "Drive", start: int, end
         stream.log("gps", rr.GeoLineStrings(lat_lon=[fixes]), static=True)
 
 
-def _track(timeline: Playback) -> rr.LineStrips3D:
-    assert timeline.drive
-    poses, (start, end) = timeline.drive.poses(), timeline.span_us()
+def _track(playback: Playback) -> rr.LineStrips3D:
+    assert playback.drive
+    poses, (start, end) = playback.drive.poses(), playback.span_us()
     shown = (poses.timestamps_us >= start) & (poses.timestamps_us <= end)
     return rr.LineStrips3D([poses.matrices[shown, :3, 3]], colors=[(255, 214, 10)])
 
 
 def _pose(moment: DriveMoment) -> _Content:
     pose = if_present(lambda: moment.drive.poses().at(moment.time_us))
-    return [_placed(pose)] if pose else []
+    return [_transform(pose)] if pose else []
 
 
 def _cloud(moment: Moment | DriveMoment, color: str) -> _Content:
@@ -221,17 +239,18 @@ def _box_names(moment: Moment) -> _Content:
 def _camera(sample: Sample) -> _Content:
     if not (camera := if_present(lambda: sample.undistorted().camera)):
         return []
-    matrix = camera.matrix + np.array([[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]])  # from the corner
+    # Rerun measures pixels from the corner of the image, not from the centre of the first pixel.
+    matrix = camera.matrix + np.array([[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]])
     pinhole = rr.Pinhole(image_from_camera=matrix, resolution=camera.size, image_plane_distance=0.6)
     mount = sample.rig.transform(target="vehicle", source=f"optical/{camera.name}")
-    return [_placed(mount), pinhole]
+    return [_transform(mount), pinhole]
 
 
 def _image(sample: Sample) -> _Content:
     if "image" not in sample.modalities:
         return []
     if if_present(lambda: sample.camera):
-        sample = sample.undistorted()  # Rerun knows only pinholes
+        sample = sample.undistorted()  # Rerun has only the pinhole model
     return [_jpeg(sample.image())]
 
 
@@ -239,5 +258,5 @@ def _jpeg(image: Array) -> rr.EncodedImage:
     return rr.EncodedImage(contents=encode_jpeg(image, 85), media_type="image/jpeg")
 
 
-def _placed(transform: Transform) -> rr.Transform3D:
+def _transform(transform: Transform) -> rr.Transform3D:
     return rr.Transform3D(translation=transform.translation, mat3x3=transform.rotation)

@@ -1,4 +1,4 @@
-"""The Open3D window."""
+"""The interactive 3D window. This is the only module that imports Open3D."""
 
 import os
 import sys
@@ -23,17 +23,17 @@ from tasnir_a2d2.draw.overlays import BOX, BOX_FRONT, FRONT_EDGES
 _RIGHT_ARROW, _LEFT_ARROW = 262, 263
 _FRUSTUM: Color = (64, 200, 255)
 _FRUSTUM_M = 1.2
-KEYS = "N or right arrow: next   P or left arrow: previous   C: colouring   Q: quit"
+_KEY_HELP = "N or right arrow: next   P or left arrow: previous   C: colouring   Q: quit"
 _NO_DISPLAY = "A window needs a display with OpenGL. Draw a file instead: -o x.png"
 
 
-def show_timeline(timeline: Playback, color: str) -> None:
-    """Open the window, and return when it is closed."""
-    viewer = _Viewer(timeline, color)
-    first = viewer.geometries()  # bad data fails before a window opens
+def show_playback(playback: Playback, color: str) -> None:
+    """Show the moments of a playback in a 3D window, and return when the user closes it."""
+    viewer = _Viewer(playback, color)
+    first = viewer.geometries()  # so that bad data fails before a window opens
     window = _open_window()
-    _place(window, first)
-    _look(window, eye=(-14, 0, 10), at=(12, 0, 0))
+    _add_geometries(window, first)
+    _look_at(window, eye=(-14, 0, 10), target=(12, 0, 0))
     actions = {
         (ord("N"), _RIGHT_ARROW): lambda: viewer.step(1),
         (ord("P"), _LEFT_ARROW): lambda: viewer.step(-1),
@@ -42,34 +42,37 @@ def show_timeline(timeline: Playback, color: str) -> None:
     for keys, action in actions.items():
         for key in keys:
             window.register_key_callback(key, _redrawing(viewer, action))
-    status(KEYS)
+    status(_KEY_HELP)
     window.run()
     window.destroy_window()
 
 
 def show_ply(path: Path) -> None:
+    """Show the point cloud of a PLY file in a 3D window, and return when the user closes it."""
     if not path.is_file():
         raise RequestError(f"{path} does not exist.")
     cloud = _open3d().io.read_point_cloud(str(path))
     if not cloud.has_points():
-        raise DataError(path, "holds no points, or is no PLY file")
+        raise DataError(path, "holds no points, or is not a PLY file")
     window = _open_window()
     window.add_geometry(cloud)
     center, span = cloud.get_center(), np.ptp(np.asarray(cloud.points), axis=0).max()
-    _look(window, eye=center + span * np.array([-0.5, -0.2, 0.45]), at=center)
+    _look_at(window, eye=center + span * np.array([-0.5, -0.2, 0.45]), target=center)
     window.run()
     window.destroy_window()
 
 
 class _Viewer:
-    def __init__(self, timeline: Playback, color: str) -> None:
-        self._timeline, self._color = timeline, color
-        self._index = timeline.fullest() if timeline.drive else 0
-        self._moment = timeline[self._index]
+    """The state of the window: the current moment and the colouring of its points."""
+
+    def __init__(self, playback: Playback, color: str) -> None:
+        self._playback, self._color = playback, color
+        self._index = playback.most_complete() if playback.drive else 0
+        self._moment = playback[self._index]
 
     def step(self, by: int) -> None:
-        self._index = (self._index + by) % len(self._timeline)
-        self._moment = self._timeline[self._index]
+        self._index = (self._index + by) % len(self._playback)
+        self._moment = self._playback[self._index]
 
     def next_coloring(self) -> None:
         choices = self._moment.colorings
@@ -78,21 +81,22 @@ class _Viewer:
     def geometries(self) -> list[Any]:
         moment = self._moment
         status(f"{moment.title}, by {self._coloring()}")
-        points = (
-            [_points(moment.cloud.xyz, moment.colors(self._coloring()))] if moment.cloud else []
-        )
-        return [*points, _lines(moment)]
+        if not moment.cloud:
+            return [_lines(moment)]
+        return [_points(moment.cloud.xyz, moment.colors(self._coloring())), _lines(moment)]
 
     def _coloring(self) -> str:
         return self._color if self._color in self._moment.colorings else "depth"
 
 
 def _redrawing(viewer: _Viewer, action: Callable[[], None]) -> Callable[[Any], bool]:
+    """Make a key callback that runs `action` and then redraws the window."""
+
     def callback(window: Any) -> bool:
         action()
         window.clear_geometries()
         try:
-            _place(window, viewer.geometries(), keep_view=True)
+            _add_geometries(window, viewer.geometries(), keep_view=True)
         except Error as error:  # one bad frame should not close the window
             warn(f"Error: {error}")
         return True
@@ -118,13 +122,14 @@ def _open_window() -> Any:
     return window
 
 
-def _place(window: Any, geometries: list[Any], keep_view: bool = False) -> None:
+def _add_geometries(window: Any, geometries: list[Any], keep_view: bool = False) -> None:
     for geometry in geometries:
         window.add_geometry(geometry, reset_bounding_box=not keep_view)
 
 
-def _look(window: Any, eye: Any, at: Any) -> None:
-    forward = np.subtract(at, eye) / np.linalg.norm(np.subtract(at, eye))
+def _look_at(window: Any, eye: Any, target: Any) -> None:
+    """Place the window's camera at `eye` and point it at `target`, with z up."""
+    forward = np.subtract(target, eye) / np.linalg.norm(np.subtract(target, eye))
     right = np.cross(forward, (0, 0, 1)) / np.hypot(*forward[:2])
     rotation = np.array([right, np.cross(forward, right), forward])
     control = window.get_view_control()
@@ -143,6 +148,7 @@ def _points(xyz: Floats, colors: UInt8s) -> Any:
 
 
 def _lines(moment: Moment | DriveMoment) -> Any:
+    """Build one Open3D line set with the car's outline, the camera frustums and the boxes."""
     car = np.column_stack([EGO, np.full(len(EGO), ROAD_Z)])
     parts: list[tuple[Floats, Color]] = [(np.stack([car[:-1], car[1:]], axis=1), canvas.INK)]
     parts += [(_frustum(sample), _FRUSTUM) for sample in moment.samples.values()]
@@ -159,7 +165,7 @@ def _lines(moment: Moment | DriveMoment) -> Any:
 
 
 def _frustum(sample: Sample) -> Floats:
-    """(8, 2, 3) segments in the vehicle frame."""
+    """Compute the (8, 2, 3) line segments of a camera's frustum, in the vehicle frame."""
     camera = sample.camera
     rays = camera.unproject(np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * camera.size - 0.5)
     corners = rays / np.linalg.norm(rays, axis=1, keepdims=True) * _FRUSTUM_M

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
-from tasnir_a2d2.draw.moments import Playback, surround_page
+from tasnir_a2d2.draw.moments import Playback
 from tasnir_a2d2.draw.plots import lidars_reaching
+from tasnir_a2d2.draw.sheet import surround_page
 from tests.support import IMAGE_KEY, LIDAR_KEY, file_of
 
 
-def count(picture, color):
-    return int((picture == color).all(axis=2).sum())
+def count(image, color):
+    return int((image == color).all(axis=2).sum())
 
 
 def test_a_sheet_needs_no_display_and_no_extra(incomplete_folder, tmp_path):
@@ -26,6 +27,14 @@ def test_a_sheet_needs_no_display_and_no_extra(incomplete_folder, tmp_path):
     environment = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
     subprocess.run([sys.executable, "-c", code, *arguments], check=True, env=environment)
     assert cv2.imread(str(tmp_path / "x.png")).shape[1] > 1900
+
+
+def test_drawing_a_sheet_imports_no_heavy_module(labelled_folder, tmp_path):
+    draw = "ta.visualize(ta.open(sys.argv[1]), sys.argv[2])"
+    code = f"import sys, tasnir_a2d2 as ta; {draw}; print(*sys.modules)"
+    command = [sys.executable, "-c", code, labelled_folder, tmp_path / "x.png"]
+    imported = set(subprocess.check_output(command, text=True).split())
+    assert not imported & {"matplotlib", "rerun", "open3d", "av", "devkit.mapping", "small_gicp"}
 
 
 def test_every_real_frame_has_a_sheet_with_its_classes_in_the_legend(real):
@@ -47,10 +56,10 @@ def test_a_sheet_reads_the_pixels_of_a_crop(incomplete):
 def test_boxes_are_drawn_where_the_file_has_them(real, real_data):
     sample = real.undistorted()[LIDAR_KEY]
     stored = json.loads(file_of(real_data / "a2d2", LIDAR_KEY, "label3D", ".json").read_text())
-    picture = ta.draw.with_boxes(
+    image = ta.draw.with_boxes(
         np.zeros((1208, 1920, 3), np.uint8), sample.camera, sample.boxes()[1:2]
     )
-    rows, columns = np.nonzero(picture.any(axis=2))
+    rows, columns = np.nonzero(image.any(axis=2))
     left, _, right, bottom = stored["box_1"]["2d_bbox"]
     np.testing.assert_allclose(
         [columns.min(), columns.max(), rows.max()], [left, right, bottom], atol=3
@@ -61,8 +70,8 @@ def test_from_above_ahead_is_right_and_left_is_up(incomplete):
     cloud = incomplete[LIDAR_KEY].lidar("vehicle")[:1]
     cloud.xyz[:] = 20, 10, 0
     red = np.array([[255, 0, 0]], np.uint8)
-    picture = ta.draw.birds_eye(cloud, colors=red, size=(400, 200), range_m=40)
-    assert np.argwhere((picture == red).all(axis=2)).mean(axis=0).tolist() == [50, 300]
+    image = ta.draw.birds_eye(cloud, colors=red, size=(400, 200), range_m=40)
+    assert np.argwhere((image == red).all(axis=2)).mean(axis=0).tolist() == [50, 300]
 
 
 def test_lidars_reach_the_road_where_real_returns_lie_and_not_beside_the_car(real):
@@ -77,8 +86,8 @@ def test_the_panorama_has_each_camera_in_its_direction(drive_folder, tmp_path):
     for tag, color in colors.items():
         for path in source.rglob(f"*{tag}*.png"):
             cv2.imwrite(str(path), np.full((151, 240, 3), color[::-1], np.uint8))
-    timeline = Playback.of(ta.open(source))
-    horizon = surround_page(timeline[timeline.fullest()], show="panorama")[170]
+    playback = Playback.of(ta.open(source))
+    horizon = surround_page(playback[playback.most_complete()], show="panorama")[170]
     found = [horizon[int(len(horizon) * share)] for share in (0.5, 0.25, 0.98)]
     np.testing.assert_allclose(found, list(colors.values()), atol=40)
 
@@ -99,7 +108,7 @@ def test_a_partial_drive_is_drawn_and_names_what_it_lacks(a2d2, drive_folder, tm
 
 
 def test_a_vis_nir_sheet_shows_vegetation_green(real_data):
-    picture = ta.draw.sheet(ta.open(real_data / "goose")[0]).astype(int)
-    ndvi = picture[46 : 46 + 469, 1944 : 1944 + 960]
+    image = ta.draw.sheet(ta.open(real_data / "goose")[0]).astype(int)
+    ndvi = image[46 : 46 + 469, 1944 : 1944 + 960]
     greenness = ndvi[..., 1] - ndvi[..., 0]
     assert greenness[100:200, :300].mean() > 20 > -20 > greenness[5:25, 350:450].mean()
