@@ -150,7 +150,7 @@ class Truth:
     geometry: SceneGeometry = field(repr=False)
 
     def world_from_vehicle(self, t_us: ArrayLike) -> Floats:
-        """Compute the car's true pose, which is known for about a second around each image.
+        """Compute the car's true pose, which is known within a second of every image.
 
         Args:
             t_us: One time or N times, in microseconds on the cameras' clock.
