@@ -23,7 +23,7 @@ from devkit.storage.locations import Location, file_in, is_url, store_at
 _BUILT_IN = (
     "devkit.datasets.pack.source:PackSource",
     "devkit.datasets.a2d2.source:A2D2Source",
-    "devkit.datasets.image_folder.opening:ImageFolderOpener",  # the last, since it takes any folder
+    "devkit.datasets.image_folder.source:ImageFolder",  # the last, since it takes any folder
 )
 """The readers in the order in which they are asked. Each is imported only when its turn comes."""
 _registered: list[type[Source]] = []

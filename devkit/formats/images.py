@@ -1,6 +1,7 @@
-"""Image files to arrays, and back.
+"""Decoding and encoding of PNG, JPEG and TIFF images.
 
-Writing PNG files.
+Pixels are (H, W) for grey and (H, W, 3) for RGB. Decoding never applies gamma or an orientation
+tag. An argument `file` beside `content` only names the file in the message of a `DataError`.
 """
 
 import struct
@@ -24,105 +25,119 @@ if TYPE_CHECKING:
 
     from devkit.formats.tiff import Tiff
 
-PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_FDEFLATE = 1
-
-
-def encode_png(pixels: Array) -> bytes:
-    """(H, W) grey or (H, W, 3) RGB, of 8 or 16 bits."""
-    if pixels.ndim == 2 and pixels.itemsize == 2 and np.count_nonzero(pixels) < pixels.size / 8:
-        return _unfiltered(pixels)
-    image = Image.frombuffer(np.ascontiguousarray(np.atleast_3d(pixels)))
-    return bytes(image.encode("png", compress_level=_FDEFLATE))
-
-
-def _unfiltered(grey: Array) -> bytes:
-    """For sparse depth maps, which filters only make larger. It is four times as fast."""
-    height, width = grey.shape
-    rows = np.zeros((height, 1 + 2 * width), np.uint8)  # each starts with its filter type
-    rows[:, 1:] = grey.astype(">u2", order="C").view(np.uint8)
-    header = struct.pack(">IIB4x", width, height, 16)
-    chunks = b"IHDR" + header, b"IDAT" + isal_zlib.compress(rows.data, 1), b"IEND"
-    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, isal_zlib.crc32(c)) for c in chunks)
-    return b"".join([PNG_SIGNATURE, *framed])
-
-
 Size = tuple[int, int]
-"""Width and height."""
+"""The width and height of an image, in pixels."""
 
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 UPRIGHT = 1
 """The EXIF orientation of pixels that are stored as they are shown."""
 
 _UINT8, _UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+_JPEG_SIGNATURE = b"\xff\xd8\xff"
+_FDEFLATE = 1  # the compression level at which kornia-rs uses its fastest encoder
 _ORIENTATION_TAG = 0x0112
 _PNG_HEADER_BYTES = 33  # the signature and the IHDR chunk
 _PNG_BANDS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}  # by colour type
 _IMAGEMAGICK_CHUNKS = (b"bKGD", b"cHRM", b"tIME")
-_MOST_PNG_CHUNKS = 1 << 16  # enough for the largest file in chunks of 8 KiB
-_PLAIN_PNG_MODES = {
-    b"\x08\x00": "mono",
-    b"\x08\x02": "rgb",
-    b"\x10\x00": "mono",
-}  # by bit depth and colour type
+_MAX_PNG_CHUNKS = 1 << 16  # enough for the largest file in chunks of 8 KiB
+_PLAIN_PNG_MODES = {b"\x08\x00": "mono", b"\x08\x02": "rgb", b"\x10\x00": "mono"}
+"""The decoding mode of kornia-rs, by the bit depth and colour type in a PNG's header."""
 
 
 class ImageHeader(NamedTuple):
-    """What an image file says about the array that `decode_bands` gives."""
+    """The properties of an image file that are known without decoding its pixels."""
 
     size: Size
-    """Of the stored pixels, before any orientation is applied."""
+    """The width and height of the stored pixels, before any orientation is applied."""
     bands: int
     dtype: np.dtype[Any]
     orientation: int = UPRIGHT
-    """The EXIF or TIFF tag, from 1 to 8."""
+    """The EXIF or TIFF orientation tag, from 1 to 8."""
     is_grey_or_rgb: bool = True
-    """Whether other libraries, too, read it as grey or RGB with these values."""
+    """Whether other libraries also read the file as grey or RGB with these values."""
     is_stretched: bool = False
-    """Whether it is a TIFF of, say, 12 bits a sample, which decoding brings to full scale."""
+    """Whether decoding scales the values up, as it does for a TIFF with 12 bits per sample."""
     max_sample_value: float | None = None
-    """The TIFF tag of this name."""
+    """The value of a TIFF's MaxSampleValue tag."""
     significant_bits: int | None = None
-    """A PNG's sBIT chunk."""
+    """The number of bits that a PNG's sBIT chunk declares as significant."""
     no_data: float | None = None
     """The value that marks missing pixels in a GeoTIFF."""
 
     @property
     def is_plain(self) -> bool:
-        """Whether the file can be handed on as it is, since all loaders read it alike."""
+        """Whether all libraries read the file alike, so that an export can copy it unchanged."""
         return self.is_grey_or_rgb and self.orientation == UPRIGHT
 
 
-def decode(content: bytes, file: object) -> Array:
-    """The stored values: (H, W) grey or (H, W, 3) RGB, of 8 or 16 bits.
+def read(file: File) -> Array:
+    """Read an image file as (H, W) grey or (H, W, 3) RGB, of 8 or 16 bits."""
+    return decode(file.read(), file)
 
-    Palettes are looked up and alpha is dropped. Gamma and orientation tags are not applied.
-    """
+
+def read_intact(file: File) -> bytes:
+    """Read the bytes of an image file, and raise a `DataError` if the image is damaged."""
+    content = file.read()
+    if content.startswith(PNG_SIGNATURE):
+        with reading(file, "an image"), opened(content, file) as image:
+            image.verify()  # the checksums find damage without decoding
+    else:
+        decode_bands(content, file)
+    return content
+
+
+def read_header(file: File) -> ImageHeader:
+    """Read only the header of an image file, and raise a `DataError` if the image is too large."""
+    file.check_size()
+    with reading(file, "an image"), file.store.open(file.path) as stream:
+        return _parse_header(stream, file)
+
+
+def read_size(file: File) -> Size:
+    """Read the width and height of the stored pixels from the header of an image file."""
+    return read_header(file).size
+
+
+def decode_header(content: bytes, file: object) -> ImageHeader:
+    """Parse the header of an image file in memory, and raise a `DataError` if it is too large."""
+    with reading(file, "an image"):
+        return _parse_header(BytesIO(content), file)
+
+
+def decode(content: bytes, file: object) -> Array:
+    """Decode an image file to (H, W) grey or (H, W, 3) RGB of 8 or 16 bits, without alpha."""
     pixels, header = decode_bands(content, file)
     if header.dtype not in (_UINT8, _UINT16):
-        raise DataError(file, f"holds {header.dtype} pixels, not 8 or 16 bits a channel")
+        raise DataError(file, f"holds {header.dtype} pixels, not 8 or 16 bits per channel")
     if header.bands > 4:
         raise DataError(file, f"has {header.bands} bands, and is neither grey nor RGB")
     return take_bands(pixels, [0] if header.bands < 3 else [0, 1, 2])
 
 
-def decode_bands(content: bytes, file: object) -> tuple[Array, ImageHeader]:
-    """Decode every band of a PNG, JPEG or TIFF file. Alpha is a band like any other.
+def decode_bands(
+    content: bytes, file: object, header: ImageHeader | None = None
+) -> tuple[Array, ImageHeader]:
+    """Decode every band of a PNG, JPEG or TIFF file, including alpha. Palettes are looked up.
 
-    Palettes are looked up. Gamma and orientation tags are not applied.
+    Args:
+        content: The bytes of the file.
+        file: The name of the file, for error messages.
+        header: The file's header, if it was read before. A JPEG's is slow to parse again.
 
     Returns:
-        (H, W) for one band or else (H, W, bands), and the header. A TIFF may hold any integers
-        or floats; the other formats give uint8 or uint16.
+        The pixels, as (H, W) for one band or else (H, W, bands), and the header. A TIFF may hold
+        any integers or floats. The other formats give uint8 or uint16.
     """
     with reading(file, "an image"):
         if content.startswith(TIFF_SIGNATURES):
             with _opened_tiff(BytesIO(content), file) as tiff:
                 header = _tiff_header(tiff)
                 return _tiff_bands(tiff, content), header
-        header = _header(BytesIO(content), file)
+        if header is None or not content.startswith(_JPEG_SIGNATURE):
+            header = _parse_header(BytesIO(content), file)
         if mode := plain_png_mode(content):
-            # Three times as fast as OpenCV, and all that A2D2's files need.
+            # kornia-rs is three times as fast as OpenCV, and decodes all of A2D2's files.
             read_png = getattr(kornia_rs.io, f"decode_image_png_u{content[24]}")
             pixels: Array = read_png(content, shape := header.size[::-1], mode)
             return pixels if mode == "rgb" else pixels.reshape(shape), header
@@ -172,15 +187,85 @@ def decode_tiff_label(content: bytes, file: object) -> tuple[Array, UInt8s | Non
     return values, palette, stored[..., -1] == 0 if tiff.bands > colors else None
 
 
-def take_bands(pixels: Array, places: list[int]) -> Array:
-    """Some bands in a new order: (H, W) for one, or else (H, W, bands)."""
+def plain_png_mode(content: bytes) -> str | None:
+    """Return `mono` or `rgb` for a PNG that kornia-rs decodes (no palette or alpha), or None."""
+    return _PLAIN_PNG_MODES.get(content[24:26]) if content.startswith(PNG_SIGNATURE) else None
+
+
+@contextmanager
+def opened(content: bytes | BinaryIO, file: object) -> Iterator["ImageFile"]:
+    """Open an image file in Pillow, which decodes lazily and keeps palette indices."""
+    from PIL import Image, UnidentifiedImageError
+
+    stream = BytesIO(content) if isinstance(content, bytes) else content
+    try:
+        with Image.open(stream, formats=["PNG", "JPEG", "TIFF"]) as image:
+            yield image
+    except UnidentifiedImageError:
+        is_empty = stream.seek(0, SEEK_END) == 0
+        cause = "is empty" if is_empty else "is cut off, or has no PNG, JPEG or TIFF header"
+        raise DataError(file, cause) from None
+
+
+def encode_png(pixels: Array) -> bytes:
+    """Encode (H, W) grey or (H, W, 3) RGB pixels of 8 or 16 bits as a PNG file."""
+    if pixels.ndim == 2 and pixels.itemsize == 2 and np.count_nonzero(pixels) < pixels.size / 8:
+        return _encode_unfiltered_png(pixels)
+    image = Image.frombuffer(np.ascontiguousarray(np.atleast_3d(pixels)))
+    return bytes(image.encode("png", compress_level=_FDEFLATE))
+
+
+def _encode_unfiltered_png(grey: Array) -> bytes:
+    """Encode a sparse 16-bit depth map without PNG filters: smaller, and four times as fast."""
+    height, width = grey.shape
+    rows = np.zeros((height, 1 + 2 * width), np.uint8)  # each starts with its filter type
+    rows[:, 1:] = grey.astype(">u2", order="C").view(np.uint8)
+    header = struct.pack(">IIB4x", width, height, 16)
+    chunks = b"IHDR" + header, b"IDAT" + isal_zlib.compress(rows.data, 1), b"IEND"
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, isal_zlib.crc32(c)) for c in chunks)
+    return b"".join([PNG_SIGNATURE, *framed])
+
+
+def encode_jpeg(pixels: Array, quality: int = 95) -> bytes:
+    """Encode grey or RGB pixels as an 8-bit JPEG file, with a quality from 0 to 100."""
+    pixels = as_8_bits(pixels)
+    ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    return cv2.imencode(".jpg", ordered, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
+
+
+def as_rgb(pixels: Array) -> Array:
+    """Return an image as (H, W, 3). A grey image gets three equal channels."""
+    return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+
+
+def as_8_bits(pixels: Array) -> UInt8s:
+    """Return an image as uint8. A uint16 image is scaled so that 65535 becomes 255."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    return np.asarray(cv2.convertScaleAbs(pixels, alpha=255 / 65535), np.uint8)
+
+
+def stretched(values: Array, bits: int, dtype: np.dtype[Any] = _UINT16) -> Array:
+    """Scale integers with a depth of `bits` to the whole range of `dtype`."""
+    table = np.rint(np.linspace(0, np.iinfo(dtype).max, 1 << bits)).astype(dtype)
+    return np.asarray(table[values.view(np.uint8) if values.dtype == bool else values])
+
+
+def take_bands(pixels: Array, indices: list[int]) -> Array:
+    """Select bands by index, in the given order. The result is (H, W) for a single band."""
     if pixels.ndim == 2:
         return pixels
-    if len(places) == 1:
-        return np.ascontiguousarray(pixels[..., places[0]])
-    if places == [*range(pixels.shape[2])]:
+    if len(indices) == 1:
+        return np.ascontiguousarray(pixels[..., indices[0]])
+    if indices == [*range(pixels.shape[2])]:
         return pixels
-    return np.dstack([pixels[..., place] for place in places])
+    return np.dstack([pixels[..., index] for index in indices])
+
+
+def only_channel(pixels: Array) -> Array | None:
+    """Return one (H, W) channel of an RGB image if all three are equal, or else None."""
+    red, green, blue = cv2.split(pixels)
+    return red if np.array_equal(red, green) and np.array_equal(red, blue) else None
 
 
 def oriented(pixels: Array, orientation: int) -> Array:
@@ -194,86 +279,16 @@ def oriented(pixels: Array, orientation: int) -> Array:
 
 
 def oriented_size(size: Size, orientation: int) -> Size:
+    """Return the width and height of an image after an EXIF orientation is applied."""
     return size[::-1] if orientation > 4 else size
 
 
-def plain_png_mode(content: bytes) -> str | None:
-    """`mono` or `rgb`, for a PNG with neither palette nor alpha."""
-    return _PLAIN_PNG_MODES.get(content[24:26]) if content.startswith(PNG_SIGNATURE) else None
+def is_same_shape(nir: Size, image: Size) -> bool:
+    """Return whether a NIR image and a colour image have one aspect ratio, apart from rounding."""
+    return abs(nir[0] * image[1] / image[0] - nir[1]) <= 1 + 0.02 * nir[1]
 
 
-def read(file: File) -> Array:
-    return decode(file.read(), file)
-
-
-def read_intact(file: File) -> bytes:
-    """The file's bytes, checked so that damage is not copied on. A PNG's checksums suffice."""
-    content = file.read()
-    if content.startswith(PNG_SIGNATURE):
-        with reading(file, "an image"), opened(content, file) as image:
-            image.verify()
-    else:
-        decode_bands(content, file)
-    return content
-
-
-def read_size(file: File) -> Size:
-    """The size of the stored pixels, from the header."""
-    return read_header(file).size
-
-
-def read_header(file: File) -> ImageHeader:
-    """Read the header alone, and refuse a picture that is too large."""
-    file.check_size()
-    with reading(file, "an image"), file.store.open(file.path) as stream:
-        return _header(stream, file)
-
-
-def decode_header(content: bytes, file: object) -> ImageHeader:
-    """As `read_header`, for a file that is in memory."""
-    with reading(file, "an image"):
-        return _header(BytesIO(content), file)
-
-
-def as_rgb(pixels: Array) -> Array:
-    """Grey becomes three equal channels."""
-    return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-
-
-def as_8_bits(pixels: Array) -> UInt8s:
-    if pixels.dtype == np.uint8:
-        return pixels
-    return np.asarray(cv2.convertScaleAbs(pixels, alpha=255 / 65535), np.uint8)
-
-
-def stretched(values: Array, bits: int, dtype: np.dtype[Any] = _UINT16) -> Array:
-    """Scale integers of so many bits to the whole range of `dtype`."""
-    table = np.rint(np.linspace(0, np.iinfo(dtype).max, 1 << bits)).astype(dtype)
-    return np.asarray(table[values.view(np.uint8) if values.dtype == bool else values])
-
-
-def encode_jpeg(pixels: Array, quality: int = 95) -> bytes:
-    pixels = as_8_bits(pixels)
-    ordered = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-    return cv2.imencode(".jpg", ordered, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
-
-
-@contextmanager
-def opened(content: bytes | BinaryIO, file: object) -> Iterator["ImageFile"]:
-    """The file in Pillow, which reads headers lazily and keeps palette indices."""
-    from PIL import Image, UnidentifiedImageError
-
-    stream = BytesIO(content) if isinstance(content, bytes) else content
-    try:
-        with Image.open(stream, formats=["PNG", "JPEG", "TIFF"]) as image:
-            yield image
-    except UnidentifiedImageError:
-        is_empty = stream.seek(0, SEEK_END) == 0
-        cause = "is empty" if is_empty else "is cut off, or no PNG, JPEG or TIFF image"
-        raise DataError(file, cause) from None
-
-
-def _header(stream: BinaryIO, file: object) -> ImageHeader:
+def _parse_header(stream: BinaryIO, file: object) -> ImageHeader:
     head = stream.read(_PNG_HEADER_BYTES)
     if head.startswith(TIFF_SIGNATURES):
         with _opened_tiff(stream, file) as tiff:
@@ -289,10 +304,10 @@ def _header(stream: BinaryIO, file: object) -> ImageHeader:
 
 
 def _png_header(head: bytes, stream: BinaryIO) -> ImageHeader:
-    """Pillow would skip sBIT, and decode all pixels in search of an orientation."""
+    """Parse a PNG's header. Pillow would skip sBIT, and decode all pixels to find EXIF data."""
     width, height, depth, color_type = struct.unpack_from(">IIBB", head, 16)
     chunks, last = {}, b"IDAT"
-    for _ in range(_MOST_PNG_CHUNKS):
+    for _ in range(_MAX_PNG_CHUNKS):
         start = stream.read(8)
         if (name := start[4:]) == last or len(start) < 8:
             break
@@ -314,11 +329,11 @@ def _png_header(head: bytes, stream: BinaryIO) -> ImageHeader:
 
 
 def _exif_orientation(block: bytes) -> int:
-    """Pillow would parse every tag, and print a warning for each damaged one."""
+    """Find the orientation in an EXIF block. Pillow would warn about every damaged tag."""
     if not (block := block.removeprefix(b"Exif\0\0")):
         return UPRIGHT
     order = "<" if block.startswith(b"II") else ">"
-    with suppress(struct.error):  # viewers, too, leave a picture with damaged EXIF as it is
+    with suppress(struct.error):  # viewers also ignore a damaged EXIF block
         (start,) = struct.unpack_from(f"{order}I", block, 4)
         (count,) = struct.unpack_from(f"{order}H", block, start)
         for entry in range(start + 2, start + 2 + 12 * count, 12):
@@ -360,10 +375,12 @@ def _tiff_header(tiff: "Tiff") -> ImageHeader:
 
 
 def _has_odd_depth(tiff: "Tiff") -> bool:
+    """Return whether a TIFF holds unsigned integers of 1 to 7 or 9 to 15 bits."""
     return tiff.dtype.kind in "bu" and tiff.bits < 16 and tiff.bits != 8
 
 
 def _tiff_bands(tiff: "Tiff", content: bytes) -> Array:
+    """Decode all bands of a TIFF, with palettes looked up and unusual bit depths scaled up."""
     if tiff.needs_conversion:
         values = tiff.converted(content)
     elif (palette := tiff.palette) is not None and not tiff.is_stack:
@@ -373,8 +390,3 @@ def _tiff_bands(tiff: "Tiff", content: bytes) -> Array:
     else:
         values = tiff.values()
     return values[..., 0] if values.shape[2] == 1 else values
-
-
-def is_same_shape(nir: Size, image: Size) -> bool:
-    """Return whether two sizes have one aspect ratio, apart from rounding."""
-    return abs(nir[0] * image[1] / image[0] - nir[1]) <= 1 + 0.02 * nir[1]

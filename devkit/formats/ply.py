@@ -1,4 +1,4 @@
-"""Points as binary PLY."""
+"""Encoding of point clouds as binary PLY files."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ _TYPES = {"<f4": "float", "|u1": "uchar", "<u2": "ushort"}
 
 
 def encode_ply(xyz: Array, colors: UInt8s, comments: Iterable[str] = (), **columns: Array) -> bytes:
-    """(N, 3) points with their RGB colours, and any further (N,) columns."""
+    """Encode (N, 3) points, their (N, 3) RGB colours and further (N,) columns as a PLY file."""
     fields = {
         **dict(zip("xyz", xyz.astype("<f4").T, strict=True)),
         **dict(zip(("red", "green", "blue"), colors.T, strict=True)),

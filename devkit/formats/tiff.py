@@ -1,6 +1,6 @@
-"""TIFF files through tifffile: bands that are interleaved, planar or in pages.
+"""TIFF files, read through tifffile. Their bands may be interleaved, planar or in pages.
 
-`devkit.images` imports this module when it first meets a TIFF file.
+tifffile is slow to import, so `images` imports this module only when it meets a TIFF file.
 """
 
 import json
@@ -25,7 +25,7 @@ _STORED_AS_SHOWN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
 _OTHER_COLOR_SPACES = (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
 _FAX = (2, 3, 4)  # the CCITT compressions, whose names differ between versions of tifffile
 
-# tifffile logs each odd tag that it meets. Only what it says during our own calls is dropped.
+# tifffile logs each odd tag that it meets. The filter drops this only during our own calls.
 _is_reading = ContextVar("is_reading", default=False)
 logging.getLogger("tifffile").addFilter(lambda record: not _is_reading.get())
 
@@ -43,7 +43,7 @@ def opened(stream: BinaryIO, file: object) -> Iterator["Tiff"]:
 
 
 class Tiff:
-    """The picture in an open TIFF file. Thumbnails, pyramids and masks are no part of it."""
+    """The image in an open TIFF file, without the file's thumbnails, pyramids and masks."""
 
     def __init__(self, parsed: Any, file: object) -> None:
         self._parsed, self._file = parsed, file
@@ -70,13 +70,13 @@ class Tiff:
         require_within(file, values * self.dtype.itemsize, _MAX_DECODED_BYTES, "bytes of pixels")
 
     def tag(self, name: str) -> Any:
-        """The value of a tag, or None. Of a tag with a value for each band, it is the largest."""
+        """Return a tag's value (the largest, if each band has one), or None if it is absent."""
         value = self._page.tags.valueof(name)
         return max(value, default=None) if isinstance(value, tuple) else value
 
     @property
     def palette(self) -> UInt8s | None:
-        """(N, 3) RGB, if the values are indices into it."""
+        """The (N, 3) RGB palette, or None if the stored values are not palette indices."""
         if self._page.photometric != PHOTOMETRIC.PALETTE:
             return None
         colors = self._page.colormap.T
@@ -85,11 +85,12 @@ class Tiff:
 
     @property
     def is_lossy(self) -> bool:
+        """Whether the image is compressed as JPEG."""
         return self._page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
 
     @property
     def color_bands(self) -> int:
-        """How many of the first bands the file shows as its picture: 1 or 3."""
+        """The number of bands that a viewer shows: 1 for grey, or 3 for colour."""
         return 3 if self._page.photometric in (PHOTOMETRIC.RGB, *_OTHER_COLOR_SPACES) else 1
 
     @property
@@ -99,7 +100,7 @@ class Tiff:
 
     @property
     def needs_conversion(self) -> bool:
-        """Whether it is CMYK, Lab, bare YCbCr or a fax, which tifffile does not give as RGB."""
+        """Whether the image is CMYK, Lab, raw YCbCr or a fax, which `converted` must decode."""
         page = self._page
         if page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG:
             return False
@@ -108,7 +109,7 @@ class Tiff:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one page of grey or interleaved RGB, which all libraries read alike."""
+        """Whether the file is one page of grey or interleaved RGB, as all libraries read it."""
         page = self._page
         return bool(
             (page.photometric in _STORED_AS_SHOWN or self.is_lossy)
@@ -131,21 +132,22 @@ class Tiff:
             # This is libtiff's formula, which some versions of imagecodecs skip for JPEG.
             light = 255 - self.values().astype(np.uint16)
             return np.asarray(light[..., :3] * light[..., 3:4] // 255, np.uint8)
-        self._require_whole(self._page)
+        self._require_complete(self._page)
         rgba = imagecodecs.tiff_decode(content, index=self._page.index, asrgb=True)
         # libtiff applies the mirroring of an orientation, but not its transposition.
         tag = self.tag("Orientation")
         down, across = -1 if tag in (3, 4, 7, 8) else 1, -1 if tag in (2, 3, 6, 7) else 1
         return np.ascontiguousarray(rgba[::down, ::across, : self.color_bands])
 
-    def _require_whole(self, page: Any) -> None:
-        """Decoders would fill in the missing strips or tiles."""
+    def _require_complete(self, page: Any) -> None:
+        """Raise a `DataError` if strips or tiles are missing, since decoders would fill them in."""
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
         if not page.is_contiguous and max(ends) > self._parsed.filehandle.size:
             raise DataError(self._file, "is cut off")
 
     def _decoded(self, page: Any) -> Array:
-        self._require_whole(page)
+        """Decode one page as (H, W, bands), with 0 as black."""
+        self._require_complete(page)
         if page.compression == COMPRESSION.JPEG and page.shaped[4] == 3 and page.extrasamples:
             # tifffile would take three bands without a colour space for YCbCr.
             page.photometric, page.extrasamples = PHOTOMETRIC.RGB, ()
@@ -159,6 +161,7 @@ class Tiff:
         return (1 << self.bits) - 1 - values if self.dtype.kind == "u" else values
 
     def _full_size_pages(self) -> list[Any]:
+        """List the pages that hold bands: the largest ones that are not previews or masks."""
         parsed = self._parsed
         pages = [page.aspage() for page in islice(parsed.pages, _MAX_PAGES + 1)]
         if len(pages) > _MAX_PAGES:
@@ -173,7 +176,7 @@ class Tiff:
 
 
 def _shape_with_rows_in_pages(parsed: Any) -> tuple[int, int, int] | None:
-    """Unless told otherwise, tifffile saves an (H, W, 5) array as H pages that are 5 wide."""
+    """Return (H, W, bands) if each page is one row, as tifffile saves an (H, W, 5) array."""
     page = parsed.pages.first
     with suppress(TypeError, ValueError, KeyError):  # few files have such a description
         height, width, bands = json.loads(page.description)["shape"]

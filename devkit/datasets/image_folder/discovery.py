@@ -1,15 +1,14 @@
-"""Find the layout of a folder that has no patterns in a `dataset.toml`.
+"""Discovery of a folder's layout and splits, where a `dataset.toml` does not state them.
 
-A known layout comes first, and then the words in the paths. If neither gives labels, the content
-tells which files are masks, and each is paired with the picture whose name it shares.
-
-Text files such as `train.txt`, which name the frames of a split.
+The known layouts in `layouts/` are tried first, and then the words in the paths. If neither finds
+labels, the content shows which files are masks, and each mask is paired with the image whose name
+it shares. Splits come from the paths, or from split lists such as `train.txt`.
 """
 
 import re
 import tomllib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher, get_close_matches
 from itertools import groupby
@@ -18,6 +17,7 @@ from posixpath import commonpath, dirname
 
 from msgspec import structs
 
+from devkit.datasets.image_folder.labels import are_masks
 from devkit.datasets.image_folder.layout import (
     NO_SPLIT,
     ROLES,
@@ -33,7 +33,6 @@ from devkit.datasets.image_folder.pairing import (
     FrameNames,
     Key,
     Pairing,
-    are_masks,
     pair,
     spread,
     without_clashes,
@@ -45,88 +44,82 @@ from devkit.storage.folder import file_at
 
 _DATA = Path(__file__).parent
 _VOCABULARY = tomllib.loads((_DATA / "path-words.toml").read_text("utf-8"))
-WORDS = {word: meaning for meaning, words in _VOCABULARY.items() for word in words}
+_WORDS = {word: meaning for meaning, words in _VOCABULARY.items() for word in words}
 _LABEL_KINDS = ("ids", "label", "painted", "color")  # in order of preference
-_MOST_PATTERNS, _MOST_SERIES, _MOST_RIVALS = 24, 10, 200
+_MAX_PATTERNS, _MAX_SERIES, _MAX_SIMILAR = 24, 10, 200
 _TOKEN = re.compile(r"(?i:tas[-_ ]?nir)|[^\W\d_]+|\d+|[\W_]")
-_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _AFTER_SPLIT = re.compile("(train|val|test)(.+)", re.IGNORECASE)
 _AROUND_ID = re.compile(r"(?<![^/])[^/{}]*(?=\{id\})"), re.compile(r"(?<=\{id\})[^/{]*(?=\.\w+$)")
 _ZEROS = str.maketrans("123456789", "0" * 9)
 
+UNION_LIST = re.compile(r"(.*/)?(train_?val|default|all)\.txt", re.IGNORECASE)
+"""The path of a split list that only repeats the other lists, or that names every frame."""
+
 
 def discover(store: Store, files: Sequence[str]) -> list[Layout]:
-    """Return the layouts that fit: one, or one for each form in which the labels are saved.
+    """Find the layout of a folder from the paths of its files.
+
+    Returns:
+        One layout, or one for each form in which the labels are saved, such as ids and colours.
 
     Raises:
         LayoutError: Some files look like labels or NIR, but no layout pairs them with images.
     """
-    pictures = list(filter(is_image, files))
-    layouts = _known(store, files) or _by_words(pictures)
-    if not any(
-        one.taxonomy or (one.label and _tells_images_apart(one, pictures)) for one in layouts
-    ):
-        masks = _masks(store, pictures)
+    images, examples = list(filter(is_image, files)), _examples(files)
+    image_examples = {path: count for path, count in examples.items() if is_image(path)}
+    layouts = _known_layouts(store, files, examples) or _from_words(images, image_examples)
+    if not any(one.taxonomy or (one.label and _tells_images_apart(one, images)) for one in layouts):
+        masks = _mask_series(store, images)
         if masks or not layouts:
-            layouts = _by_names(pictures, masks) or layouts or [_plain(store, pictures, masks)]
-    spellings = {token for path in _examples(pictures) for token in _tokens(path)}
-    splits = {text: WORDS[text.lower()] for text in sorted(spellings) if split_name(text)}
-    return [
-        structs.replace(one, splits={a: b for a, b in splits.items() if a != b}) for one in layouts
-    ]
+            layouts = _from_names(images, masks) or layouts or [_plain_layout(store, images, masks)]
+    spellings = {token for path in image_examples for token in _tokens(path)}
+    splits = {text: _WORDS[text.lower()] for text in sorted(spellings) if split_name(text)}
+    splits = {spelling: name for spelling, name in splits.items() if spelling != name}
+    return [structs.replace(layout, splits=splits) for layout in layouts]
 
 
 def split_name(word: str) -> str | None:
-    """Return `train`, `val` or `test` for any spelling of one."""
-    return meaning if (meaning := WORDS.get(word.lower())) in SPLITS else None
+    """Return `train`, `val` or `test` for any spelling of these, and None for other words."""
+    return meaning if (meaning := _WORDS.get(word.lower())) in SPLITS else None
 
 
 def kind_of(path: str) -> str:
-    """Return what a path's words say: image, nir, other, plain or one of the kinds of label."""
-    said = [
-        WORDS[word] for word in map(str.lower, _tokens(path.rpartition(".")[0])) if word in WORDS
-    ]
-    if "other" in said or "ids" in said:
-        return "other" if "other" in said else "ids"
-    if "label" in said:
-        return "painted" if "color" in said or said[-1] == "image" else "label"
-    bands = [meaning for meaning in said if meaning in ("image", "nir", "color")]
+    """Classify a path by its words, as `image`, `nir`, `other`, `plain` or a kind of label."""
+    words = map(str.lower, _tokens(path.rpartition(".")[0]))
+    meanings = [_WORDS[word] for word in words if word in _WORDS]
+    if "other" in meanings or "ids" in meanings:
+        return "other" if "other" in meanings else "ids"
+    if "label" in meanings:
+        return "painted" if "color" in meanings or meanings[-1] == "image" else "label"
+    bands = [meaning for meaning in meanings if meaning in ("image", "nir", "color")]
     return bands[-1] if bands else "plain"  # the innermost, as in rgb_nir/001_rgb.png
 
 
-def _known(store: Store, files: Sequence[str]) -> list[Layout]:
-    found, examples = {}, _examples(files)
+def _known_layouts(store: Store, files: Sequence[str], examples: Collection[str]) -> list[Layout]:
+    """Return the known layout that fits the files, as a list of one layout or none."""
+    found = {}
     for path in sorted((_DATA / "layouts").glob("*.toml")):
         layout = read_layout(file_at(path))
         signs = layout.patterns("signature")
         if not (tops := {sign.top_of(p) for sign in signs for p in examples} - {None}):
             continue
-        layout, pairing = _placed(layout, sorted(map(str, tops)), files)
+        layout, pairing = _place_known_layout(layout, sorted(map(str, tops)), files)
         if not layout.nir and _has_nir(files, pairing):
             continue
         if pairing.is_paired or (pairing.frames and not pairing.orphans):
             found[path.stem] = layout
     if len(found) > 1:
-        raise DataError(store, f"fits the layouts {' and '.join(found)}. Open one's own folder")
+        raise DataError(store, f"fits the layouts {' and '.join(found)}. Open only one of them")
     return list(found.values())
 
 
-def _tells_images_apart(layout: Layout, paths: Sequence[str]) -> bool:
-    """Patterns that spell out a scene's folder may give frames of two scenes one id."""
-    return len(layout.image) == 1 or all(c[0] != "image" for c in pair(layout, paths).clashes)
-
-
-def _has_nir(files: Sequence[str], pairing: Pairing) -> bool:
-    """Whether the words in the paths pair images with NIR that a known layout would miss."""
-    pictures = [path for path in files if is_image(path) and path not in pairing.excluded]
-    is_named = any(kind_of(path) == "nir" for path in _examples(pictures))
-    return is_named and any(pair(one, pictures).paths("nir") for one in _by_words(pictures))
-
-
-def _placed(layout: Layout, tops: list[str], files: Sequence[str]) -> tuple[Layout, Pairing]:
-    """Put a known layout under its folders. These, or folders inside it, may name the splits."""
+def _place_known_layout(
+    layout: Layout, tops: list[str], files: Sequence[str]
+) -> tuple[Layout, Pairing]:
+    """Place a known layout below the folders `tops`, and find the folders that name splits."""
     has_splits = "{split}" in layout.patterns("image")[0].text
-    placed = layout.under(*(tops if has_splits else dict.fromkeys(map(_with_split, tops))))
+    placed = layout.under(*(tops if has_splits else dict.fromkeys(map(_mark_splits, tops))))
     pairing = pair(placed, files)
     if any(role == "image" for role, _, _ in pairing.clashes) and len(tops) > 1:
         placed = layout.under(f"{_common_folder(tops)}{{folder}}/")
@@ -138,134 +131,55 @@ def _placed(layout: Layout, tops: list[str], files: Sequence[str]) -> tuple[Layo
     return without_clashes(placed, files, roles=("nir", "label"))
 
 
-def _by_words(paths: Sequence[str]) -> list[Layout]:
-    """Return the layouts by the words in the paths, under which some files pair up."""
-    examples, top = _examples(paths), _common_folder(paths)
+def _has_nir(files: Sequence[str], pairing: Pairing) -> bool:
+    """Return whether the words in the paths find NIR files that a known layout would miss."""
+    images = [path for path in files if is_image(path) and path not in pairing.excluded]
+    examples = _examples(images)
+    is_named = any(kind_of(path) == "nir" for path in examples)
+    return is_named and any(pair(one, images).paths("nir") for one in _from_words(images, examples))
+
+
+def _from_words(paths: Sequence[str], examples: Mapping[str, int]) -> list[Layout]:
+    """Derive layouts from the words in the image paths. Return none if no files pair up."""
+    top = _common_folder(examples)
     has_split = sum(n for path, n in examples.items() if any(map(split_name, _tokens(path))))
     split_anywhere = has_split >= 0.9 * len(paths)  # not as in train_station/
     counts, files = Counter[tuple[str, str]](), Counter[str]()
     for path, count in examples.items():
         files[kind := kind_of(path.removeprefix(top))] += count
-        counts[kind, _pattern(path, top, split_anywhere)] += count
+        counts[kind, _pattern_of(path, top, split_anywhere)] += count
     patterns: dict[str, list[str]] = defaultdict(list)
-    for (kind, pattern), _ in counts.most_common(_MOST_PATTERNS):
+    for (kind, pattern), _ in counts.most_common(_MAX_PATTERNS):
         if "{id}" in pattern and not re.search(
             "[{}]", re.sub(r"\{(id|split|folder)}", "", pattern)
         ):
             patterns[kind].append(pattern)
-    # "color" names the picture itself only where nothing else does.
+    # "color" means the image itself only if no other word does.
     kinds = [kind for kind in ("image", "plain", "color") if kind in patterns]
     if not (kinds := [k for k in kinds if 2 * files[k] > max(files[other] for other in kinds)]):
         return []
     image, nir, layouts = patterns.pop(kinds[0]), patterns.pop("nir", []), []
     for kind in [kind for kind in _LABEL_KINDS if kind in patterns] or [""]:
         unused = [p for other in (*_LABEL_KINDS, "other") if other != kind for p in patterns[other]]
-        layouts.append(
-            _with_whole_ids(Layout(image=image, nir=nir, label=patterns[kind], exclude=unused))
-        )
-    return layouts if any(pair(layout, paths).is_paired for layout in layouts) else []
+        layout = Layout(image=image, nir=nir, label=patterns[kind], exclude=unused)
+        layouts.append(_with_whole_ids(layout))
+    # The examples usually contain a pair already, which saves matching every path.
+    pairings = (pair(layout, some) for some in (list(examples), paths) for layout in layouts)
+    return layouts if any(pairing.is_paired for pairing in pairings) else []
 
 
-def _masks(store: Store, paths: Sequence[str]) -> list[list[str]]:
-    """Sort the files into series by folder, last word and ending, and return those of masks."""
-    last_words = [
-        re.sub(r".*?([\W_][^\W\d_]+)?\.\w+$", r"\1", path.rpartition("/")[2]) for path in paths
-    ]
-    counts, series = Counter(last_words), defaultdict(list)
-    for path, word in zip(paths, last_words, strict=True):
-        is_common = counts[word] > max(1, len(paths) / 100)
-        series[dirname(path), word * is_common, path.rpartition(".")[2].lower()].append(path)
-    by_size = sorted(series.values(), key=len, reverse=True) if len(series) > 1 else []
-    probed = [*by_size[:_MOST_SERIES], *spread(by_size[_MOST_SERIES:], _MOST_SERIES)]
-    top = _common_folder(paths)
-    unnamed = (s for s in probed if kind_of(s[0].removeprefix(top)) not in ("nir", "other"))
-    return [files for files in unnamed if are_masks(store, files)]
-
-
-def _by_names(paths: Sequence[str], masks: list[list[str]]) -> list[Layout]:
-    """Pair some masks and NIR images with the pictures whose names they share, and generalise."""
-    top, in_masks = _common_folder(paths), set().union(*masks)
-    kinds = {path: kind_of(path.removeprefix(top)) for path in paths}
-    rest = [path for path in paths if path not in in_masks and kinds[path] not in ("nir", "other")]
-    pictures = [path for path in rest if kinds[path] in ("image", "plain", "color")] or rest
-    having = defaultdict(list)
-    for path in pictures:
-        for word in _name_words(path):
-            having[word].append(path)
-    ids_first = sorted(masks, key=lambda files: kinds[files[0]] in ("painted", "color"))
-    partners = [("label", path) for files in ids_first for path in spread(files, 3)]
-    partners += [("nir", path) for path in spread([p for p in paths if kinds[p] == "nir"])]
-    patterns: dict[str, dict[str, None]] = {role: {} for role in ROLES}
-    for role, path in partners:
-        if rivals := min(filter(None, map(having.get, _name_words(path))), key=len, default=None):
-            near = get_close_matches(path, rivals, 1, 0) if len(rivals) <= _MOST_RIVALS else rivals
-            image, other = _shared_as_fields(near[0], path, top)
-            patterns["image"][image], patterns[role][other] = None, None
-    if not 0 < sum(map(len, patterns.values())) <= _MOST_SERIES:  # more show that ids differ
-        return []
-    layout = Layout(image=[*patterns["image"]], nir=[*patterns["nir"]], label=[*patterns["label"]])
-    pairing = pair(layout, paths)
-    paired = len(pairing.paths("label")) + len(pairing.paths("nir"))
-    return [layout] if paired > len(pairing.orphans) else []
-
-
-def _shared_as_fields(one: str, other: str, top: str) -> list[str]:
-    """Turn two paths into patterns: what their names share is the id, and likewise the folder."""
-    folders = [path.removeprefix(top).split("/")[:-1] for path in (one, other)]
-    names = [_tokens(path.rpartition("/")[2].rpartition(".")[0]) for path in (one, other)]
-    start, _, length = SequenceMatcher(a=names[0], b=names[1]).find_longest_match()
-    id_ = "".join(names[0][start : start + length]).strip("_-. ")
-    shared = [name for name in folders[0] if name in folders[1] and _with_split(name) == name]
-    patterns = []
-    for path, parts, name in zip((one, other), folders, names, strict=True):
-        parts = ["{folder}" if [part] == shared[-1:] else _with_split(part) for part in parts]
-        stem, ending = "".join(name).replace(id_, "{id}", 1), path.rpartition(".")[2].lower()
-        patterns.append("/".join([*_with_split(top).split("/")[:-1], *parts, f"{stem}.{ending}"]))
-    return patterns
-
-
-def _plain(store: Store, paths: Sequence[str], masks: list[list[str]]) -> Layout:
-    """Take every file for a picture, unless some are named or look as if they were not."""
-    top, starts = _common_folder(paths), set[str | None]()
-    for folders in {tuple(path.split("/")[:-1]) for path in paths}:
-        places = [place for place, name in enumerate(folders) if split_name(name)]
-        starts.add("/".join([*folders[: places[0]], "{split}/"]) if places else None)
-    starts = {top} if None in starts else starts
-    layout = Layout(image=sorted(f"{start}{{id}}.*" for start in starts))
-    kinds = {path: kind_of(path.removeprefix(top)) for path in paths}
-    named = [path for path in paths if kinds[path] in ("nir", "other", *_LABEL_KINDS[:3])]
-    if len(named) == len(paths) or (len(named) <= max(1, len(paths) / 5) and len(paths) != 2):
-        named = []  # a word may occur by chance
-    named += [path for files in masks if len(files) > 1 for path in files]
-    if not 0 < len(set(named)) < len(paths):
-        return layout
-    with_pictures = {dirname(path) for path in set(paths).difference(named)}
-    excluded = {
-        _pattern(path, top, False) if dirname(path) in with_pictures else f"{dirname(path)}/"
-        for path in _examples(named)
-    }
-    layout = structs.replace(layout, exclude=sorted(excluded)[:_MOST_PATTERNS])
-    for path in (path for path in named if kinds[path] != "other"):
-        cause = (
-            f"has files that look like NIR or labels but fit no image, such as {path}. "
-            'Give them a pattern with the {id} of their image, as in label = "masks/{id}.png"'
-        )
-        raise LayoutError(store, cause, layout)
-    return layout
-
-
-def _pattern(path: str, top: str, split_anywhere: bool) -> str:
-    """Known words stay as they are. The last run of other text is the id, the first the folder."""
+def _pattern_of(path: str, top: str, split_anywhere: bool) -> str:
+    """Turn a path into a pattern. Its last unknown text is the id, and its first the folder."""
     stem, _, ending = path.rpartition(".")
     above, below = _tokens(top), _tokens(stem.removeprefix(top))
     folders = (re.findall(r"[^\W_]+", folder) for folder in stem.split("/")[:-1])
     known = [
-        word for names in folders if {*map(str.lower, names)} <= WORDS.keys() for word in names
+        word for names in folders if {*map(str.lower, names)} <= _WORDS.keys() for word in names
     ]
     split = next(filter(split_name, (*below, *above[::-1]) if split_anywhere else known), None)
 
     def is_free(token: str) -> bool:
-        return token != split and WORDS.get(token.lower(), "train") in SPLITS
+        return token != split and _WORDS.get(token.lower(), "train") in SPLITS
 
     runs = [
         (free, "".join("{split}" if t == split else t for t in run))
@@ -279,7 +193,7 @@ def _pattern(path: str, top: str, split_anywhere: bool) -> str:
 
 
 def _with_whole_ids(layout: Layout) -> Layout:
-    """A word that every file name has, as in `image_001`, is part of the id."""
+    """Move text that all file names have, such as `image_` in `image_001`, into the id."""
     lists = {role: getattr(layout, role) for role in (*ROLES, "exclude")}
     for fixed in _AROUND_ID:
         found = {tuple(fixed.findall(p)[:1]) for patterns in lists.values() for p in patterns}
@@ -288,8 +202,102 @@ def _with_whole_ids(layout: Layout) -> Layout:
     return structs.replace(layout, **lists)
 
 
+def _tells_images_apart(layout: Layout, paths: Sequence[str]) -> bool:
+    """Return whether each image gets its own id, which patterns for single scenes may not give."""
+    return len(layout.image) == 1 or all(c[0] != "image" for c in pair(layout, paths).clashes)
+
+
+def _mask_series(store: Store, paths: Sequence[str]) -> list[list[str]]:
+    """Group the files by folder, last word and extension, and return the groups that are masks."""
+    last_words = [
+        re.sub(r".*?([\W_][^\W\d_]+)?\.\w+$", r"\1", path.rpartition("/")[2]) for path in paths
+    ]
+    counts, series = Counter(last_words), defaultdict(list)
+    for path, word in zip(paths, last_words, strict=True):
+        is_common = counts[word] > max(1, len(paths) / 100)
+        series[dirname(path), word * is_common, path.rpartition(".")[2].lower()].append(path)
+    by_size = sorted(series.values(), key=len, reverse=True) if len(series) > 1 else []
+    probed = [*by_size[:_MAX_SERIES], *spread(by_size[_MAX_SERIES:], _MAX_SERIES)]
+    top = _common_folder(paths)
+    unnamed = (s for s in probed if kind_of(s[0].removeprefix(top)) not in ("nir", "other"))
+    return [files for files in unnamed if are_masks(store, files)]
+
+
+def _from_names(paths: Sequence[str], masks: list[list[str]]) -> list[Layout]:
+    """Derive a layout from a few masks and NIR files, and the images whose names they share."""
+    top, in_masks = _common_folder(paths), set().union(*masks)
+    kinds = {path: kind_of(path.removeprefix(top)) for path in paths}
+    rest = [path for path in paths if path not in in_masks and kinds[path] not in ("nir", "other")]
+    images = [path for path in rest if kinds[path] in ("image", "plain", "color")] or rest
+    by_word = defaultdict(list)
+    for path in images:
+        for word in _name_words(path):
+            by_word[word].append(path)
+    ids_first = sorted(masks, key=lambda files: kinds[files[0]] in ("painted", "color"))
+    partners = [("label", path) for files in ids_first for path in spread(files, 3)]
+    partners += [("nir", path) for path in spread([p for p in paths if kinds[p] == "nir"])]
+    patterns: dict[str, dict[str, None]] = {role: {} for role in ROLES}
+    for role, path in partners:
+        if similar := min(filter(None, map(by_word.get, _name_words(path))), key=len, default=None):
+            if len(similar) <= _MAX_SIMILAR:
+                similar = get_close_matches(path, similar, 1, 0)
+            image, other = _shared_as_fields(similar[0], path, top)
+            patterns["image"][image], patterns[role][other] = None, None
+    if not 0 < sum(map(len, patterns.values())) <= _MAX_SERIES:  # more mean unrelated names
+        return []
+    layout = Layout(image=[*patterns["image"]], nir=[*patterns["nir"]], label=[*patterns["label"]])
+    pairing = pair(layout, paths)
+    paired = len(pairing.paths("label")) + len(pairing.paths("nir"))
+    return [layout] if paired > len(pairing.orphans) else []
+
+
+def _shared_as_fields(one: str, other: str, top: str) -> list[str]:
+    """Turn two paths into patterns, with `{id}` and `{folder}` for the parts that they share."""
+    folders = [path.removeprefix(top).split("/")[:-1] for path in (one, other)]
+    names = [_tokens(path.rpartition("/")[2].rpartition(".")[0]) for path in (one, other)]
+    start, _, length = SequenceMatcher(a=names[0], b=names[1]).find_longest_match()
+    id_ = "".join(names[0][start : start + length]).strip("_-. ")
+    shared = [name for name in folders[0] if name in folders[1] and _mark_splits(name) == name]
+    patterns = []
+    for path, parts, name in zip((one, other), folders, names, strict=True):
+        parts = ["{folder}" if [part] == shared[-1:] else _mark_splits(part) for part in parts]
+        stem, ending = "".join(name).replace(id_, "{id}", 1), path.rpartition(".")[2].lower()
+        patterns.append("/".join([*_mark_splits(top).split("/")[:-1], *parts, f"{stem}.{ending}"]))
+    return patterns
+
+
+def _plain_layout(store: Store, paths: Sequence[str], masks: list[list[str]]) -> Layout:
+    """Make a layout of images only, or raise an error if some files look like labels or NIR."""
+    top, starts = _common_folder(paths), set[str | None]()
+    for folders in {tuple(path.split("/")[:-1]) for path in paths}:
+        places = [place for place, name in enumerate(folders) if split_name(name)]
+        starts.add("/".join([*folders[: places[0]], "{split}/"]) if places else None)
+    starts = {top} if None in starts else starts
+    layout = Layout(image=sorted(f"{start}{{id}}.*" for start in starts))
+    kinds = {path: kind_of(path.removeprefix(top)) for path in paths}
+    named = [path for path in paths if kinds[path] in ("nir", "other", *_LABEL_KINDS[:3])]
+    if len(named) == len(paths) or (len(named) <= max(1, len(paths) / 5) and len(paths) != 2):
+        named = []  # a word may occur by chance
+    named += [path for files in masks if len(files) > 1 for path in files]
+    if not 0 < len(set(named)) < len(paths):
+        return layout
+    image_folders = {dirname(path) for path in set(paths).difference(named)}
+    excluded = {
+        _pattern_of(path, top, False) if dirname(path) in image_folders else f"{dirname(path)}/"
+        for path in _examples(named)
+    }
+    layout = structs.replace(layout, exclude=sorted(excluded)[:_MAX_PATTERNS])
+    for path in (path for path in named if kinds[path] != "other"):
+        cause = (
+            f"has files that look like NIR or labels but fit no image, such as {path}. "
+            'Give them a pattern with the {id} of their image, as in label = "masks/{id}.png"'
+        )
+        raise LayoutError(store, cause, layout)
+    return layout
+
+
 def _examples(paths: Sequence[str]) -> dict[str, int]:
-    """Return one path, with a count, for all that differ only in the digits of their names."""
+    """Group the paths that differ only in the digits of their names, and count each group."""
     alike = defaultdict(list)
     for path in paths:
         folder, _, name = path.rpartition("/")
@@ -297,7 +305,8 @@ def _examples(paths: Sequence[str]) -> dict[str, int]:
     return {group[0]: len(group) for group in alike.values()}
 
 
-def _common_folder(paths: Sequence[str]) -> str:
+def _common_folder(paths: Collection[str]) -> str:
+    """Return the deepest folder that holds all paths, with a final slash, or an empty text."""
     folder = commonpath(list({*map(dirname, paths)}))
     return f"{folder}/" if folder and "{" not in folder else ""
 
@@ -306,37 +315,33 @@ def _name_words(path: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+|\d+", path.rpartition("/")[2].rpartition(".")[0]))
 
 
-def _with_split(text: str) -> str:
+def _mark_splits(text: str) -> str:
+    """Replace each name of a split in a text with `{split}`."""
     return "".join("{split}" if split_name(token) else token for token in _tokens(text))
 
 
 def _tokens(text: str) -> list[str]:
-    """`nirImages`, `TrainSet` and `valmasks` are two words. Random names stay whole."""
+    """Split text into words, numbers and separators. `nirImages` and `valmasks` are two words."""
     tokens: list[str] = []
     for token in _TOKEN.findall(text):
-        parts = [token] if token.lower() in WORDS else _HUMP.split(token)
-        if all(part.lower() in WORDS for part in parts) or split_name(parts[0]):
+        parts = [token] if token.lower() in _WORDS else _CAMEL_CASE_BOUNDARY.split(token)
+        if all(part.lower() in _WORDS for part in parts) or split_name(parts[0]):
             tokens += parts
-        elif (joined := _AFTER_SPLIT.fullmatch(token)) and joined[2].lower() in WORDS:
+        elif (joined := _AFTER_SPLIT.fullmatch(token)) and joined[2].lower() in _WORDS:
             tokens += joined.groups()
         else:
             tokens.append(token)
     return tokens
 
 
-UNION_LIST = re.compile(r"(.*/)?(train_?val|default|all)\.txt", re.IGNORECASE)
-"""A list that only repeats the others, or names every frame."""
-
-
 def split_in_name(path: str) -> str | None:
     """Return the split that a file is named after, as `val.txt` or `instances_val.json` is."""
-    splits = {split_name(word) for word in re.findall("[A-Za-z]+", path.rpartition("/")[2])} - {
-        None
-    }
+    splits = set(map(split_name, re.findall("[A-Za-z]+", path.rpartition("/")[2]))) - {None}
     return splits.pop() if len(splits) == 1 else None
 
 
 def is_split_list(path: str) -> bool:
+    """Return whether a file has the name of a split list, such as `train.txt` or `val_list.txt`."""
     name = r"([a-z]+|[a-z]+[-_](list|files|ids|names|split|set|images))\.(txt|lst)"
     return bool(re.fullmatch(name, path.rpartition("/")[2].lower()) and split_in_name(path))
 
@@ -344,17 +349,19 @@ def is_split_list(path: str) -> bool:
 def read_lists(
     store: Store, paths: Sequence[str], pairing: Pairing
 ) -> tuple[dict[str, set[Key]], list[str]]:
-    """Read split lists. A line has a frame's id or path, and may go on with its label's.
+    """Read split lists. Each line has a frame's id or path, which its label's path may follow.
 
     Returns:
-        The frames of each list that names any, and a note for each that names absent ones too.
+        The frames of each list by its path, and a warning for each list that also names absent
+        frames. A list that names only absent frames is left out.
     """
     names, lists, notes = FrameNames(pairing), {}, []
     for path in paths:
         with reading(file := File(store, path), "a split list"):
             lines = [line.strip() for line in decode_text(file.read(MAX_SPLIT_BYTES)).splitlines()]
         near = dirname(path), split_in_name(path) or ""
-        found = {line: _frame(line, names, near) for line in lines if line and line[0] != "#"}
+        entries = (line for line in lines if line and line[0] != "#")
+        found = {line: _listed_frame(line, names, near) for line in entries}
         if any(found.values()) or not found:
             lists[path] = set(filter(None, found.values()))
             if absent := [line for line, key in found.items() if key is None]:
@@ -366,10 +373,14 @@ def read_lists(
 def with_listed_splits(
     store: Store, layout: Layout, pairing: Pairing, lists: Mapping[str, set[Key]]
 ) -> Pairing:
-    """Move the frames into the splits of their lists.
+    """Assign the frames to the splits of the lists that name them.
+
+    Returns:
+        The pairing, with the new splits in its keys.
 
     Raises:
-        LayoutError: Two lists, or a list that was not asked for and a path, disagree on a frame.
+        LayoutError: Two lists disagree about a frame, or a discovered list contradicts a path.
+        DataError: Two frames of one split would have the same id.
     """
     listed: dict[Key, tuple[str, str]] = {}
     for path, keys in lists.items():
@@ -383,12 +394,9 @@ def with_listed_splits(
                 image = pairing.frames[key]["image"]
                 cause = f"puts {image} in {split}, but {where} puts it in {other}"
                 rest = [one for one in lists if one != path and is_split_list(one)]
-                choice = "Name the lists to use in split_lists"
-                raise LayoutError(
-                    File(store, path),
-                    f"{cause}. {choice}",
-                    structs.replace(layout, split_lists=rest),
-                )
+                cause += ". Name the lists to use in split_lists"
+                suggestion = structs.replace(layout, split_lists=rest)
+                raise LayoutError(File(store, path), cause, suggestion)
     if not listed:
         return pairing
     # A lone val.txt is a common way to hold frames out of training.
@@ -401,7 +409,7 @@ def with_listed_splits(
     return replace(pairing, frames=frames)
 
 
-def _frame(line: str, names: FrameNames, near: Sequence[str]) -> Key | None:
-    """The whole line is tried first, since a name may have spaces."""
+def _listed_frame(line: str, names: FrameNames, near: Sequence[str]) -> Key | None:
+    """Find the frame in a line of a split list. The whole line is tried before its first field."""
     tried = line, re.split("[,;\t]", line)[0], line.split()[0]
     return next(filter(None, (names.find(name.strip('" '), *near) for name in tried)), None)

@@ -1,13 +1,12 @@
-"""What a `dataset.toml` says. Folders without one get a layout from `discovery`.
+"""The layout of an image folder: the settings and path patterns that a `dataset.toml` holds.
 
-Path patterns such as `{split}/{id}_nir.png`.
+A folder without patterns in a `dataset.toml` gets its layout from `discovery`.
 """
 
 import difflib
 import json
 import posixpath
 import re
-import tomllib
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,13 +15,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from devkit.core.taxonomy import Taxonomy, parse_taxonomy
+from devkit.core.taxonomy import Classes, Taxonomy, as_taxonomy, built_in_taxonomies, parse_taxonomy
 from devkit.errors import MAX_SETTINGS_BYTES, DataError, RequestError, reading
+from devkit.formats.text import BACKSLASH_HINT, decode_text, parse_toml_table
 from devkit.geometry.homography import Registration
 from devkit.storage import File
 
 ENDINGS = ("png", "jpg", "jpeg", "tif", "tiff")
 NO_SPLIT = "all"
+"""The split of the frames whose path names no split."""
 UNLISTED = "other"
 """The split of the frames that no split list names."""
 SPLITS = ("train", "val", "test")
@@ -32,55 +33,69 @@ _SPLIT = "training|train|validation|valid|val|testing|test|[^/]+?"
 _FIELDS = {"{split}": _SPLIT, "{folder}": ".+", "{id}": ".+", "{id:19d}": r"\d{19}"}
 _SAME_ENDINGS = dict.fromkeys(("jpg", "jpeg"), "jpe?g") | dict.fromkeys(("tif", "tiff"), "tiff?")
 
+LAYOUT_FILE = "dataset.toml"
+ROLES = ("image", "nir", "label")
+"""The kinds of file that a frame can have."""
+_PATTERN_KEYS = (*ROLES, "exclude", "polygons", "class_files", "split_lists", "signature")
+
+Bits = Annotated[int, msgspec.Meta(ge=8, le=16)]
+Value = Annotated[int, msgspec.Meta(ge=0, le=65535)] | str
+"""The value that a label file holds for a class: a number, or a colour as `#rrggbb`."""
+Values = Value | list[Value]
+
 
 def is_image(path: str) -> bool:
+    """Return whether a path has the extension of a PNG, JPEG or TIFF file."""
     return path.rpartition(".")[2].lower() in ENDINGS and "." in path
 
 
 def composed(text: str) -> str:
-    """macOS stores an accent apart from its letter; other systems and keyboards do not."""
+    """Normalise text to Unicode NFC, since macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", text)
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """Letter case does not matter. `{folder}` and `{id}` may span folders, and make up the id."""
+    """A path pattern such as `{split}/{id}_nir.png`, which matches in any letter case.
+
+    `{folder}` and `{id}` may span folders. Together they make up the id of a frame.
+    """
 
     text: str
 
     @classmethod
-    def parse(cls, typed: str, *, is_picture: bool = True) -> "Pattern":
-        """Check a pattern. One that is not for a frame's pictures needs no id, and may have `*`."""
-        text = _FIELD.sub(lambda field: field[0].lower().replace(" ", ""), composed(typed.strip()))
+    def parse(cls, written: str, *, is_frame_file: bool = True) -> "Pattern":
+        """Check and normalise a pattern. That of a frame's file needs an id and an extension."""
+        text = _FIELD.sub(lambda name: name[0].lower().replace(" ", ""), composed(written.strip()))
         text = re.sub("/+", "/", text).removeprefix("./")
         if text.startswith(("/", "../", "~/")) or text[1:3] == ":/":
-            raise RequestError(f"{typed!r} must be a path inside the folder; link other folders in")
+            raise RequestError(f"{written!r} must be a path inside the folder; it may use a link")
         for field in set(_FIELD.findall(text)).difference(_FIELDS):
             raise RequestError(
-                f"{typed!r} has {field}; patterns know {{split}}, {{folder}} and {{id}}"
+                f"{written!r} has {field}, but the fields are {{split}}, {{folder}} and {{id}}"
             )
-        if not is_picture:
+        if not is_frame_file:
             return cls(f"{text}*" if text.endswith("/") else text)
         if "{id}" not in text:
-            raise RequestError(f"{typed!r} needs {{id}} where the file names differ")
+            raise RequestError(f"{written!r} needs {{id}} where the file names differ")
         if not (is_image(text) or text.endswith(".*")):
-            raise RequestError(f"{typed!r} must end in .{', .'.join(ENDINGS)}, or .* for any")
+            raise RequestError(f"{written!r} must end in .{', .'.join(ENDINGS)}, or .* for any")
         return cls(text)
 
     @property
     def strictness(self) -> int:
-        """Of two patterns that fit a path, the one that spells out more of it is meant."""
+        """The number of literal characters. Of two patterns that fit a path, the stricter wins."""
         return len(_FIELD.sub("", self.text.rpartition(".")[0]))
 
-    def match(self, path: str) -> tuple[str | None, str] | None:
-        """The split and the id, if the path fits."""
+    def match(self, path: str) -> tuple[str, str] | None:
+        """Return the split and the id in a path (empty if absent), or None if it does not fit."""
         if not (found := self._regex.fullmatch(path)):
             return None
-        fields = found.groupdict()
-        return fields.get("split"), "/".join(filter(None, (fields.get("folder"), fields.get("id"))))
+        split, folder, id_ = found.group("split", "folder", "id")
+        return split, f"{folder}/{id_}" if folder and id_ else folder or id_
 
     def top_of(self, path: str) -> str | None:
-        """Return the folder under which the path fits, if there is one."""
+        """Return the folder below which a path fits this pattern, or None if there is none."""
         found = self._regex_anywhere.fullmatch(path)
         return found[1] if found else None
 
@@ -93,14 +108,15 @@ class Pattern:
             end = rf"\.{_SAME_ENDINGS[ending.lower()]}"
         else:
             stem, end = self.text, ""
-        return re.compile("".join(_expressions(stem)) + end, re.IGNORECASE)
+        return re.compile("".join(_regex_parts(stem)) + end, re.IGNORECASE)
 
     @cached_property
     def _regex_anywhere(self) -> re.Pattern[str]:
         return re.compile(f"((?:.*/)?){self._regex.pattern}", re.IGNORECASE)
 
 
-def _expressions(stem: str) -> Iterable[str]:
+def _regex_parts(stem: str) -> Iterable[str]:
+    """Translate a pattern without its file extension into the parts of a regular expression."""
     seen = set()
     for part in _FIELD.split(stem):
         if part not in _FIELDS:
@@ -109,20 +125,16 @@ def _expressions(stem: str) -> Iterable[str]:
             name = part.strip("{}").partition(":")[0]
             yield f"(?P={name})" if name in seen else f"(?P<{name}>{_FIELDS[part]})"
             seen.add(name)
-
-
-NAME = "dataset.toml"
-ROLES = ("image", "nir", "label")
-_PATTERN_KEYS = (*ROLES, "exclude", "polygons", "class_files", "split_lists", "signature")
-_PATH_BACKSLASH = re.compile(r'\\\\|\\(?!u[0-9a-fA-F]{4}|")')
-
-Bits = Annotated[int, msgspec.Meta(ge=8, le=16)]
-Value = Annotated[int, msgspec.Meta(ge=0, le=65535)] | str
-"""What a label file holds for a class: a number, or a colour as `#rrggbb`."""
-Values = Value | list[Value]
+    # Empty groups stand for the absent fields, so that `match` can ask for all three.
+    yield from (f"(?P<{name}>)" for name in ("split", "folder", "id") if name not in seen)
 
 
 class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The content of a `dataset.toml`. docs/vis-nir.md describes each key.
+
+    Job manifests store a hash of the `repr`, so the names and the order of the fields must stay.
+    """
+
     taxonomy: str | None = None
     classes: list[str] | dict[str, Values] | None = None
     ignore: Values = []
@@ -131,11 +143,11 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     label: str | list[str] = []
     exclude: str | list[str] = []
     polygons: str | list[str] | None = None
-    """COCO or labelme files. Like the next two, they are looked for if this is None."""
+    """The COCO or labelme files. If this or one of the next two is None, opening searches."""
     class_files: str | list[str] | None = None
     split_lists: str | list[str] | None = None
     signature: str | list[str] = []
-    """The files by which a known layout is recognised."""
+    """The patterns of the files by which a known layout is recognised."""
     splits: dict[str, str] = {}
     """The name of each split, by its spelling in the paths, where the two differ."""
     bands: list[str] | None = None
@@ -151,10 +163,16 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     nir_stretch: bool = False
     registration: Registration | None = None
 
-    def patterns(self, role: str) -> list[Pattern]:
-        typed = getattr(self, role) or []
-        texts = [typed] if isinstance(typed, str) else typed
-        return [Pattern.parse(text, is_picture=role in ROLES) for text in texts]
+    @property
+    def has_nir_band(self) -> bool:
+        """Whether NIR is a band of the image files, and not a file of its own."""
+        return "nir" in map(str.lower, self.bands or ())
+
+    def patterns(self, key: str) -> list[Pattern]:
+        """Parse the patterns of one key, such as `image` or `exclude`."""
+        written = getattr(self, key) or []
+        texts = [written] if isinstance(written, str) else written
+        return [Pattern.parse(text, is_frame_file=key in ROLES) for text in texts]
 
     def files(self, key: str, paths: Sequence[str]) -> list[str]:
         """Return the paths that fit one of a key's patterns."""
@@ -162,7 +180,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         return [path for path in paths if any(pattern.match(path) for pattern in patterns)]
 
     def completed(self, found: "Layout") -> "Layout":
-        """Its settings, on the patterns that were found. Classes named here replace those there."""
+        """Add this layout's settings to a discovered layout. Where both have a key, this wins."""
         given = {key: getattr(self, key) for key in msgspec.to_builtins(self)}
         given |= {"splits": found.splits | self.splits}
         given |= {"exclude": [p.text for one in (self, found) for p in one.patterns("exclude")]}
@@ -170,29 +188,37 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
             given |= {"classes": self.classes, "taxonomy": self.taxonomy}
         return msgspec.structs.replace(found, **given)
 
+    def with_classes(self, classes: Classes | dict[str, Values]) -> "Layout":
+        """Return this layout with other classes, in a form that a `dataset.toml` can hold."""
+        if isinstance(classes, dict):
+            return msgspec.structs.replace(self, taxonomy=None, classes=classes)
+        if (named := as_taxonomy(classes)).name in built_in_taxonomies():
+            return msgspec.structs.replace(self, taxonomy=named.name, classes=None)
+        return msgspec.structs.replace(self, taxonomy=None, classes=list(named.names))
+
     def under(self, *folders: str) -> "Layout":
-        """As seen from above the folders that it describes."""
+        """Return this layout with each pattern placed below each of these folders."""
         keys = (key for key in _PATTERN_KEYS if getattr(self, key) is not None)
         moved = {k: [top + p.text for top in folders for p in self.patterns(k)] for k in keys}
         return msgspec.structs.replace(self, **moved)
 
     def lines(self, *keys: str) -> list[str]:
-        """As TOML; all of it, or some keys."""
+        """Format the given keys as lines of TOML. The default is every key that is set."""
         values = msgspec.to_builtins(self)
         for key in _PATTERN_KEYS:
             if isinstance(patterns := values.get(key), list) and len(patterns) == 1:
                 values[key] = patterns[0]
-        return [f"{key} = {_toml(values[key])}" for key in keys or values if key in values]
+        return [f"{key} = {_as_toml(values[key])}" for key in keys or values if key in values]
 
-    def as_advice(self, *more: str) -> str:
-        """The end of an error message."""
-        text = "\n".join(f"    {line}" for line in (*self.lines(), *more))
+    def as_advice(self) -> str:
+        """Write the end of an error message, which offers this layout as a `dataset.toml`."""
+        text = "\n".join(f"    {line}" for line in self.lines())
         option = ", in place of any --classes" * bool(self.classes or self.taxonomy)
-        return f"Save this as {NAME} in the folder{option}, and correct it:\n\n{text}"
+        return f"Save this as {LAYOUT_FILE} in the folder{option}, and correct it:\n\n{text}"
 
 
 class LayoutError(DataError):
-    """A folder cannot be read as it is described. `suggestion` is a description that may do."""
+    """An error in how a folder is described. `suggestion` is a layout that may solve it."""
 
     def __init__(self, file: object, cause: str, suggestion: Layout) -> None:
         super().__init__(file, cause)
@@ -204,14 +230,15 @@ class LayoutError(DataError):
 
 
 def read_layout(file: File) -> Layout:
+    """Read a `dataset.toml`. The patterns of the result start at the root of the file's store."""
     with reading(file, "TOML"):
-        # In TOML, the backslashes of "{split}\nir\{id}.png" would be a line break and an error.
-        text = _PATH_BACKSLASH.sub("/", file.read(MAX_SETTINGS_BYTES).decode("utf-8-sig"))
-        table = tomllib.loads(text)
+        table = parse_toml_table(text := decode_text(file.read(MAX_SETTINGS_BYTES)))
     with reading(file):
         table = _with_known_keys(table, Layout)
         if isinstance(table.get("registration"), dict):
             table["registration"] = _with_known_keys(table["registration"], Registration)
+        for key in table.keys() & {*_PATTERN_KEYS, "taxonomy"}:
+            table[key] = _with_forward_slashes(table[key], key, text)
         layout = msgspec.convert(table, Layout, strict=False)
         layout = layout.under(file.path.removesuffix(file.name))
     if layout.classes is not None and layout.taxonomy is not None:
@@ -219,21 +246,35 @@ def read_layout(file: File) -> Layout:
     return layout
 
 
-def read_taxonomy(description: File, typed: str) -> Taxonomy:
-    """The file that a description names, which may lie in the same archive or bucket."""
-    path = posixpath.normpath(posixpath.join(posixpath.dirname(description.path), typed))
+def _with_forward_slashes(value: object, key: str, text: str) -> object:
+    """Convert the Windows paths in the parsed value of a key. `text` is the whole TOML file."""
+    if isinstance(value, list):
+        return [_with_forward_slashes(item, key, text) for item in value]
+    if not isinstance(value, str):
+        return value
+    if re.search(r"[\b\t\n\f\r]", value):  # "data\train_{id}.png" is valid TOML, with a tab
+        start = re.search(rf"(?im)^[ \t\"']*{key.replace('_', '[-_]')}\b", text)
+        line = text.count("\n", 0, start.start() if start else 0) + 1
+        raise RequestError(f"{key} (at line {line}) has a control character. {BACKSLASH_HINT}")
+    return value.replace("\\", "/")
+
+
+def read_taxonomy(description: File, written: str) -> Taxonomy:
+    """Read the taxonomy file that a `dataset.toml` names, from the same folder, tar or bucket."""
+    path = posixpath.normpath(posixpath.join(posixpath.dirname(description.path), written))
     with reading(file := File(description.store, path), "a taxonomy"):
         return parse_taxonomy(file.name.rpartition(".")[0], file.read(MAX_SETTINGS_BYTES))
 
 
 def _with_known_keys(table: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
+    """Normalise the case and hyphens of a table's keys, and refuse those that `kind` lacks."""
     known, cleaned = kind.__struct_fields__, dict[str, Any]()
-    for typed, value in table.items():
-        key = typed.lower().replace("-", "_")
+    for written, value in table.items():
+        key = written.lower().replace("-", "_")
         if key in cleaned:
             raise RequestError(f"has the key {key!r} twice")
         if key not in known:
-            raise RequestError(f"has the unknown key {typed!r}. {_hint(key, known)}")
+            raise RequestError(f"has the unknown key {written!r}. {_unknown_key_hint(key, known)}")
         if key == "classes" and isinstance(value, dict):
             for stray in {"ignore", *ROLES}.intersection(value):
                 raise RequestError(f"has {stray} among the classes. Move it above [classes]")
@@ -241,14 +282,15 @@ def _with_known_keys(table: dict[str, Any], kind: type[msgspec.Struct]) -> dict[
     return cleaned
 
 
-def _hint(key: str, known: tuple[str, ...]) -> str:
+def _unknown_key_hint(key: str, known: tuple[str, ...]) -> str:
     if key in Layout.__struct_fields__:
         return "Move it above [registration]"
     close = difflib.get_close_matches(key, known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}"
 
 
-def _toml(value: object) -> str:
+def _as_toml(value: object) -> str:
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())} }}"
+        entries = (f"{_as_toml(key)} = {_as_toml(item)}" for key, item in value.items())
+        return f"{{ {', '.join(entries)} }}"
     return json.dumps(value, ensure_ascii=False)

@@ -1,6 +1,6 @@
-"""From a layout and a list of paths to frames.
+"""Pairing of a folder's files into frames, by the patterns of a layout.
 
-What a few of a folder's files tell about all of them.
+Opening must stay fast on large folders, so it reads only a few files, which `spread` chooses.
 """
 
 import dataclasses
@@ -9,35 +9,41 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from devkit.arrays import Array
 from devkit.core.catalog import Catalog, Group, modality_bits, natural_order
 from devkit.datasets.image_folder.layout import NO_SPLIT, ROLES, Layout, Pattern, composed, is_image
 from devkit.errors import DataError
-from devkit.formats import images
 from devkit.storage import File, Store
 
 Key = tuple[str, str]
-"""Split and id."""
+"""The split and the id of a frame."""
 Frame = dict[str, str]
-"""A path for each role."""
+"""The path of each file of a frame, by its role."""
+
+T = TypeVar("T")
+PROBED_FILES = 5
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """The frames that a layout finds in a list of paths, and the paths that are left over."""
+
     frames: dict[Key, Frame]
-    """Those with an image."""
+    """The frames that have an image."""
     orphans: list[str]
-    """NIR images and labels without an image."""
+    """The paths of the NIR images and labels without an image."""
     unmatched: list[str]
+    """The paths that no pattern fits."""
     excluded: dict[str, Key]
+    """The paths that an `exclude` pattern fits, each with the key that this pattern gives."""
     clashes: list[tuple[str, str, str]]
-    """A role, and two files that claim it in one frame."""
+    """The conflicts, each as a role and two paths that both have this role in one frame."""
 
     @property
     def is_paired(self) -> bool:
@@ -46,76 +52,44 @@ class Pairing:
         return any(key in self.frames for key in chain(with_more, self.excluded.values()))
 
     def paths(self, role: str) -> list[str]:
+        """List the paths of all files with one role: `image`, `nir` or `label`."""
         return [frame[role] for frame in self.frames.values() if role in frame]
 
     def in_key_order(self) -> "Pairing":
+        """Return a copy whose frames are sorted by split, and then by id in natural order."""
         keys = sorted(self.frames, key=lambda key: (key[0], natural_order(key[1])))
         return dataclasses.replace(self, frames={key: self.frames[key] for key in keys})
 
     def catalog(self) -> Catalog:
+        """Build the catalog of the frames, which must be in key order."""
         counts = Counter(split for split, _ in self.frames)
+        bits = cache(modality_bits)  # most frames have the same roles
         return Catalog(
             tuple(Group(split=split) for split in counts),
             np.cumsum([0, *counts.values()]),
             np.array([last for _, last in self.frames]),
-            np.array([modality_bits(frame) for frame in self.frames.values()], np.uint8),
+            np.array([bits(tuple(frame)) for frame in self.frames.values()], np.uint8),
         )
 
     def notes(self) -> Iterator[str]:
+        """Yield a note about the images without NIR or a label, if other images have one."""
         for role in filter(self.paths, ("nir", "label")):
-            if lone := [frame["image"] for frame in self.frames.values() if role not in frame]:
-                yield f"images with no {role}: {listing(lone)}"
-
-
-class FrameNames:
-    """Finds the frame that a split list or an annotation file names, by any ending of its path."""
-
-    def __init__(self, pairing: Pairing) -> None:
-        self._by_ending: dict[str, set[Key]] = defaultdict(set)
-        self._by_path: dict[str, set[Key]] = defaultdict(set)
-        for key, frame in pairing.frames.items():
-            for path in frame.values():
-                self._by_path[_endings(path)[0]].add(key)
-            in_split = f"{key[0]}/{posixpath.basename(frame['image'])}"
-            for name in ("/".join(key), in_split, *frame.values()):
-                for ending in _endings(name):
-                    self._by_ending[ending].add(key)
-
-    def find(self, name: str, *folders: str) -> Key | None:
-        """Return the one frame with this name, which may be relative to one of some folders.
-
-        The name may have fewer or more folders in front than the frame's path. It may have other
-        folders only if it points out of the data set, as a path of another machine does.
-        """
-        name = posixpath.normpath(composed(name).replace("\\", "/"))
-        whole, *shorter = _endings(name)
-        nearby = [posixpath.normpath(f"{folder}/{whole}") for folder in folders if folder]
-        is_foreign = name.startswith(("/", "../", "~")) or ":/" in name
-        found = chain(
-            map(self._by_ending.get, [*nearby, whole]),
-            map((self._by_ending if is_foreign else self._by_path).get, shorter),
-        )
-        return next((min(keys) for keys in found if keys and len(keys) == 1), None)
-
-
-def _endings(path: str) -> list[str]:
-    """Return `a/b/c`, `b/c` and `c` for the picture `a/b/c.png`."""
-    parts = (path.rpartition(".")[0] if is_image(path) else path).split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+            if lacking := [frame["image"] for frame in self.frames.values() if role not in frame]:
+                yield f"images with no {role}: {listing(lacking)}"
 
 
 def pair(layout: Layout, paths: Sequence[str]) -> Pairing:
     """Sort files into frames by a layout's patterns."""
     frames: dict[Key, Frame] = defaultdict(dict)
     unmatched, excluded, clashes = [], {}, []
-    for path, (role, _, key) in zip(paths, _claims(layout, paths), strict=True):
+    for path, (role, _, key) in zip(paths, _matches(layout, paths), strict=True):
         if key is None:
             unmatched.append(path)
         elif role == "exclude":
             excluded[path] = key
         elif (first := frames[key].setdefault(role, path)) != path:
             clashes.append((role, first, path))
-    if "nir" in map(str.lower, layout.bands or ()):
+    if layout.has_nir_band:
         for frame in (frame for frame in frames.values() if "image" in frame):
             if frame.setdefault("nir", frame["image"]) != frame["image"]:
                 clashes.append(("nir", frame["image"], frame["nir"]))
@@ -127,43 +101,28 @@ def pair(layout: Layout, paths: Sequence[str]) -> Pairing:
 def without_clashes(
     layout: Layout, paths: Sequence[str], roles: Sequence[str] = ROLES
 ) -> tuple[Layout, Pairing]:
-    """Drop the patterns that fit nothing, and exclude a later one that clashes with an earlier."""
-    claims = dict(zip(paths, _claims(layout, paths), strict=True))
-    used, beaten = {pattern for _, pattern, _ in claims.values()}, []
+    """Drop the patterns that fit no path, and exclude the later of two patterns that clash."""
+    matches = dict(zip(paths, _matches(layout, paths), strict=True))
+    used, losers = {pattern for _, pattern, _ in matches.values()}, []
     for role, *both in (clash for clash in pair(layout, paths).clashes if clash[0] in roles):
-        one, other = (claims[path][1] for path in both)
+        one, other = (matches[path][1] for path in both)
         if one != other:
             later = max(one, other, key=[p.text for p in layout.patterns(role)].index)
         else:
             later = f"{one.rpartition('.')[0]}.{both[1].rpartition('.')[2]}"
             later = both[1] if one != later and not one.endswith(".*") else later
-        beaten.append(later)
+        losers.append(later)
     kept = {
-        key: [p.text for p in layout.patterns(key) if p.text in used and p.text not in beaten]
+        key: [p.text for p in layout.patterns(key) if p.text in used and p.text not in losers]
         for key in (*ROLES, "exclude")
     }
-    kept["exclude"] += dict.fromkeys(beaten)
+    kept["exclude"] += dict.fromkeys(losers)
     layout = replace(layout, signature=[], **kept)
     return layout, pair(layout, paths)
 
 
-def listing(paths: Sequence[str], shown: int = 3) -> str:
-    return f"{len(paths):,} ({', '.join(paths[:shown])}{', ...' * (len(paths) > shown)})"
-
-
-def _by_precedence(layout: Layout) -> list[tuple[str, Pattern]]:
-    """The strictest first. An exclusion beats them all, unless one is a special case of it."""
-    wanted = [(role, pattern) for role in ROLES for pattern in layout.patterns(role)]
-    first: list[tuple[str, Pattern]] = []
-    broad: list[tuple[str, Pattern]] = []
-    for excluded in layout.patterns("exclude"):
-        is_broad = any(excluded.match(p.text.replace(".*", ".png")) for _, p in wanted)
-        (broad if is_broad else first).append(("exclude", excluded))
-    return first + sorted(broad + wanted, key=lambda entry: -entry[1].strictness)
-
-
-def _claims(layout: Layout, paths: Sequence[str]) -> Iterator[tuple[str, str, Key | None]]:
-    """Yield each path's role, the pattern that gives it, and its frame."""
+def _matches(layout: Layout, paths: Sequence[str]) -> Iterator[tuple[str, str, Key | None]]:
+    """Yield the role, the matching pattern and the frame's key for each path."""
     patterns = _by_precedence(layout)
     names = {composed(spelling).lower(): name for spelling, name in layout.splits.items()}
     for path in map(composed, paths):
@@ -176,55 +135,71 @@ def _claims(layout: Layout, paths: Sequence[str]) -> Iterator[tuple[str, str, Ke
             yield "", "", None
 
 
-T = TypeVar("T")
-PROBED_FILES = 5
-_MASK_FLATNESS = 0.85  # the share of pixels that equal the next; in photographs it is small
-_JPEG_NOISE = 4
+def _by_precedence(layout: Layout) -> list[tuple[str, Pattern]]:
+    """Sort the patterns, strictest first. An exclusion leads, unless it covers a whole pattern."""
+    wanted = [(role, pattern) for role in ROLES for pattern in layout.patterns(role)]
+    first: list[tuple[str, Pattern]] = []
+    broad: list[tuple[str, Pattern]] = []
+    for excluded in layout.patterns("exclude"):
+        is_broad = any(excluded.match(p.text.replace(".*", ".png")) for _, p in wanted)
+        (broad if is_broad else first).append(("exclude", excluded))
+    return first + sorted(broad + wanted, key=lambda entry: -entry[1].strictness)
+
+
+class FrameNames:
+    """An index that finds a frame by the name that a split list or an annotation file gives it."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        self._by_suffix: dict[str, set[Key]] = defaultdict(set)
+        self._by_path: dict[str, set[Key]] = defaultdict(set)
+        for key, frame in pairing.frames.items():
+            for path in frame.values():
+                self._by_path[_path_suffixes(path)[0]].add(key)
+            in_split = f"{key[0]}/{posixpath.basename(frame['image'])}"
+            for name in ("/".join(key), in_split, *frame.values()):
+                for suffix in _path_suffixes(name):
+                    self._by_suffix[suffix].add(key)
+
+    def find(self, name: str, *folders: str) -> Key | None:
+        """Find the frame with an id or a path, which may be relative to one of `folders`.
+
+        The name may have fewer or more leading folders than the frame's path. It may have other
+        folders only if it points outside the data set, as a path from another machine does.
+
+        Returns:
+            The frame's key, or None if no frame or several frames have this name.
+        """
+        name = posixpath.normpath(composed(name).replace("\\", "/"))
+        whole, *shorter = _path_suffixes(name)
+        nearby = [posixpath.normpath(f"{folder}/{whole}") for folder in folders if folder]
+        is_foreign = name.startswith(("/", "../", "~")) or ":/" in name
+        found = chain(
+            map(self._by_suffix.get, [*nearby, whole]),
+            map((self._by_suffix if is_foreign else self._by_path).get, shorter),
+        )
+        return next((min(keys) for keys in found if keys and len(keys) == 1), None)
+
+
+def _path_suffixes(path: str) -> list[str]:
+    """Return `a/b/c`, `b/c` and `c` for the image `a/b/c.png`."""
+    parts = (path.rpartition(".")[0] if is_image(path) else path).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def listing(paths: Sequence[str], shown: int = 3) -> str:
+    """Format the number of paths and the first few of them, for a message."""
+    return f"{len(paths):,} ({', '.join(paths[:shown])}{', ...' * (len(paths) > shown)})"
 
 
 def spread(items: Sequence[T], most: int = PROBED_FILES) -> Sequence[T]:
-    """Return some of the items, evenly spaced."""
+    """Return at most `most` of the items, evenly spaced."""
     return items[:: max(1, -(-len(items) // most))]
 
 
 def probe(
     store: Store, paths: Sequence[str], read: Callable[[File], T], most: int = PROBED_FILES
 ) -> Iterator[T]:
-    """Read some files, spread over the folder. A damaged one fails its frame, not the opening."""
+    """Apply `read` to a few evenly spaced files. Damaged files are skipped, and fail later."""
     for path in spread(paths, most):
         with suppress(DataError):
             yield read(File(store, path))
-
-
-def are_masks(store: Store, paths: Sequence[str]) -> bool:
-    """Whether the first of some files that is not blank has a few colours in flat regions."""
-    return next((found for found in probe(store, paths, _is_mask) if found is not None), False)
-
-
-def have_same_borders(one: File, other: File) -> bool:
-    """Whether two masks divide a picture alike, so that they are one label in two forms."""
-    try:
-        first, second = (_steps(images.read(file)) > 0 for file in (one, other))
-    except DataError:
-        return False
-    # Two classes may share a colour, so some borders may be missing.
-    return first.shape == second.shape and bool(
-        0.9 * np.sum(first | second) <= np.sum(first & second)
-    )
-
-
-def _is_mask(file: File) -> bool | None:
-    pixels = np.atleast_3d(images.read(file))[::4]
-    if (pixels == pixels[0, 0]).all():
-        return None
-    is_lossy = file.name.lower().endswith((".jpg", ".jpeg"))
-    if np.mean(_steps(pixels) <= _JPEG_NOISE * is_lossy) < _MASK_FLATNESS:
-        return False
-    colors = pixels[:, ::3].reshape(-1, pixels.shape[2]) >> 4 * is_lossy
-    counts = np.sort(np.unique(colors, axis=0, return_counts=True)[1])
-    return bool(counts[-2:].sum() > 0.95 * counts.sum() if is_lossy else len(counts) <= 256)
-
-
-def _steps(pixels: Array) -> Array:
-    """Return how much each pixel differs from the next in its row."""
-    return np.asarray(np.abs(np.diff(np.atleast_3d(pixels).astype(np.int32), axis=1)).max(axis=2))

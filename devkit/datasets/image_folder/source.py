@@ -1,20 +1,18 @@
-"""A folder of images as a source."""
+"""The source that decodes the frames of an image folder."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 from typing_extensions import override
 
 from devkit.arrays import Array, Bools, UInt8s, UInt16s
-from devkit.core.source import ALL_ROWS, Source
+from devkit.core.source import ALL_ROWS, OpenRequest, Source
 from devkit.datasets.a2d2.instances import derive_instances
 from devkit.datasets.image_folder import bands, orientation
-from devkit.datasets.image_folder import bands as bit_depth
-from devkit.datasets.image_folder.labels import Labels
-from devkit.datasets.image_folder.layout import NAME, Layout
-from devkit.datasets.image_folder.pairing import Pairing
-from devkit.errors import MAX_FILE_BYTES, DataError
+from devkit.datasets.image_folder.layout import LAYOUT_FILE
+from devkit.datasets.image_folder.opening import FolderContents, find_contents
+from devkit.errors import DataError
 from devkit.formats import images
 from devkit.formats.images import UPRIGHT, ImageHeader
 from devkit.geometry.homography import overlap, warp_nir
@@ -22,58 +20,57 @@ from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
 from devkit.lru import LruCache
 from devkit.storage import File, Store
-
-
-@dataclass(frozen=True)
-class _LoadedFile(File):
-    """A file that is in memory, so that its header and its pixels cost one request."""
-
-    content: bytes = field(repr=False, compare=False)
-
-    def read(self, limit: int = MAX_FILE_BYTES) -> bytes:
-        return self.content
+from devkit.storage.accounting import Account
 
 
 class ImageFolder(Source):
-    """Reads the frames of a folder of images. `ImageFolderOpener` finds them."""
+    """A folder of images, with optional NIR images and labels. It accepts any store."""
 
     open_options = ("classes",)
 
-    def __init__(
-        self, store: Store, layout: Layout, pairing: Pairing, labels: Labels | None
-    ) -> None:
+    def __init__(self, store: Store, contents: FolderContents) -> None:
+        layout, pairing, labels, self.notes, self.unread = contents
         self._store, self._layout, self._labels = store, layout, labels
         self._frames = list(pairing.frames.values())
         self._vis_from_nir = layout.registration.vis_from_nir() if layout.registration else None
         self.roots, self.catalog = (str(store),), pairing.catalog()
         self.taxonomy = labels.taxonomy if labels else None
-        self._headers, self._orientations = (
-            LruCache[int, ImageHeader](),
-            LruCache[int, dict[str, int]](),
-        )
+        self._headers = LruCache[int, ImageHeader]()
+        self._orientations = LruCache[int, dict[str, int]]()
+
+    @classmethod
+    @override
+    def open_all(
+        cls, stores: Sequence[Store], request: OpenRequest
+    ) -> Iterator[tuple[Source, list[Account]]]:
+        for store in stores:
+            if store.has(LAYOUT_FILE) or not request.is_partial:
+                account = request.account(store)
+                source = cls(store, find_contents(store, account.paths(), request.classes))
+                source.unread = (*source.unread, *account.faults(store))
+                yield source, [account]
 
     @override
     def size(self, row: int) -> images.Size:
-        header = self._image_header(row)
-        return images.oriented_size(header.size, self._orientation(row, "image", header))
+        return self._oriented_size(row, "image", self._image_header(row))
 
     @override
     def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
         if modality == "image":
-            return self._picture(row, "image")[band]
+            return self._decode(row, "image")[band]
         return {"nir": self._nir, "label": self._label}[modality](row)[band]
 
     @override
     def encoded(self, row: int, modality: str) -> bytes:
-        """The stored file if every loader reads it as `pixels`, or else a PNG of them."""
+        """Return the stored file if all libraries decode it to `pixels`, or else a new PNG."""
         file = self._file(row, modality)
         if modality == "image":
             if bands.is_stored_as_read(self._image_header(row), self._layout):
                 return images.read_intact(file)
-            return images.encode_png(self._picture(row, "image"))
+            return images.encode_png(self._decode(row, "image"))
         nir, (stored, header) = self._nir(row), images.decode_bands(content := file.read(), file)
         is_same = header.is_plain and nir.dtype == stored.dtype and np.array_equal(nir, stored)
-        # A small NIR image is worth keeping small, also once its channels or bits are put right.
+        # A small NIR image keeps its resolution, also if its channels or bits were converted.
         return content if is_same else images.encode_png(nir)
 
     @override
@@ -82,12 +79,10 @@ class ImageFolder(Source):
         if self._vis_from_nir is None:
             if measured is None:
                 return None
-            measured = Warp(Window(*measured.shape[::-1]).resized(*self.size(row))).bilinear(
-                measured
-            )
+            to_image = Warp(Window(*measured.shape[::-1]).resized(*self.size(row)))
+            measured = to_image.bilinear(measured)
         elif measured is None:
-            header = images.read_header(self._file(row, "nir"))
-            size = images.oriented_size(header.size, self._orientation(row, "nir", header))
+            size = self._oriented_size(row, "nir", images.read_header(self._file(row, "nir")))
             return overlap(self._vis_from_nir, size, self.size(row))
         else:
             measured = self._registered(row, measured)
@@ -115,10 +110,9 @@ class ImageFolder(Source):
     def _image_header(self, row: int) -> ImageHeader:
         return self._headers.get(row, lambda: images.read_header(self._file(row, "image")))
 
-    def _orientation(self, row: int, role: str, header: ImageHeader | None) -> int:
-        """The orientation to apply to a file. Without tags, no other file is looked at."""
-        is_tagged = header is not None and header.orientation != UPRIGHT
-        if not is_tagged and self._image_header(row).orientation == UPRIGHT:
+    def _orientation(self, row: int, role: str, tag: int) -> int:
+        """Choose the orientation to apply to a frame's file, whose own EXIF tag is `tag`."""
+        if tag == UPRIGHT and self._image_header(row).orientation == UPRIGHT:
             return UPRIGHT
 
         def choose() -> dict[str, int]:
@@ -126,60 +120,66 @@ class ImageFolder(Source):
 
         return self._orientations.get(row, choose).get(role, UPRIGHT)
 
-    def _picture(self, row: int, role: str) -> Array:
+    def _oriented_size(self, row: int, role: str, header: ImageHeader) -> images.Size:
+        return images.oriented_size(header.size, self._orientation(row, role, header.orientation))
+
+    def _decode(self, row: int, role: str) -> Array:
+        """Decode a frame's `image` or `nir` file, at full scale and in the frame's orientation."""
         file = self._file(row, role)
-        values, header = bands.read_bands(file, self._layout, role)
-        pixels = bit_depth.full_scale(values, header, self._layout, role, file)
+        known = self._image_header(row) if role == "image" else None
+        values, header = bands.read_bands(file, self._layout, role, known)
+        pixels = bands.full_scale(values, header, self._layout, role, file)
         if role == "nir":
             pixels = bands.one_band(pixels, file)
-        return images.oriented(pixels, self._orientation(row, role, header))
+        return images.oriented(pixels, self._orientation(row, role, header.orientation))
 
     def _nir(self, row: int) -> Array:
-        nir = self._picture(row, "nir")
+        """Read the NIR image. It is warped to the colour image only if there is a registration."""
+        nir = self._decode(row, "nir")
         if self._vis_from_nir is not None:
             return self._registered(row, nir)
         (height, width), size = nir.shape, self.size(row)
         if not (self._layout.nir_stretch or images.is_same_shape((width, height), size)):
             raise DataError(
                 self._file(row, "nir"),
-                f"is {width}x{height}, another shape than its image of {self._described(row)}. "
-                f"In {NAME}, add [registration], or nir_stretch = true if both show the same field",
+                f"is {width}x{height}, another shape than its image of {self._describe_size(row)}. "
+                f"In {LAYOUT_FILE}, add [registration], or nir_stretch = true if both show the "
+                "same field of view",
             )
         return nir
 
     def _registered(self, row: int, nir: Array) -> Array:
+        """Warp pixels of the NIR camera into the colour image, by the layout's homography."""
         assert self._vis_from_nir is not None
         width, height = self.size(row)
         return warp_nir(nir, self._vis_from_nir, width=width, height=height)[0]
 
     def _measured_nir(self, row: int) -> Array | None:
-        """255 where the NIR file has a value and 0 elsewhere, or None if it lacks none."""
+        """Return 255 where the NIR file has a value and 0 elsewhere, or None if it has no gaps."""
         file = self._file(row, "nir")
         is_tiff = file.path.lower().endswith((".tif", ".tiff"))
-        if not is_tiff or images.read_header(file).dtype in bit_depth.PIXEL_TYPES:
+        if not is_tiff or images.read_header(file).dtype in bands.PIXEL_TYPES:
             return None
         values, header = bands.read_bands(file, self._layout, "nir")
-        if not (missing := np.atleast_3d(bit_depth.missing(values, header)).any(axis=2)).any():
+        if not (missing := np.atleast_3d(bands.missing(values, header)).any(axis=2)).any():
             return None
         measured = np.where(missing, np.uint8(0), np.uint8(255))
-        return images.oriented(measured, self._orientation(row, "nir", header))
+        return images.oriented(measured, self._orientation(row, "nir", header.orientation))
 
     def _label(self, row: int) -> Array:
+        """Read the class ids in the frame's orientation, and check that they fit the image."""
         if self._labels is None:
             raise self._lacks("classes")
-        file, header = self._file(row, "label"), None
-        if orientation.is_picture(file):
-            file = _LoadedFile(file.store, file.path, content := file.read())
-            header = images.decode_header(content, file)
-        label = self._labels.read(file, self._frames[row]["image"])
-        label = images.oriented(label, self._orientation(row, "label", header))
+        file = self._file(row, "label")
+        label, tag = self._labels.read(file, self._frames[row]["image"])
+        label = images.oriented(label, self._orientation(row, "label", tag))
         if label.shape[::-1] != self.size(row):
             height, width = label.shape
-            sizes = f"is {width}x{height}, but its image is {self._described(row)}"
+            sizes = f"is {width}x{height}, but its image is {self._describe_size(row)}"
             raise DataError(file, f"{sizes}. Export both at one size")
         return label
 
-    def _described(self, row: int) -> str:
-        """The image's size, for messages."""
+    def _describe_size(self, row: int) -> str:
+        """Format the size of the frame's image and its orientation tag, for a message."""
         (width, height), tag = self.size(row), self._image_header(row).orientation
         return f"{width}x{height}" + f", with the EXIF orientation {tag}" * (tag != UPRIGHT)

@@ -22,7 +22,6 @@ def filled(folder):
     ("name", "text"),
     [
         ("dataset.toml", "\ufeff" + CLEAN.replace("\n", "\r\n")),
-        ("dataset.toml", CLEAN.replace("/", "\\")),
         ("dataset.toml", CLEAN.replace("/", "\\\\")),
         ("dataset.toml", CLEAN.replace("/", "\\").replace('"', "'")),
         ("dataset.toml", CLEAN.upper()),
@@ -46,7 +45,7 @@ def test_as_users_save_it(filled, name, text):
         ("rgb/{id}", "rgb/*", "needs {id}"),
         ("rgb/{id}", "rgb/{name}", "has {name}"),
         ("rgb/{id}.png", "rgb/{id}", "must end in"),
-        ("{split}/rgb", "C:\\data\\rgb", "inside the folder"),
+        ("{split}/rgb", "C:\\\\data\\\\rgb", "inside the folder"),
         ("truth", "gt", "fits no file"),
         ("{split}/truth", "val/truth", "none has the {split} and {id} of an image"),
         ('image = "{split}/rgb/{id}.png"', "", "needs a pattern for the images"),
@@ -64,6 +63,31 @@ def test_mistakes_are_named(filled, old, new, cause):
     message = filled.error()
     assert "dataset.toml" in message
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "hint"),
+    [
+        ("/", "\\", 2, "backslash"),
+        ("{split}/rgb", "C:\\data\\rgb", 2, "backslash"),
+        ("/nir/", "\\nir/", 3, "backslash"),  # valid TOML, with a line break in the path
+        ("label =", 'Exclude = ["x", "old\\train"]\nlabel =', 4, "backslash"),
+        ('"b"', "\u201cb\u201d", 1, "typographic quotes"),
+        ("nir =", "nir\u00a0=", 3, "non-breaking spaces"),
+        ('truth/{id}.png"\n', "truth/{id}.png", 4, "Unterminated string"),
+    ],
+)
+def test_a_syntax_error_names_the_file_the_line_and_the_cause(filled, old, new, line, hint):
+    filled.write("dataset.toml", CLEAN.replace(old, new))
+    message = filled.error()
+    assert "dataset.toml: " in message
+    assert f"at line {line}" in message
+    assert hint in message
+
+
+def test_a_backslash_in_a_class_name_is_kept(filled):
+    filled.write("dataset.toml", CLEAN.replace('"b"', "'b\\c'"))
+    assert filled.open().taxonomy.names == ("a", "b\\c", "c")
 
 
 def test_the_stricter_pattern_wins(folder):

@@ -194,3 +194,10 @@ def test_found_frames_survive_a_pack(folder, a2d2, tmp_path, patterns, options):
 def test_other_picture_formats_are_reported(folder):
     folder.frames("rgb/{id}.png", "nir/{id}.png", "labels/{id}.bmp")
     assert folder.unread() == {"labels/1.bmp": 2}
+
+
+@pytest.mark.parametrize("first_label", [0, 1])
+def test_a_folder_is_paired_whether_or_not_its_first_files_are(folder, first_label):
+    folder.frames("rgb/{id}.png", ids=range(4))
+    folder.frames(None, label="labels/{id}.png", ids=range(first_label, 4))
+    assert len(folder.open(classes=["a", "b", "c"]).select(has="label")) == 4 - first_label

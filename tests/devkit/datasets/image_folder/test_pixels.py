@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from devkit.formats import images
+
 NAMES = 'classes = ["a", "b", "c"]'
 TAS500 = 'taxonomy = "tas500"'
 COLORS = np.uint8([[192, 192, 192], [105, 105, 105], [160, 82, 45]])
@@ -99,3 +101,17 @@ def test_labels_of_32_bits(folder):
     folder.write("2_gt.tif", folder.ids.astype(np.int32) - 1)
     assert np.array_equal(folder.open(classes="tas500")[0].label(), folder.ids)
     assert "outside 0 to 65535" in folder.error(lambda ds: ds[1].label(), classes="tas500")
+
+
+def test_each_header_of_a_frame_is_parsed_once(folder, monkeypatch):
+    folder.frames("rgb/{id}.jpg", label="labels/{id}.png")
+    first, second = folder.open(classes=["a", "b", "c"])
+    first.label()  # the first label also probes the folder's palettes
+    parsed, parse = [], images._parse_header
+    monkeypatch.setattr(
+        images,
+        "_parse_header",
+        lambda stream, file: parsed.append(file.path) or parse(stream, file),
+    )
+    second.image(), second.label()
+    assert parsed == ["rgb/2.jpg", "labels/2.png"]
