@@ -1,4 +1,4 @@
-"""Read a folder of visible and NIR pairs, save each frame's NDVI and print it by class.
+"""Read a folder of visible and NIR pairs, save each frame's NDVI and print each class's mean.
 
     python examples/own_vis_nir_folder.py SRC OUT
 
@@ -25,9 +25,9 @@ def main(source: Path, out: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(((np.nan_to_num(ndvi) + 1) * 127.5).astype(np.uint8)).save(path)
         if "label" in sample.modalities:
-            seen = sample.nir_mask()
-            ids = sample.label()[seen]
-            sums += np.bincount(ids, ndvi[seen], 256)
+            covered = sample.nir_mask()
+            ids = sample.label()[covered]
+            sums += np.bincount(ids, ndvi[covered], 256)
             counts += np.bincount(ids, minlength=256)
     print(f"Wrote the NDVI of {len(dataset)} frames to {out}, from -1 (black) to 1 (white).")
     for id_ in np.flatnonzero(counts[: ta.IGNORE]):
