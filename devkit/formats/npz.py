@@ -1,4 +1,8 @@
-"""Arrays out of an NPZ file, about twice as fast as `np.load`, and never a pickle."""
+"""A fast reader of NPZ files, which checks sizes and never loads a pickle.
+
+It replaces `np.load` because a drive's sweeps read many small files for each step in time, and
+come close to real time only with this reader. benchmarks/plumbing.py compares the two.
+"""
 
 import math
 import struct
@@ -15,31 +19,37 @@ from devkit.arrays import Array
 from devkit.errors import require_within
 from devkit.storage import File
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # up to the lengths of a member's name and extra field
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and the extra field.
 
 
 class Npz:
-    def __init__(self, file: File, most_values: int) -> None:
-        """Larger arrays are refused before they are inflated."""
-        self._file, self._content, self._most_values = file, file.read(), most_values
+    """An NPZ file whose arrays are decompressed on demand.
+
+    Attributes:
+        names: The names of its arrays.
+    """
+
+    def __init__(self, file: File, max_values: int) -> None:
+        self._file, self._content, self._max_values = file, file.read(), max_values
         self._archive = ZipFile(BytesIO(self._content))
         self.names = [name.removesuffix(".npy") for name in self._archive.namelist()]
 
     def read(self, name: str) -> Array:
-        """Read-only."""
+        """Return a read-only array, or raise an error if it has more than `max_values` values."""
         member = self._archive.filelist[self.names.index(name)]
-        require_within(self._file, member.file_size // 8, self._most_values, f"values of {name}")
-        content = self._inflated(member)
+        require_within(self._file, member.file_size // 8, self._max_values, f"values of {name}")
+        content = self._decompress(member)
         start = bytes(content[:4096]).index(b"\n", 10) + 1
-        shape, order, dtype = _layout(bytes(content[:start]))
+        shape, order, dtype = _parse_header(bytes(content[:start]))
         if dtype.kind not in "biuf":
             raise ValueError(f"{name!r} holds objects or text, not numbers; no pickle is loaded")
-        require_within(self._file, math.prod(shape), self._most_values, f"values of {name}")
+        require_within(self._file, math.prod(shape), self._max_values, f"values of {name}")
         return np.frombuffer(content, dtype, offset=start).reshape(shape, order=order)
 
-    def _inflated(self, member: ZipInfo) -> bytes | memoryview:
+    def _decompress(self, member: ZipInfo) -> bytes | memoryview:
+        """Return the content of one member of the ZIP archive, after checking its CRC-32."""
         if member.compress_type not in (ZIP_DEFLATED, ZIP_STORED):
-            raise ValueError("it is compressed in a way that NumPy does not write")
+            raise ValueError("it uses a compression method that NumPy does not write")
         lengths = _LOCAL_HEADER.unpack_from(self._content, member.header_offset)
         start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
         content: bytes | memoryview = memoryview(self._content)[start:][: member.compress_size]
@@ -50,8 +60,9 @@ class Npz:
         return content
 
 
-@lru_cache(maxsize=64)  # a file's columns have few different headers, and parsing one is slow
-def _layout(header: bytes) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype]:
+@lru_cache(maxsize=64)  # Parsing is slow, and the arrays of a file share a few headers.
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype]:
+    """Return the shape, memory order and data type that an NPY header declares."""
     stream = BytesIO(header)
     is_first_version = npy.read_magic(stream) == (1, 0)
     read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0

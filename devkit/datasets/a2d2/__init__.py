@@ -1,1 +1,1 @@
-"""A2D2 as its publisher lays it out."""
+"""The reader of A2D2's files, in the layout and formats that Audi publishes."""

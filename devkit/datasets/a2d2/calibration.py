@@ -1,6 +1,7 @@
-"""`cams_lidars.json`.
+"""Reading and writing `cams_lidars.json`, the calibration of A2D2's cameras and lidars.
 
-Refined calibrations: writing one, and moving what was stored under the original.
+A2D2 stores points and boxes in the camera frames of the published calibration. A refined file
+therefore embeds that calibration under the key `original`, so that they can be corrected.
 """
 
 import copy
@@ -29,71 +30,124 @@ from devkit.geometry.rig import Rig
 from devkit.geometry.transform import Transform
 from devkit.storage import File
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 _MODELS: dict[str, Model] = {"telecam": "telecam", "wide-angle": "telecam", "fisheye": "fisheye"}
 _Side = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIDE)]
 
 
-class SensorView(msgspec.Struct):
+class _SensorView(msgspec.Struct):
+    """A sensor's mounting pose in the vehicle frame, which A2D2 calls its view."""
+
     origin: Vector
     x_axis: Vector = msgspec.field(name="x-axis")
     y_axis: Vector = msgspec.field(name="y-axis")
 
 
 class _LidarSettings(msgspec.Struct):
-    view: SensorView
+    """The entry of one lidar."""
+
+    view: _SensorView
 
 
 class _CameraSettings(msgspec.Struct):
+    """The entry of one camera."""
+
     lens: str = msgspec.field(name="Lens")
     raw_matrix: tuple[Vector, Vector, Vector] = msgspec.field(name="CamMatrixOriginal")
     undistorted_matrix: tuple[Vector, Vector, Vector] = msgspec.field(name="CamMatrix")
     distortion: list[Finite | list[Finite]] = msgspec.field(name="Distortion")
     resolution: tuple[_Side, _Side] = msgspec.field(name="Resolution")
-    view: SensorView | None = None
-    """A lens that was calibrated alone has none."""
+    view: _SensorView | None = None
+    """The mounting pose. A file from `a2d2 calibrate intrinsics` may lack it."""
 
 
 class _Sensors(msgspec.Struct):
+    """The entries by sensor name. Each is converted alone, so that an error names its sensor."""
+
     cameras: dict[str, object]
     lidars: dict[str, object]
 
 
-class _Original(_Sensors):
+class _OriginalSensors(_Sensors):
+    """The original calibration that a refined file embeds."""
+
     version: int
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The content of a calibration file, either as published or refined."""
+
     rig: Rig
     original: Rig
-    """What the stored points and boxes were made with. A refined file embeds it."""
+    """The rig that the stored points and boxes were made with. A refined file embeds it."""
     content: dict[str, Any] = field(compare=False, repr=False)
+    """The whole JSON object, so that a refined file can keep the keys that are not read."""
 
     @property
     def is_refined(self) -> bool:
+        """Whether the file embeds an original calibration that it refines."""
         return self.original is not self.rig
+
+    @property
+    def moves_lidars(self) -> bool:
+        """Whether the refinement changed the mounting pose of any lidar."""
+        frames = (f"lidar/{name}" for name in self.rig.lidars)
+        return any(self.rig.mounts[frame] != self.original.mounts[frame] for frame in frames)
+
+    def correct_cloud(self, cloud: PointCloud, file: File) -> PointCloud:
+        """Move the points of a lidar file to where the refined mounting poses put them."""
+        if not self.moves_lidars:
+            return cloud.transformed(self._correction(cloud.frame, "vehicle"))
+        cloud.require("sensor_id", purpose="a calibration with refined lidars")
+        xyz = np.empty_like(cloud.xyz)
+        for number in np.flatnonzero(np.bincount(cloud.sensor_id)):
+            if (name := cloud.sensor_names[number]) not in self.rig.lidars:
+                raise MissingError(
+                    f"{file}: the calibration has refined lidars, but no camera JSON tells which "
+                    f"of them measured the points of {name}. Add the JSON, or use the original "
+                    "calibration."
+                )
+            own = np.flatnonzero(cloud.sensor_id == number)
+            xyz[own] = self._correction(cloud.frame, f"lidar/{name}").apply(cloud.xyz[own])
+        return cloud.replaced(xyz=xyz)
+
+    def correct_boxes(self, boxes: list[Box]) -> list[Box]:
+        """Move stored boxes into the refined camera frame, so that they stay fixed in `vehicle`."""
+        return [box.transformed(self._correction(box.frame, "vehicle")) for box in boxes]
+
+    def _correction(self, camera: str, fixed_in: str) -> Transform:
+        """Return the transform from the original into the refined camera frame, via `fixed_in`."""
+        out = self.original.transform(target=fixed_in, source=camera)
+        return self.rig.transform(target=camera, source=fixed_in) @ out
 
 
 def read_calibration(file: File) -> Calibration:
+    """Read a `cams_lidars.json`, or raise `DataError` if it is invalid."""
     with reading(file, "a calibration"):
         content = parse_json(file.read(MAX_JSON_BYTES), dict[str, Any])
-        rig = _rig(file, msgspec.convert(content, _Sensors))
+        rig = _parse_rig(file, msgspec.convert(content, _Sensors))
         if "original" not in content:
             return Calibration(rig, rig, content)
-        embedded = msgspec.convert(content["original"], _Original, strict=False)
-        if embedded.version > FORMAT_VERSION:
+        embedded = msgspec.convert(content["original"], _OriginalSensors, strict=False)
+        if embedded.version > _FORMAT_VERSION:
             raise DataError(file, "is from a later release of tasnir-a2d2. Upgrade to read it")
-        if (original := _rig(file, embedded)).frames != rig.frames:
+        if (original := _parse_rig(file, embedded)).frames != rig.frames:
             raise ValueError("its sensors are not the same as those under 'original'")
     return Calibration(rig, original, content)
 
 
 def read_rig(file: File) -> Rig:
+    """Read the cameras and mounting poses of a `cams_lidars.json`."""
     return read_calibration(file).rig
 
 
-def _rig(file: File, content: _Sensors) -> Rig:
+def lens_model(name: str) -> Model | None:
+    """Return the camera model for a `Lens` value such as `Fisheye`, or None if it is unknown."""
+    return _MODELS.get(name.strip().lower())
+
+
+def _parse_rig(file: File, content: _Sensors) -> Rig:
     cameras, mounts = {}, {}
     for name, entry in sorted(content.cameras.items()):
         with reading(file, f"a calibration, at the camera {name}"):
@@ -104,17 +158,17 @@ def _rig(file: File, content: _Sensors) -> Rig:
                     "intrinsics` the data's own cams_lidars.json as --calibration, or add the view"
                 )
             require_within(file, camera.resolution[0] * camera.resolution[1], MAX_PIXELS, "pixels")
-            cameras[name] = _camera(name, camera)
-            mounts[f"camera/{name}"] = mount(camera.view, f"camera/{name}")
+            cameras[name] = _parse_camera(name, camera)
+            mounts[f"camera/{name}"] = _parse_mount(camera.view, f"camera/{name}")
     for name, entry in sorted(content.lidars.items()):
         with reading(file, f"a calibration, at the lidar {name}"):
             view = msgspec.convert(entry, _LidarSettings, strict=False).view
-            mounts[f"lidar/{name}"] = mount(view, f"lidar/{name}")
+            mounts[f"lidar/{name}"] = _parse_mount(view, f"lidar/{name}")
     return Rig(cameras, mounts)
 
 
-def mount(view: SensorView, frame: str) -> Transform:
-    """`vehicle_from_sensor`. Axes that were rounded are made exactly orthonormal again."""
+def _parse_mount(view: _SensorView, frame: str) -> Transform:
+    """Return `vehicle_from_sensor`, with the file's rounded axes made exactly orthonormal."""
     x, y = np.array(view.x_axis), np.array(view.y_axis)
     if not np.allclose([x @ x, y @ y, x @ y], [1, 1, 0], atol=0.02):
         raise ValueError("its x-axis and y-axis must be unit vectors at a right angle")
@@ -125,23 +179,19 @@ def mount(view: SensorView, frame: str) -> Transform:
     return Transform.from_parts(rotation, view.origin, target="vehicle", source=frame)
 
 
-def lens_model(name: str) -> Model | None:
-    return _MODELS.get(name.strip().lower())
-
-
-def _camera(name: str, entry: _CameraSettings) -> Camera:
+def _parse_camera(name: str, entry: _CameraSettings) -> Camera:
     if (model := lens_model(entry.lens)) is None:
         raise ValueError(f"its Lens is {entry.lens!r}, not Telecam or Fisheye")
     given, count = np.ravel(np.array(entry.distortion)), 5 if model == "telecam" else 4
     if len(given) < 4 or given[count:].any():
         raise ValueError(f"a {entry.lens} has {count} Distortion values, not {len(given)}")
     distortion = np.append(given, 0)[:count]
-    raw = _intrinsics(entry.raw_matrix, "CamMatrixOriginal")
-    undistorted = _intrinsics(entry.undistorted_matrix, "CamMatrix")
+    raw = _parse_intrinsics(entry.raw_matrix, "CamMatrixOriginal")
+    undistorted = _parse_intrinsics(entry.undistorted_matrix, "CamMatrix")
     return Camera(name, model, *entry.resolution, raw, distortion, undistorted)
 
 
-def _intrinsics(rows: tuple[Vector, Vector, Vector], key: str) -> Floats:
+def _parse_intrinsics(rows: tuple[Vector, Vector, Vector], key: str) -> Floats:
     (fx, skew, _), (below, fy, _), last = rows
     if not (fx > 0 and fy > 0 and skew == below == 0 and last == (0, 0, 1)):
         raise ValueError(f"its {key} is not [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx, fy > 0")
@@ -149,11 +199,20 @@ def _intrinsics(rows: tuple[Vector, Vector, Vector], key: str) -> Floats:
 
 
 def encode_calibration(rig: Rig, base: Calibration | None) -> str:
-    """`cams_lidars.json` for a rig: the `base` file with what changed, and its first original."""
+    """Format a rig as the text of a `cams_lidars.json`.
+
+    Args:
+        rig: The cameras and mounting poses to write.
+        base: The calibration that the rig refines, if there is one.
+
+    Returns:
+        The JSON of `base` with the changed entries replaced. The key `original` holds the
+        calibration from before the first refinement.
+    """
     content = copy.deepcopy(base.content) if base else {"cameras": {}, "lidars": {}}
     if base:
         sensors = {group: base.content[group] for group in ("cameras", "lidars")}
-        content.setdefault("original", {"version": FORMAT_VERSION, **sensors})
+        content.setdefault("original", {"version": _FORMAT_VERSION, **sensors})
     for frame, mount in rig.mounts.items():
         group, name = frame.split("/", 1)
         if not base or mount != base.rig.mounts[frame]:
@@ -164,39 +223,6 @@ def encode_calibration(rig: Rig, base: Calibration | None) -> str:
         if not base or camera != base.rig.cameras[name]:
             content["cameras"].setdefault(name, {}).update(_lens_entry(camera))
     return json.dumps(content, indent=2) + "\n"
-
-
-def moves_lidars(calibration: Calibration) -> bool:
-    new, old = calibration.rig, calibration.original
-    return any(new.mounts[f"lidar/{name}"] != old.mounts[f"lidar/{name}"] for name in new.lidars)
-
-
-def moved_cloud(calibration: Calibration, cloud: PointCloud, file: object) -> PointCloud:
-    """A stored cloud as it would be, had it been made with the refined views."""
-    if not moves_lidars(calibration):
-        return cloud.transformed(_correction(calibration, cloud.frame, "vehicle"))
-    cloud.require("sensor_id", purpose="a calibration with refined lidars")
-    xyz = np.empty_like(cloud.xyz)
-    for number in np.flatnonzero(np.bincount(cloud.sensor_id)):
-        if (name := cloud.sensor_names[number]) not in calibration.rig.lidars:
-            raise MissingError(
-                f"{file}: the calibration has refined lidars, but no camera JSON tells which of "
-                f"them made the returns of {name}. Add the JSON, or use the original calibration."
-            )
-        own = np.flatnonzero(cloud.sensor_id == number)
-        xyz[own] = _correction(calibration, cloud.frame, f"lidar/{name}").apply(cloud.xyz[own])
-    return cloud.replaced(xyz=xyz)
-
-
-def moved_boxes(calibration: Calibration, boxes: list[Box]) -> list[Box]:
-    """Boxes keep their place in the vehicle frame."""
-    return [box.transformed(_correction(calibration, box.frame, "vehicle")) for box in boxes]
-
-
-def _correction(calibration: Calibration, camera: str, fixed_in: str) -> Transform:
-    """Out of the camera by the original views, and back into it by the refined ones."""
-    out = calibration.original.transform(target=fixed_in, source=camera)
-    return calibration.rig.transform(target=camera, source=fixed_in) @ out
 
 
 def _lens_entry(camera: Camera) -> dict[str, Any]:

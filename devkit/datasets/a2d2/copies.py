@@ -1,8 +1,8 @@
-"""Chooses among several files of the same name.
+"""The choice among several files that have the same name.
 
-Audi's roots repeat each other, and users keep edited copies and predictions beside the data. The
-place of a copy decides where it can. Opening compares a bounded sample, to report copies that
-differ. Reading compares only copies whose places decide nothing.
+Audi's roots repeat each other's files, and users keep edited copies and predictions beside the
+data. The location of a copy decides where possible (docs/a2d2.md lists the rules). Opening compares
+a limited sample, to report copies that differ. Reading compares only copies of equal priority.
 """
 
 import re
@@ -29,25 +29,28 @@ _TOP_AND_ROOT = re.compile(
     re.DOTALL,
 )
 _TAIL_BYTES, _BLOCK_BYTES = 64 << 10, 1 << 20
-_LEAST_COMPARED, _FILES_PER_COMPARISON = 128, 1000
-_MOST_MASK_COLORS = 64  # A2D2's labels have 55
-_THUMBNAIL, _JPEG_ERROR = (64, 40), 2.0
+_MIN_COMPARISONS, _FILES_PER_COMPARISON = 128, 1000
+_MAX_MASK_COLORS = 64  # A2D2's labels have 55 colours.
+_THUMBNAIL_SIZE, _MAX_JPEG_ERROR = (64, 40), 2.0
 
 
 class Place(NamedTuple):
-    """Where a copy lies. Places sort so that the best comes first."""
+    """The location of a copy, as a sort key that puts the preferred copy first."""
 
     source: int
-    """The position of its source among those that the user named."""
+    """The position of the file's source among the arguments of `ta.open`."""
     level: int
+    """Whether it is in a published root, only in a published scene layout, or elsewhere."""
     depth: int
+    """The number of folders in `top`."""
     drawbacks: tuple[bool, ...]
+    """Whether it is a JPEG, in the root with boxes, in a second-choice folder, and in a tar."""
     top: str
-    """The folder that holds its root or scene."""
+    """The folder that holds the file's root or scene."""
 
     @classmethod
     def of(cls, file: File, source: int, published: Sequence[str]) -> Self:
-        """`published` lists the folders, from the scene down, in which Audi puts such a file."""
+        """Rank a file, given the folders (from the scene down) in which Audi puts such files."""
         folder, _, name = str(file).lower().replace("\\", "/").rpartition("/")
         for number, ending in enumerate(published):
             above = folder.removesuffix(ending)
@@ -59,7 +62,12 @@ class Place(NamedTuple):
         return cls(source, _ELSEWHERE, 0, (), "")
 
     def outranks(self, other: "Place") -> bool:
-        """Of two published layouts, only one that holds the other is the better."""
+        """Decide whether this location is preferred over another, whatever the files contain.
+
+        Returns:
+            Whether it sorts first. Two layouts of the same source and level are compared only if
+            one lies inside the other.
+        """
         comparable = self[:2] != other[:2] or other.top.startswith(self.top)
         return comparable and self[:4] < other[:4]
 
@@ -72,15 +80,16 @@ class Series:
     store: Store
     head: str
     suffix: str | None
-    """None if `head` is the whole path."""
+    """The end of each path after the frame number, or None if `head` is the whole path."""
 
     def file(self, number: int = 0) -> File:
+        """Return the file of a frame number. A bus file needs no number."""
         path = self.head if self.suffix is None else joined(self.head, number, self.suffix)
         return File(self.store, path)
 
 
 class Overlap(NamedTuple):
-    """The frames that two series both have. No series has a better place for them than `first`."""
+    """The frame numbers that two series share. No other series has priority over `first`."""
 
     first: Series
     second: Series
@@ -89,19 +98,30 @@ class Overlap(NamedTuple):
 
     @property
     def is_tie(self) -> bool:
+        """Whether the locations of the two series leave open which one is read."""
         return not self.first.place.outranks(self.second.place)
 
 
 def best_placed(copies: Sequence[Series]) -> list[Series]:
+    """Return the copies whose location is not outranked by that of any other copy."""
     return [copy for copy in copies if not any(c.place.outranks(copy.place) for c in copies)]
 
 
 def differ(one: File, other: File, *, whole_json: bool = True) -> bool:
-    """Compare sizes and ends. A PNG ends with a checksum of its pixels, an NPZ with its arrays'."""
+    """Compare two files by their sizes and last 64 KiB, where PNG and NPZ keep their checksums.
+
+    Args:
+        one: A file.
+        other: A file of the same name.
+        whole_json: Compare all bytes of JSON files, which have no checksum.
+
+    Returns:
+        Whether a difference was found.
+    """
     (size, version), (other_size, other_version) = one.state(), other.state()
     if size != other_size:
         return True
-    if one.store.is_remote and version and version == other_version:  # these are ETags
+    if one.store.is_remote and version and version == other_version:  # The versions are ETags.
         return False
     start = 0 if whole_json and one.name.lower().endswith(".json") else max(size - _TAIL_BYTES, 0)
     blocks = zip(_blocks(one, start, size), _blocks(other, start, size), strict=True)
@@ -109,10 +129,17 @@ def differ(one: File, other: File, *, whole_json: bool = True) -> bool:
 
 
 def choose(files: Sequence[File], part: str) -> File:
-    """Choose among copies whose places decide nothing.
+    """Choose by content among copies whose locations have equal priority.
+
+    Args:
+        files: The copies.
+        part: What they hold, such as `image` or `bus`.
+
+    Returns:
+        The file to read.
 
     Raises:
-        DataError: They differ, and their content does not tell which is meant.
+        DataError: The copies differ, and their content does not show which is the original.
     """
     if part == "image" and any(differ(files[0], other) for other in files[1:]):
         files = _original_photographs(files)
@@ -120,8 +147,8 @@ def choose(files: Sequence[File], part: str) -> File:
         if differ(files[0], other):
             raise DataError(
                 files[0],
-                f"differs from {other}, and their places do not tell which is the original. "
-                "Remove one, list it in .a2d2ignore, or name the right one's folder first",
+                f"differs from {other}, and their locations do not show which is the original. "
+                "Remove one, list it in .a2d2ignore, or name the folder of the original first",
             )
     return files[0]
 
@@ -130,10 +157,10 @@ def differing_copies(overlaps: Sequence[Overlap], file_count: int) -> Iterator[t
     """Compare a sample of the repeated files, and describe those that differ.
 
     Yields:
-        The position of the source that holds the example, and the description.
+        The position of the source that holds the example file, and the description.
     """
     found: dict[bool, list[tuple[Overlap, int, list[int]]]] = {False: [], True: []}
-    budget = _LEAST_COMPARED + file_count // _FILES_PER_COMPARISON
+    budget = _MIN_COMPARISONS + file_count // _FILES_PER_COMPARISON
     for done, overlap in enumerate(sorted(overlaps, key=lambda each: len(each.numbers))):
         is_remote = overlap.first.store.is_remote or overlap.second.store.is_remote
         share = 1 if is_remote else max(budget // (len(overlaps) - done), 1)
@@ -143,17 +170,17 @@ def differing_copies(overlaps: Sequence[Overlap], file_count: int) -> Iterator[t
         if different := [number for number in sample if _seems_to_differ(overlap, number)]:
             found[overlap.is_tie].append((overlap, count, different))
     for samples in filter(None, found.values()):
-        yield samples[0][0].second.place.source, _described(samples)
+        yield samples[0][0].second.place.source, _describe(samples)
 
 
 def _seems_to_differ(overlap: Overlap, number: int) -> bool:
-    with suppress(DataError):  # reading the frame reports a file that cannot be opened
+    with suppress(DataError):  # An unreadable file is reported when its frame is read.
         return differ(overlap.first.file(number), overlap.second.file(number), whole_json=False)
     return False
 
 
-def _described(samples: list[tuple[Overlap, int, list[int]]]) -> Unread:
-    """Each sample has the number of compared frames, and the frames that differ."""
+def _describe(samples: list[tuple[Overlap, int, list[int]]]) -> Unread:
+    """Summarise overlaps, each given with its count of compared frames and those that differ."""
     total, compared, different = np.sum([(len(o.numbers), n, len(d)) for o, n, d in samples], 0)
     count, extent = different, ""
     if compared < total:
@@ -165,8 +192,8 @@ def _described(samples: list[tuple[Overlap, int, list[int]]]) -> Unread:
             files.reverse()
         remedy = f"{files[0]} is read instead. To read a copy, name its folder first."
     except DataError:
-        remedy = f"Reading it fails, since {files[0]} may as well be the original. Remove one."
-    other = "an equally placed file" if overlap.is_tie else "another file"
+        remedy = f"Reading it fails, since {files[0]} could also be the original. Remove one."
+    other = "another file of the same priority" if overlap.is_tie else "another file"
     reason = f"with the name of {other} but different content{extent}"
     return Unread(int(count), str(files[1]), reason, remedy)
 
@@ -180,21 +207,22 @@ def _blocks(file: File, start: int, stop: int) -> Iterator[bytes]:
 
 def _original_photographs(files: Sequence[File]) -> Sequence[File]:
     """Leave out masks that are named after their images, and JPEGs that were made from a PNG."""
-    pictures = {file: images.as_rgb(images.as_8_bits(images.read(file))) for file in files}
-    photographs = [file for file, picture in pictures.items() if not _is_mask(picture)] or files
+    pixels = {file: images.as_rgb(images.as_8_bits(images.read(file))) for file in files}
+    photographs = [file for file, image in pixels.items() if not _is_mask(image)] or files
     pngs = [file for file in photographs if file.name.lower().endswith(".png")]
     return [
         file
         for file in photographs
-        if file in pngs or not any(_is_made_from(pictures[file], pictures[png]) for png in pngs)
+        if file in pngs or not any(_is_jpeg_of(pixels[file], pixels[png]) for png in pngs)
     ]
 
 
-def _is_mask(picture: Array) -> bool:
-    colors = picture[::4, ::4].astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
-    return len(np.unique(colors)) <= _MOST_MASK_COLORS
+def _is_mask(image: Array) -> bool:
+    colors = image[::4, ::4].astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
+    return len(np.unique(colors)) <= _MAX_MASK_COLORS
 
 
-def _is_made_from(jpeg: Array, png: Array) -> bool:
-    one, other = (cv2.resize(p, _THUMBNAIL, interpolation=cv2.INTER_AREA) for p in (jpeg, png))
-    return jpeg.size <= png.size and bool(cv2.absdiff(one, other).mean() <= _JPEG_ERROR)
+def _is_jpeg_of(jpeg: Array, png: Array) -> bool:
+    """Return whether a JPEG shows the same image as a PNG, at the same or a smaller size."""
+    one, other = (cv2.resize(p, _THUMBNAIL_SIZE, interpolation=cv2.INTER_AREA) for p in (jpeg, png))
+    return jpeg.size <= png.size and bool(cv2.absdiff(one, other).mean() <= _MAX_JPEG_ERROR)

@@ -1,8 +1,7 @@
-"""From file names to frames. A name alone identifies a file, so folders may be called anything.
+"""The names that A2D2 uses, and the index from its file names to frames.
 
-The names of the scenes that Audi published.
-
-Which folders of A2D2's layout a selection needs, where listing them all is slow.
+A name alone identifies a file, so folders may have any names. Folder names only rank the copies
+of a file (see copies.py) and let a `Scope` skip parts of a bucket.
 """
 
 import re
@@ -34,8 +33,12 @@ LABELLED_SCENES = (
     "20181108_091945", "20181108_103155", "20181108_123750", "20181108_141609", "20181204_135952",
     "20181204_154421", "20181204_170238", "20181204_191844",
 )  # fmt: skip
-
-
+CATEGORIES = (
+    "Animal", "Bicycle", "Bus", "Car", "CaravanTransporter", "Cyclist", "EmergencyVehicle",
+    "MotorBiker", "Motorcycle", "Pedestrian", "Trailer", "Truck", "UtilityVehicle", "VanSUV",
+)  # fmt: skip
+"""The classes of the 3D boxes."""
+SCENE = re.compile(r"[0-9]{8}_[0-9]{6}")
 CALIBRATION_NAME = "cams_lidars.json"
 CAMERAS = ("front_center", "front_left", "front_right", "rear_center", "side_left", "side_right")
 CONVENTIONS = Conventions(
@@ -46,7 +49,7 @@ CONVENTIONS = Conventions(
     },
     time_file="camera JSON",
 )
-KINDS = {
+_PART_BY_KIND = {
     ("camera", ".png"): "image",
     ("camera", ".jpg"): "image",
     ("camera", ".jpeg"): "image",
@@ -56,22 +59,26 @@ KINDS = {
     ("lidar", ".npz"): "lidar",
     ("label3d", ".json"): "boxes",
 }
-PARTS = tuple(dict.fromkeys(KINDS.values()))
+PARTS = tuple(dict.fromkeys(_PART_BY_KIND.values()))
+"""The files that a frame can have. `info` is the camera JSON."""
 _CAMERA_BY_TAG = {camera.replace("_", ""): camera for camera in CAMERAS}
-_HEAD = re.compile(r"([0-9]{8})([0-9]{6})_([a-z0-9]+)_([a-z]+)")
-_BUS = re.compile(r"([0-9]{8})([0-9]{6})_bus_signals\.json|bus_signals_([0-9]{8})([0-9]{6})\.json")
+_STAMP = r"([0-9]{8})([0-9]{6})"
+_FRAME_FILE_HEAD = re.compile(rf"{_STAMP}_([a-z0-9]+)_([a-z]+)")
+_BUS_NAME = re.compile(rf"{_STAMP}_bus_signals\.json|bus_signals_{_STAMP}\.json")
 
 
 @dataclass(frozen=True, eq=False)
 class Index:
+    """The frames that were found, and the location of each of their files."""
+
     catalog: Catalog
     series: tuple[Series, ...]
     locations: Array
-    """For each row and each of `PARTS`, the best placed series that has the file, or -1."""
+    """For each row and each of `PARTS`, the index of the preferred series, or -1."""
     overlaps: dict[int, list[Overlap]]
-    """By the number of their first series."""
+    """The overlaps between series, by the index of their `first` series."""
     buses: dict[str, list[Series]]
-    """By scene, with the best placed first."""
+    """The bus files of each scene, with the preferred one first."""
     calibrations: tuple[File, ...]
 
     def file(self, row: int, part: str) -> File | None:
@@ -80,7 +87,7 @@ class Index:
         return self.series[location].file(self.catalog.ids.item(row)) if location >= 0 else None
 
     def candidates(self, row: int, part: str) -> list[File]:
-        """List the best placed copies of a frame's file. Usually there is one, or none."""
+        """List the copies of a frame's file that have the highest priority, usually one or none."""
         location, number = self.locations.item(row, PARTS.index(part)), self.catalog.ids.item(row)
         if location not in self._tied:
             return [self.series[location].file(number)] if location >= 0 else []
@@ -94,6 +101,7 @@ class Index:
         return [self.series[location], *(o.second for o in overlaps if number in o.numbers)]
 
     def bus_candidates(self, scene: str) -> list[File]:
+        """List the copies of a scene's bus file that have the highest priority."""
         return [series.file() for series in best_placed(self.buses.get(scene, ()))]
 
     def all_overlaps(self) -> list[Overlap]:
@@ -106,10 +114,13 @@ class Index:
 
     @cached_property
     def _tied(self) -> set[int]:
+        """The indices of the series that share files with another series of equal priority."""
         return {first for first, group in self.overlaps.items() if any(o.is_tie for o in group)}
 
 
 class IndexBuilder:
+    """A builder that collects the file names of several stores into one `Index`."""
+
     def __init__(self) -> None:
         self.file_count = 0
         self._series: list[Series] = []
@@ -120,9 +131,15 @@ class IndexBuilder:
     def add(
         self, store: Store, runs: Iterable[NameSequence | str], source: int = 0
     ) -> list[NameSequence | str]:
-        """Index files of a store, and return those that are not A2D2's.
+        """Index the files of a store that have A2D2's names.
 
-        `source` is the position of the store, or of its folder, among those that the user named.
+        Args:
+            store: The folder, tar or bucket.
+            runs: Its paths, with numbered files grouped into sequences.
+            source: The position of the store, or of its folder, among the arguments of `ta.open`.
+
+        Returns:
+            The entries of `runs` that do not belong to A2D2.
         """
         unknown: list[NameSequence | str] = []
         for run in runs:
@@ -135,15 +152,13 @@ class IndexBuilder:
         return unknown
 
     def build(self) -> Index | None:
-        """A frame that several folders hold is one row."""
+        """Return the index, or None without frames. A frame in several folders gets one row."""
         if not self._found:
             return None
         groups = sorted(self._found, key=lambda group: group.prefix)
         overlaps: dict[int, list[Overlap]] = {}
-        numbers, locations = zip(*(self._merged(group, overlaps) for group in groups), strict=True)
-        bits = np.array(
-            [0 if part == "info" else modality_bits([part]) for part in PARTS], np.uint8
-        )
+        numbers, locations = zip(*(self._merge_group(g, overlaps) for g in groups), strict=True)
+        bits = np.array([modality_bits({part} - {"info"}) for part in PARTS], np.uint8)
         modalities = [
             (located >= 0) @ bits | np.uint8(modality_bits(["bus"]) * (group.scene in self._buses))
             for group, located in zip(groups, locations, strict=True)
@@ -158,10 +173,11 @@ class IndexBuilder:
         )
 
     def _add_series(self, store: Store, run: NameSequence, source: int) -> bool:
-        if not (match := _HEAD.fullmatch(run.head.rpartition("/")[2].lower())):
+        """Index a sequence of frame files, and return whether its names are A2D2's."""
+        if not (match := _FRAME_FILE_HEAD.fullmatch(run.head.rpartition("/")[2].lower())):
             return False
         day, time, kind, tag = match.groups()
-        part, camera = KINDS.get((kind, run.suffix.lower())), _CAMERA_BY_TAG.get(tag)
+        part, camera = _PART_BY_KIND.get((kind, run.suffix.lower())), _CAMERA_BY_TAG.get(tag)
         if not (part and camera):
             return False
         scene, file = f"{day}_{time}", File(store, run.head + run.suffix)
@@ -171,9 +187,10 @@ class IndexBuilder:
         return True
 
     def _add_other(self, store: Store, path: str, source: int) -> bool:
+        """Index a calibration or a bus file, and return whether the path is one of those."""
         if (name := path.rpartition("/")[2].lower()) == CALIBRATION_NAME:
             self._calibrations.append(File(store, path))
-        elif match := _BUS.fullmatch(name):
+        elif match := _BUS_NAME.fullmatch(name):
             scene = "_".join(filter(None, match.groups()))
             place = Place.of(File(store, path), source, [f"{scene}/bus", scene])
             self._buses[scene].append(Series(place, store, path, None))
@@ -181,7 +198,7 @@ class IndexBuilder:
             return False
         return True
 
-    def _merged(self, group: Group, overlaps: dict[int, list[Overlap]]) -> tuple[Array, Array]:
+    def _merge_group(self, group: Group, overlaps: dict[int, list[Overlap]]) -> tuple[Array, Array]:
         """Return a group's frame numbers and their locations, and add to `overlaps`."""
         found = sorted(self._found[group], key=lambda files: self._series[files[0]].place)
         repeated = np.sort(np.concatenate([numbers for _, _, numbers in found]))
@@ -198,18 +215,18 @@ class IndexBuilder:
         return frames, locations
 
 
-SCENE = re.compile(r"[0-9]{8}_[0-9]{6}")
-
-
 @dataclass(frozen=True)
 class Scope:
-    """None is all. A folder that is not named as A2D2 names them is always listed."""
+    """The scenes and cameras that a selection needs, so that a bucket is listed only in part.
+
+    None means all of them. A folder whose name does not follow A2D2's pattern is always listed.
+    """
 
     scenes: Collection[str] | None = None
     cameras: Collection[str] | None = None
 
     def __call__(self, folder: str) -> int | None:
-        """How many of the folder's first names to list."""
+        """Return how many names of a folder to list: 0 to skip it, or None for all."""
         name = folder.lower().removesuffix("/").rpartition("/")[2]
         if SCENE.fullmatch(name) and self.scenes is not None:
             return None if name in self.scenes else 0
@@ -218,24 +235,21 @@ class Scope:
         return None
 
     def narrow(self, stores: Sequence[Store]) -> list[Store]:
-        """The stores, with buckets cut down to this scope."""
+        """Return the stores, with each bucket limited to this scope."""
         from devkit.storage.s3 import Bucket
 
         buckets = [store for store in stores if isinstance(store, Bucket)]
+        # Check the names first, while an error can still list the scenes that exist.
         if self.scenes and len(buckets) == len(stores):
-            _require_scenes(self.scenes, [scenes_in(bucket) for bucket in buckets])
+            of_each_bucket = [scenes_in(bucket) for bucket in buckets]
+            present = sorted(set().union(*of_each_bucket))
+            if all(of_each_bucket) and (missing := set(self.scenes).difference(present)):
+                raise RequestError(unknown("scene", min(missing), present))
         return [replace(s, extent=self) if isinstance(s, Bucket) else s for s in stores]
 
 
-def _require_scenes(wanted: Collection[str], of_each_bucket: list[list[str]]) -> None:
-    """Afterwards, the message could no longer name the scenes that are there."""
-    present = sorted(set().union(*of_each_bucket))
-    if all(of_each_bucket) and (missing := sorted(set(wanted).difference(present))):
-        raise RequestError(unknown("scene", missing[0], present))
-
-
 def scenes_in(bucket: "Bucket") -> list[str]:
-    """The scenes that have a folder, without a look into any."""
+    """List the scenes that have a folder in a bucket, without listing their contents."""
     outer, above_scenes = bucket.extent or Scope(), Scope(scenes=())
     narrowed = replace(bucket, extent=lambda f: 0 if outer(f) == 0 else above_scenes(f))
     names = {name for listing in narrowed.listings() for name in listing.children}

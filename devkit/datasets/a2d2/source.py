@@ -1,7 +1,4 @@
-"""A2D2's own files as a source.
-
-Gathers A2D2's files from several sources, and accounts for the other files in them.
-"""
+"""The source that reads A2D2 from any mix of folders, tars and buckets."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,13 +14,7 @@ from devkit.core.catalog import modality_bits
 from devkit.core.dataset import Dataset
 from devkit.core.source import ALL_ROWS, Discrepancy, OpenRequest, Source, Stored
 from devkit.core.taxonomy import ids_from_colors, taxonomy
-from devkit.datasets.a2d2.calibration import (
-    Calibration,
-    moved_boxes,
-    moved_cloud,
-    moves_lidars,
-    read_calibration,
-)
+from devkit.datasets.a2d2.calibration import Calibration, read_calibration
 from devkit.datasets.a2d2.copies import choose, differ, differing_copies
 from devkit.datasets.a2d2.frame_files import (
     FrameInfo,
@@ -56,13 +47,28 @@ from devkit.storage.accounting import ANY_NAME, ARCHIVE, Account, Cause, Unread,
 from devkit.storage.locations import store_at
 from devkit.storage.tar import is_unpacked
 
-_NEIGHBOURS = 30
+_NEARBY_FRAMES = 30
 _ANNOTATED = modality_bits(["label", "instances", "boxes"])
 _COLORS, _CLASSES = taxonomy("a2d2-55"), taxonomy("a2d2-38")
 _ID_OF_COLOR = {color: label_id for label_id, color in enumerate(_COLORS.colors)}
+_EXAMPLE_NAME = "20181107133258_camera_frontcenter_000000250.png"
+_TAR_AT_TOP = re.compile(r"[^/]+\.tar", re.IGNORECASE)
+_NEAR_MISS = Cause(
+    re.compile(
+        r"[0-9]{8}[-_ ]?[0-9]{6}[-_ ](camera|label|lidar|instance|bus)|bus.?signals|cams.?lidars",
+        re.IGNORECASE,
+    ),
+    "with a name that is nearly A2D2's",
+    f"Use the published names, like {_EXAMPLE_NAME}. Only camera images may be JPEG.",
+)
+_OTHER_DATA = Cause(
+    ANY_NAME, "not belonging to A2D2", "Open a pack or a folder of images by its own path."
+)
 
 
 class A2D2Source(Source):
+    """The frames of A2D2's own files, which may be spread over several stores."""
+
     taxonomy = _COLORS
     default_classes = _CLASSES, _CLASSES.lookup_from(_COLORS).tobytes()
     conventions, open_options = CONVENTIONS, ("calibration", "stored")
@@ -83,22 +89,23 @@ class A2D2Source(Source):
     def open_all(
         cls, stores: Sequence[Store], request: OpenRequest
     ) -> Iterator[tuple[Source, list[Account]]]:
-        finder = Finder()
+        builder = _SourceBuilder()
         for store in stores:
             if not store.has("dataset.toml"):
-                finder.add(request.account(store))
-        if finder.accounts:
-            yield finder.source(request.calibration, request.stored), [*finder.accounts.values()]
+                builder.add(request.account(store))
+        if builder.accounts:
+            yield builder.build(request.calibration, request.stored), [*builder.accounts.values()]
 
     @classmethod
     @override
     def near_misses(cls, store: Store, request: OpenRequest) -> Sequence[Unread]:
-        if store.has("dataset.toml") or Finder().add(account := request.account(store)):
+        if store.has("dataset.toml") or _SourceBuilder().add(account := request.account(store)):
             return ()
-        return account.unread(NEAR_MISS)
+        return account.unread(_NEAR_MISS)
 
     @cached_property
     def calibration(self) -> Calibration:
+        """The calibration. It raises an error if no file was found, or if several differ."""
         if not self._calibrations:
             raise MissingError(
                 f"This needs the calibration, but {CALIBRATION_NAME} is not in or above "
@@ -108,8 +115,8 @@ class A2D2Source(Source):
         first, *others = map(read_calibration, self._calibrations)
         for file, other in zip(self._calibrations[1:], others, strict=True):
             if other != first:
-                choose = "choose one with calibration= (--calibration)"
-                raise DataError(file, f"differs from {self._calibrations[0]}; {choose}")
+                remedy = "Choose one with calibration= (--calibration)"
+                raise DataError(file, f"differs from {self._calibrations[0]}. {remedy}")
         return first
 
     @property
@@ -125,8 +132,8 @@ class A2D2Source(Source):
 
     @override
     def size(self, row: int) -> images.Size:
-        picture = None if self._calibrations else self._first_picture(row)
-        return images.read_size(picture) if picture else self._raw_camera(row).size
+        file = None if self._calibrations else self._first_image_file(row)
+        return images.read_size(file) if file else self._raw_camera(row).size
 
     @override
     def pixels(self, row: int, modality: str, band: slice = ALL_ROWS) -> Array:
@@ -137,7 +144,7 @@ class A2D2Source(Source):
             rgb = images.as_rgb(images.as_8_bits(pixels))
             return ids_from_colors(rgb, _ID_OF_COLOR, file, band.start or 0)
         if modality == "instances" and (pixels.ndim != 2 or pixels.dtype != np.uint16):
-            raise DataError(file, "is no instance image, which has one channel of 16 bits")
+            raise DataError(file, "is not an instance image, which has one channel of 16 bits")
         return pixels
 
     @override
@@ -159,7 +166,7 @@ class A2D2Source(Source):
         cloud = self._stored_cloud(row)
         if not self._is_refined:
             return cloud
-        return moved_cloud(self.calibration, cloud, self._file(row, "lidar"))
+        return self.calibration.correct_cloud(cloud, self._file(row, "lidar"))
 
     @override
     def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
@@ -168,15 +175,15 @@ class A2D2Source(Source):
     @override
     def boxes(self, row: int) -> list[Box]:
         boxes = self._stored_boxes(row)
-        return moved_boxes(self.calibration, boxes) if self._is_refined else boxes
+        return self.calibration.correct_boxes(boxes) if self._is_refined else boxes
 
     @override
     def audit(self, row: int, cloud: PointCloud | None, boxes: list[Box]) -> list[Discrepancy]:
         camera = self._original_camera(row).undistorted() if self._calibrations else None
-        if self._is_refined:  # the files agree with themselves as they were stored
+        if self._is_refined:  # The redundant values were made with the original calibration.
             cloud, boxes = cloud and self._stored_cloud(row), boxes and self._stored_boxes(row)
         return [
-            *(audit_cloud(self._file(row, "lidar"), cloud, camera) if cloud else ()),
+            *(audit_cloud(self._file(row, "lidar"), cloud, camera) if cloud and camera else ()),
             *(audit_boxes(self._file(row, "boxes"), boxes, camera) if boxes else ()),
             *self._audit_copies(row),
         ]
@@ -194,7 +201,7 @@ class A2D2Source(Source):
     @override
     def is_drive(self, scene: str) -> bool:
         if scene not in self._drives:
-            self._drives[scene] = scene in DRIVES or self._is_drive(scene)
+            self._drives[scene] = scene in DRIVES or self._looks_like_drive(scene)
         return self._drives[scene]
 
     @override
@@ -216,25 +223,26 @@ class A2D2Source(Source):
         return read_boxes(self._file(row, "boxes"), f"camera/{self.catalog.group(row).camera}")
 
     def _lidar_names(self, row: int) -> dict[int, str]:
-        """Refined lidars need them, so then a drive's frame without JSON asks its neighbours."""
+        """Return the name for each `lidar_id`, from a nearby frame if refined lidars need that."""
         info, group = self._info(row), self.catalog.group(row)
-        needed = not info and self._is_refined and moves_lidars(self.calibration)
+        needed = not info and self._is_refined and self.calibration.moves_lidars
         if needed and self.is_drive(str(group.scene)):
-            near = range(max(row - _NEIGHBOURS, 0), min(row + _NEIGHBOURS, len(self.catalog)))
+            near = range(max(row - _NEARBY_FRAMES, 0), min(row + _NEARBY_FRAMES, len(self.catalog)))
             infos = (self._info(other) for other in near if self.catalog.group(other) == group)
             info = next(filter(None, infos), None)
         return info.lidar_ids if info else {}
 
     def _original_camera(self, row: int) -> Camera:
+        """Return the frame's raw camera as it was before any refinement."""
         return self.calibration.original.cameras[self._raw_camera(row).name]
 
-    def _is_drive(self, scene: str) -> bool:
-        """For a scene that is none of the published drives, the files have to tell."""
+    def _looks_like_drive(self, scene: str) -> bool:
+        """Decide from its files whether a scene is a drive, if it is not a published drive."""
         rows = self.catalog.rows_of(scene)
         if (self.catalog.modalities[rows] & _ANNOTATED).any():
             return False
         for row in rows[self._index.locations[rows, PARTS.index("info")] >= 0].tolist():
-            with suppress(DataError):  # it is reported when that frame is read
+            with suppress(DataError):  # A damaged JSON is reported when its frame is read.
                 return (info := self._info(row)) is not None and info.pcld_view is not None
         file = next(filter(None, (self._index.file(int(rows[0]), part) for part in PARTS)))
         return "camera_lidar" in re.split(r"[/\\]", str(file))
@@ -245,6 +253,7 @@ class A2D2Source(Source):
         return file
 
     def _optional_file(self, row: int, part: str) -> File | None:
+        """Return the copy of a frame's file that is read, or None if the frame lacks it."""
         if len(files := self._index.candidates(row, part)) < 2:
             return files[0] if files else None
         if (row, part) not in self._choices:
@@ -253,21 +262,23 @@ class A2D2Source(Source):
 
     @cached_property
     def _choices(self) -> dict[tuple[int, str], int]:
-        """Which of several candidates is read, so that they are compared only once."""
+        """The index of the chosen copy by row and part, so that copies are compared only once."""
         return {}
 
     def _audit_copies(self, row: int) -> Iterator[Discrepancy]:
+        """Report each copy of a frame's files that differs from the copy that is read."""
         for part in PARTS:
             copies = self._index.copies(row, part)
-            with suppress(DataError):  # reading the part reports it
+            with suppress(DataError):  # An unreadable file is reported when it is read.
                 for file in (copy.file(self.catalog.ids.item(row)) for copy in copies):
                     if file != (read := self._file(row, part)) and differ(read, file):
                         yield Discrepancy("copy", f"{read} is read, but {file} differs from it")
 
-    def _first_picture(self, row: int) -> File | None:
+    def _first_image_file(self, row: int) -> File | None:
         parts = ("image", "label", "instances")
         return next(filter(None, (self._optional_file(row, part) for part in parts)), None)
 
+    @override
     def _has_info(self, row: int) -> bool:
         return self._index.file(row, "info") is not None
 
@@ -282,41 +293,29 @@ class A2D2Source(Source):
         return self.rig.cameras[name]
 
     def _require_size(self, row: int, file: File) -> None:
+        """Raise `DataError` if an image file does not have the size of its frame."""
         if (actual := images.read_size(file)) != (expected := self.size(row)):
-            witness = self._calibrations[0] if self._calibrations else self._first_picture(row)
+            reference = self._calibrations[0] if self._calibrations else self._first_image_file(row)
             raise DataError(
                 file,
-                f"has a size of {actual[0]}x{actual[1]}, but {witness} has "
+                f"has a size of {actual[0]}x{actual[1]}, but {reference} has "
                 f"{expected[0]}x{expected[1]}. Use the original file, and resized() or --size",
             )
 
 
-_EXAMPLE = "20181107133258_camera_frontcenter_000000250.png"
-_TAR_AT_TOP = re.compile(r"[^/]+\.tar", re.IGNORECASE)
-NEAR_MISS = Cause(
-    re.compile(
-        r"[0-9]{8}[-_ ]?[0-9]{6}[-_ ](camera|label|lidar|instance|bus)|bus.?signals|cams.?lidars",
-        re.IGNORECASE,
-    ),
-    "with a name that is nearly A2D2's",
-    f"Use the published names, like {_EXAMPLE}. Only camera images may be JPEG.",
-)
-_OTHER = Cause(
-    ANY_NAME, "not belonging to A2D2", "Open a pack or a folder of images by its own path."
-)
+class _SourceBuilder:
+    """A builder that gathers A2D2's files from several stores, and reports all other files."""
 
-
-class Finder:
     def __init__(self) -> None:
         self.accounts: dict[int, Account] = {}
-        """The sources that hold A2D2's files, by their position."""
+        """The sources that hold A2D2's files, by their position in the call of `ta.open`."""
         self._stores: list[Store] = []
-        self._builder = IndexBuilder()
+        self._indexer = IndexBuilder()
 
     def add(self, account: Account) -> bool:
-        """Index a source, and say whether it has anything of A2D2's. A folder includes its tars."""
+        """Index a store and the tars directly in it, and return whether it has A2D2's files."""
         before = len(self._stores)
-        tars = self._index(account.store, account)
+        tars = self._add_store(account.store, account)
         for path in tars:
             if not account.is_named(path):
                 self._add_tar(path, account)
@@ -324,16 +323,17 @@ class Finder:
             self.accounts[account.number] = account
         return account.number in self.accounts
 
-    def source(self, calibration: File | None, stored: Stored | None) -> A2D2Source:
-        if not (index := self._builder.build()):
+    def build(self, calibration: File | None, stored: Stored | None) -> A2D2Source:
+        """Make the source of all added stores, or raise `MissingError` if they have no frames."""
+        if not (index := self._indexer.build()):
             store = next(iter(self.accounts.values())).store
-            problem = f"{store} has no frames. A2D2's files are named like {_EXAMPLE}."
+            problem = f"{store} has no frames. A2D2's files are named like {_EXAMPLE_NAME}."
             raise MissingError("\n".join([*map(str, self._unread()), problem]))
         # A partial download has the bus files of published scenes without their frames.
         scenes = {*LABELLED_SCENES, *DRIVES, *(group.scene for group in index.catalog.groups)}
         for bus in (bus for scene in index.buses.keys() - scenes for bus in index.buses[scene]):
             self.accounts[bus.place.source].add_unknown(bus.store, bus.head)
-        for number, copies in differing_copies(index.all_overlaps(), self._builder.file_count):
+        for number, copies in differing_copies(index.all_overlaps(), self._indexer.file_count):
             self.accounts[number].add(copies)
         above = filter(None, (store.above(CALIBRATION_NAME) for store in self._stores))
         files = (calibration,) if calibration else index.calibrations or (*dict.fromkeys(above),)
@@ -342,18 +342,19 @@ class Finder:
         return source
 
     def _unread(self) -> tuple[Unread, ...]:
-        accounts = self.accounts.values()
-        return merged(u for account in accounts for u in account.unread(ARCHIVE, NEAR_MISS, _OTHER))
+        causes = ARCHIVE, _NEAR_MISS, _OTHER_DATA
+        return merged(u for account in self.accounts.values() for u in account.unread(*causes))
 
-    def _index(self, store: Store, account: Account) -> list[Path]:
+    def _add_store(self, store: Store, account: Account) -> list[Path]:
         """Index one store, and return the tars that lie directly in it if it is a folder."""
-        before, tars = self._builder.file_count, []
-        for run in self._builder.add(store, account.runs(store), account.number):
-            if isinstance(store, Folder) and isinstance(run, str) and _is_tar(store, run):
-                tars.append(store.root / run)
-            elif not (isinstance(run, str) and f"/{run.lower()}".endswith("/class_list.json")):
+        before, tars = self._indexer.file_count, []
+        for run in self._indexer.add(store, account.runs(store), account.number):
+            path = run if isinstance(run, str) else ""
+            if isinstance(store, Folder) and _TAR_AT_TOP.fullmatch(path) and store.has(path):
+                tars.append(store.root / path)
+            elif path.rpartition("/")[2].lower() != "class_list.json":
                 account.add_unknown(store, run)
-        if self._builder.file_count > before:
+        if self._indexer.file_count > before:
             self._stores.append(store)
         return sorted(tars)
 
@@ -364,22 +365,18 @@ class Finder:
             account.add(Unread(1, str(path), "in tar format and already unpacked", remedy))
             return
         try:
-            self._index(store_at(path), account)
+            self._add_store(store_at(path), account)
         except Error as error:
             account.add(Unread(1, str(path), "unreadable as a tar", f"{str(error).rstrip('.')}."))
             if isinstance(error, DataError):
                 account.add_damage(str(path), error.cause)
 
 
-def _is_tar(folder: Folder, path: str) -> bool:
-    return bool(_TAR_AT_TOP.fullmatch(path)) and folder.has(path)
-
-
 def calibration_of(dataset: Dataset) -> Calibration:
-    """Return the calibration file of a dataset, which a refined one starts from."""
+    """Return the calibration of a dataset, or raise `RequestError` if it is not A2D2's files."""
     if not isinstance(source := dataset.source, A2D2Source):
         raise RequestError(
-            "A calibration is refined on A2D2's own files, since a pack cannot take another. "
-            "Open those, and pack them again with --calibration."
+            "Refining a calibration needs A2D2's own files, because a pack's calibration is fixed. "
+            "Open those files, and then pack them again with --calibration."
         )
     return source.calibration

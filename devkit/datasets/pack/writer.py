@@ -1,10 +1,10 @@
-"""Samples into shards."""
+"""The writer of a pack's shards and of its table of contents."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -14,108 +14,115 @@ from devkit.arrays import Array
 from devkit.core.catalog import Group, modality_bits
 from devkit.core.dataset import Dataset
 from devkit.core.sample import Sample
-from devkit.datasets.pack import format as contents
-from devkit.datasets.pack import format as pixels
-from devkit.datasets.pack import format as records
+from devkit.datasets.pack import format
 from devkit.errors import if_present
 from devkit.formats import images
 from devkit.geometry.camera import Camera
 
-_MOST_GROWTH = 1.2  # over the source's file, which leaves room for HDF5's own structure
-_ID_LEVEL = 6  # long runs compress fast at any level
+# A pack is at most 1.25 times the size of its source. The rest is for HDF5's own structures.
+_MAX_GROWTH = 1.2
+_MASK_LEVEL = 6  # Masks have long runs, so a higher Zstandard level costs little time.
 
 
 def encode_parts(sample: Sample, jpeg_quality: int | None = None) -> dict[str, bytes]:
-    """All of a frame, in its view's pixels and its source's finest classes."""
+    """Encode each part of a frame, in the pixels of its view and with its stored classes."""
     has, parts = sample.modalities, {}
     if "image" in has:
-        parts["image"] = _picture(sample.image(), sample.encoded("image"), jpeg_quality)
+        parts["image"] = _encode_image(sample.image(), sample.encoded("image"), jpeg_quality)
     if "nir" in has:
-        parts["nir"] = _picture(sample.nir(), sample.encoded("nir"), jpeg_quality)
+        parts["nir"] = _encode_image(sample.nir(), sample.encoded("nir"), jpeg_quality)
         if not (mask := sample.nir_mask()).all():
-            parts["nir_mask"] = pixels.encode_pixels(mask.view(np.uint8), _ID_LEVEL)
+            parts["nir_mask"] = format.encode_pixels(mask.view(np.uint8), _MASK_LEVEL)
     if "label" in has:
         finest = sample.relabeled(sample.stored_taxonomy)
-        parts["label"] = pixels.encode_pixels(finest.label(), _ID_LEVEL)
-        parts |= _from_first_label(finest)
+        parts["label"] = format.encode_pixels(finest.label(), _MASK_LEVEL)
+        parts |= _encode_derived(finest)
     if "instances" in has:
-        parts["instances"] = pixels.encode_pixels(sample.instances(), _ID_LEVEL)
+        parts["instances"] = format.encode_pixels(sample.instances(), _MASK_LEVEL)
     if "lidar" in has:
-        parts["lidar"] = records.encode_cloud(sample.lidar())
+        parts["lidar"] = format.encode_cloud(sample.lidar())
     if "boxes" in has:
-        parts["boxes"] = records.encode_boxes(sample.source.boxes(sample.row))
+        parts["boxes"] = format.encode_boxes(sample.stored_boxes())
     return parts
 
 
-def _from_first_label(sample: Sample) -> dict[str, bytes]:
-    """What comes from the label as it was first stored, where the packed one is not that."""
+def _encode_derived(sample: Sample) -> dict[str, bytes]:
+    """Encode point labels and derived instances if the packed label cannot reproduce them."""
     source, row, parts = sample.source, sample.row, {}
     ids, derived = source.point_labels(row), source.derived_instances(row)
     if not sample.is_as_stored:
         ids = if_present(lambda: sample.point_labels(keep_hidden=True))
         derived = if_present(lambda: sample.instances(derived=True))
     if ids is not None:
-        parts["point_labels"] = records.encode_ids(ids)
+        parts["point_labels"] = format.encode_ids(ids)
     if derived is not None:
-        parts["derived_instances"] = pixels.encode_pixels(derived, _ID_LEVEL)
+        parts["derived_instances"] = format.encode_pixels(derived, _MASK_LEVEL)
     return parts
 
 
-def _picture(values: Array, original: bytes | None, jpeg_quality: int | None) -> bytes:
+def _encode_image(values: Array, original: bytes | None, jpeg_quality: int | None) -> bytes:
+    """Encode an image as JPEG or losslessly. Keep the original file if it is much smaller."""
     if jpeg_quality:
         return images.encode_jpeg(values, jpeg_quality)
-    packed = pixels.encode_pixels(values)
-    return original if original and len(packed) > _MOST_GROWTH * len(original) else packed
+    packed = format.encode_pixels(values)
+    return original if original and len(packed) > _MAX_GROWTH * len(original) else packed
 
 
 class Shard:
+    """An HDF5 file of a pack that is open for writing."""
+
     def __init__(self, file: Any) -> None:
         self._file = file
 
     def add(self, key: str, parts: Mapping[str, bytes]) -> None:
+        """Store the encoded parts of one frame, each with its checksum."""
         for part, content in parts.items():
             data = np.frombuffer(content, np.uint8)
-            name = contents.entry_name(key, part)
+            name = format.entry_name(key, part)
             entry = self._file.create_dataset(name, data=data, track_times=False)
-            entry.attrs[contents.CHECKSUM] = np.uint32(isal_zlib.crc32(content))
+            entry.attrs[format.CHECKSUM] = np.uint32(isal_zlib.crc32(content))
 
 
 @contextmanager
 def new_shard(path: Path) -> Iterator[Shard]:
+    """Create a shard file, and close it when the `with` block ends."""
     import h5py
 
-    # Through a Python stream, a full disk is an ordinary OSError. From the format of HDF5 1.8 on,
-    # the names and places of the parts have checksums of their own.
+    # Through a Python stream, a full disk is an ordinary OSError. The file format of HDF5 1.8
+    # adds checksums to the names and offsets of the parts.
     with path.open("w+b") as stream, h5py.File(stream, "w", libver=("v108", "v108")) as file:
-        file.attrs["format"], file.attrs["version"] = contents.FORMAT, contents.VERSION
+        file.attrs["format"], file.attrs["version"] = format.FORMAT, format.VERSION
         yield Shard(file)
 
 
 class FrameFacts(msgspec.Struct, array_like=True):
-    """What the table of contents needs from a frame's files."""
+    """The values from a frame's files that the table of contents needs."""
 
     timestamp_us: int | None
     size: tuple[int, int] | None
     modalities: tuple[str, ...] | None = None
-    """Those that were packed, which the source may since have lost."""
+    """The modalities that were packed. The source may have lost some of them since."""
 
     @classmethod
-    def of(cls, sample: Sample) -> "FrameFacts":
+    def of(cls, sample: Sample) -> Self:
+        """Read the time, size and modalities of a sample."""
         return cls(sample.timestamp_us, if_present(lambda: sample.size), sample.modalities)
 
 
 class ContentsBuilder:
+    """A builder of `pack.json`, given the dataset and the name of each scene's bus file."""
+
     def __init__(self, dataset: Dataset, buses: Mapping[str, str]) -> None:
-        """`buses` names the shard of each scene's bus signals."""
         self._dataset, self._buses = dataset, dict(buses)
         self._cameras: dict[Camera, int] = {}
-        self._frames: dict[int, contents.FrameEntry] = {}
+        self._frames: dict[int, format.FrameEntry] = {}
 
     def add(self, sample: Sample, shard: str, facts: FrameFacts) -> None:
+        """List a frame that was written into the shard with this file name."""
         camera = if_present(lambda: sample.camera)
         has = {*(facts.modalities or sample.modalities)} - {"bus"}
         has |= {"bus"} if sample.scene in self._buses else set()
-        self._frames[sample.row] = contents.FrameEntry(
+        self._frames[sample.row] = format.FrameEntry(
             sample.source.catalog.ids[sample.row].item(),
             shard,
             modality_bits(has),
@@ -125,26 +132,27 @@ class ContentsBuilder:
         )
 
     def build(self, failed: Iterable[str]) -> bytes:
+        """Return the content of `pack.json`, which also names what `failed` to be packed."""
         dataset = self._dataset
-        groups: dict[Group, list[contents.FrameEntry]] = defaultdict(list)
+        groups: dict[Group, list[format.FrameEntry]] = defaultdict(list)
         for row in sorted(self._frames):
             groups[dataset.source.catalog.group(row)].append(self._frames[row])
-        table = contents.Contents(
-            contents.FORMAT,
-            contents.VERSION,
-            if_present(lambda: _labels(dataset)),
-            if_present(lambda: contents.RigEntry.of(dataset.rig)),
-            [contents.CameraEntry.of(camera) for camera in self._cameras],
+        table = format.Contents(
+            format.FORMAT,
+            format.VERSION,
+            if_present(lambda: _label_entry(dataset)),
+            if_present(lambda: format.RigEntry.of(dataset.rig)),
+            [format.CameraEntry.of(camera) for camera in self._cameras],
             list(dataset.drives),
             self._buses,
             {scene: dataset.source.origin_us(scene) for scene in dataset.scenes},
             list(failed),
-            [contents.GroupEntry(g.scene, g.camera, g.split, rows) for g, rows in groups.items()],
+            [format.GroupEntry(g.scene, g.camera, g.split, rows) for g, rows in groups.items()],
         )
         table.crc32 = table.checksum()
         return msgspec.json.encode(table)
 
 
-def _labels(dataset: Dataset) -> contents.LabelEntry:
-    stored, shown = map(contents.TaxonomyEntry.of, (dataset.stored_taxonomy, dataset.taxonomy))
-    return contents.LabelEntry(stored, shown, list(dataset.view.lookup))
+def _label_entry(dataset: Dataset) -> format.LabelEntry:
+    stored, shown = map(format.TaxonomyEntry.of, (dataset.stored_taxonomy, dataset.taxonomy))
+    return format.LabelEntry(stored, shown, list(dataset.view.lookup))

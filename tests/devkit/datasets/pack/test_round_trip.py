@@ -129,6 +129,16 @@ def test_one_flipped_bit_is_noticed(labelled, tmp_path, part, jpeg):
         getattr(ta.open(tmp_path)[key], part)()
 
 
+@pytest.mark.parametrize("checksum", [np.uint32(1), np.zeros(1000, np.uint32), "text"])
+def test_a_changed_checksum_is_noticed(labelled, tmp_path, checksum):
+    ta.convert(labelled[:1], tmp_path, to="hdf5")
+    with h5py.File(tmp_path / "shard-00000.h5", "r+") as shard:
+        for entry in shard.values():
+            entry.attrs["crc32"] = checksum
+    with pytest.raises(ta.DataError, match=r"shard-00000\.h5.*image of"):
+        ta.open(tmp_path)[0].image()
+
+
 def test_no_flipped_bit_in_a_header_of_version_1_gives_other_pixels(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "version-1/pack", tmp_path / "pack")
     whole = (shard := folder / "shard-00000.h5").read_bytes()

@@ -1,4 +1,4 @@
-"""Audi's own files are the judge: they store each projection twice over."""
+"""Tests on Audi's own files, which store each projection twice and so provide the truth."""
 
 import json
 
