@@ -1,4 +1,4 @@
-"""Runs all benchmarks, or those named, each in a process of its own."""
+"""Run all benchmarks, or the named ones, each in a process of its own."""
 
 import compileall
 import subprocess
@@ -7,10 +7,10 @@ from pathlib import Path
 
 ALL = """
 reading commands opening downloading drives exports checking mapping lenses
-training_crops inference gpu crf peerless visibility instances
+training_crops inference gpu crf peerless visibility instances plumbing
 """
 
-# As pip leaves an installed package. A checkout may have no bytecode, or be told to write none.
+# Compile the code, as pip does when it installs. Start-up would otherwise be slower in a checkout.
 for package in "tasnir_a2d2", "baselines", "devkit", "benchmarks":
     compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
 

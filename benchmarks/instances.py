@@ -1,4 +1,4 @@
-"""The accuracy of derived instances, beside that of plain connected regions. Nothing is timed."""
+"""The accuracy of derived instances, compared with plain connected regions. Nothing is timed."""
 
 import tempfile
 from collections import Counter, defaultdict
@@ -19,9 +19,9 @@ NEIGHBOURS = (
     *(f"pair behind a {name}" for name in ("pole", "trunk", "hedge", "rail", "fence")),
     "pair in the open",
 )
-# By scale: seeds and frames. The rules were chosen on seeds 0 to 12.
+# The seeds and the number of frames for each scale. The thresholds were tuned on seeds 0 to 12.
 _WORLDS = {0.25: (range(100, 104), 30), 0.5: (range(104, 107), 15), 1.0: (range(107, 110), 8)}
-# A pixel (u, v) of each real object that is seen whole.
+# One pixel (u, v) of each real object that is fully visible.
 _WHOLE_OBJECTS = {
     "20180807_145028/front_center/6882": [
         *[(1300, 704), (1071, 940), (987, 678)],  # cars
@@ -38,18 +38,14 @@ Silhouette = tuple[str, np.ndarray]
 
 
 class PanopticQuality:
-    """Sums over frames. A true and a derived object match if their IoU is over 0.5."""
+    """Panoptic quality (PQ) over frames. Two objects match if their IoU is over 0.5."""
 
     def __init__(self) -> None:
         self.by_class: dict[int, Counter[str]] = defaultdict(Counter)
 
     def add(self, truth: np.ndarray, derived: np.ndarray) -> None:
-        runs, shared, true_areas, areas = (
-            RunLengths.of(truth, derived),
-            Counter(),
-            Counter(),
-            Counter(),
-        )
+        runs = RunLengths.of(truth, derived)
+        shared, true_areas, areas = Counter(), Counter(), Counter()
         columns = runs.values(truth), runs.values(derived), runs.lengths
         for true, found, pixels in zip(*(column.tolist() for column in columns), strict=True):
             if true:
@@ -68,26 +64,27 @@ class PanopticQuality:
                 self.by_class[true >> 10]["in crowd"] += 1
 
     def pooled(self, *, strict: bool) -> float:
-        """PQ with all classes counted together."""
+        """Return the PQ with all classes counted together."""
         return self._quality(sum(self.by_class.values(), Counter()), strict)
 
     def class_mean(self, *, strict: bool) -> float:
-        """PQ averaged over the classes, as COCO reports it."""
+        """Return the PQ averaged over the classes, as COCO reports it."""
         return float(np.nanmean([self._quality(sums, strict) for sums in self.by_class.values()]))
 
     def crowd_share(self) -> float:
+        """Return the fraction of the true objects' pixels that lie in crowd regions."""
         total = sum(self.by_class.values(), Counter())
         return total["crowd"] / total["pixels"]
 
     @staticmethod
     def _quality(sums: Counter[str], strict: bool) -> float:
-        """COCO ignores an unmatched object that lies mostly in a crowd. `strict` counts it."""
+        """Compute PQ. An unmatched object in a crowd is ignored, as in COCO, unless `strict`."""
         objects = sums["true"] + sums["found"] - sums["in crowd"] * (not strict)
         return 200 * sums["iou"] / objects if objects else np.nan
 
 
 def connected_regions(label: np.ndarray) -> np.ndarray:
-    """Each connected region of one sub-colour as an object."""
+    """Make an instance of each connected region of one sub-colour."""
     instances, count = np.zeros(label.shape, np.uint16), 0
     for label_id, name in enumerate(CLASSES.names):
         kind = INSTANCE_CLASSES.get(name.rstrip(" 1234"))
@@ -99,7 +96,7 @@ def connected_regions(label: np.ndarray) -> np.ndarray:
 
 
 def small_objects_as_crowd(truth: np.ndarray) -> np.ndarray:
-    """The best that any method can do without objects under 100 pixels at 1920x1208."""
+    """Mark true objects under 100 pixels at 1920x1208 as crowd, which gives an upper bound."""
     is_small = np.bincount(truth.ravel()) < 100 * truth.size / (1920 * 1208)
     return np.where(is_small[truth], truth >> 10 << 10, truth)
 
@@ -128,34 +125,38 @@ def real_silhouettes(real: ta.Dataset) -> list[Silhouette]:
 
 
 def painted_scenes(silhouettes: list[Silhouette], case: str, seeds: range) -> Iterator[Scene]:
-    """Real outlines, 30 to 200 pixels high, on a road in front of bushes or a house."""
+    """Yield labels with real outlines, 30 to 200 pixels high, before bushes or a house."""
     for seed, (number, (name, mask)) in product(seeds, enumerate(silhouettes)):
         rng = np.random.default_rng([seed, number])
         height = round(30 * (200 / 30) ** rng.random())
         label = np.full((1208, 1920), CLASSES.index("RD normal street"), np.uint8)
         label[: 700 - height // 4] = CLASSES.index(rng.choice(["Nature object", "Buildings"]))
         scene = label, np.zeros(label.shape, np.uint16)
-        width = _stand(scene, rng, (name, mask), 600, 700, height)
+        width = _paint_object(scene, rng, (name, mask), 600, 700, height)
         if case in NEIGHBOURS:
-            _add_neighbour(scene, rng, _one_of(silhouettes, name, rng), case, width, height)
+            _add_neighbour(
+                scene, rng, _random_silhouette(silhouettes, name, rng), case, width, height
+            )
         elif case in ("pedestrian", "car"):
-            front = _one_of(silhouettes, case.title(), rng)
+            front = _random_silhouette(silhouettes, case.title(), rng)
             middle, nearness = 600 + width * rng.uniform(0.3, 0.7), rng.uniform(1.1, 1.4)
             left = round(middle - height * nearness * front[1].shape[1] / len(front[1]) / 2)
             bottom = 700 + round(height * (nearness - 1))
-            _stand(scene, rng, front, left, bottom, height * nearness, index=2, sub_color=2)
+            _paint_object(scene, rng, front, left, bottom, height * nearness, index=2, sub_color=2)
         else:
             _paint_occluder(label, rng, case, width, height)
         scene[1][label >= CLASSES.index("Traffic signal 1")] = 0
         yield scene
 
 
-def _one_of(silhouettes: list[Silhouette], name: str, rng: np.random.Generator) -> Silhouette:
-    alike = [silhouette for silhouette in silhouettes if silhouette[0] == name]
-    return alike[rng.integers(len(alike))]
+def _random_silhouette(
+    silhouettes: list[Silhouette], name: str, rng: np.random.Generator
+) -> Silhouette:
+    of_class = [silhouette for silhouette in silhouettes if silhouette[0] == name]
+    return of_class[rng.integers(len(of_class))]
 
 
-def _stand(
+def _paint_object(
     scene: Scene,
     rng: np.random.Generator,
     silhouette: Silhouette,
@@ -184,7 +185,11 @@ def _add_neighbour(
     widest_gap = thickness if occluder in ("pole", "trunk") else height
     gap, nearness = int(rng.integers(1, widest_gap + 1)), rng.uniform(0.8, 1.25)
     bottom = 700 + round(height * (nearness - 1))
-    both = width + gap + _stand(scene, rng, other, 600 + width + gap, bottom, height * nearness, 2)
+    both = (
+        width
+        + gap
+        + _paint_object(scene, rng, other, 600 + width + gap, bottom, height * nearness, 2)
+    )
     if occluder in ("pole", "trunk"):
         left = 600 + width - int(rng.integers(thickness - gap + 1))
         name = "Poles" if occluder == "pole" else "Nature object"
