@@ -12,6 +12,7 @@ from devkit.arrays import Array, Ints, UInt8s
 from devkit.errors import RequestError, unknown
 
 MODALITIES = ("image", "nir", "label", "instances", "lidar", "boxes", "bus")
+_DIGITS = re.compile(r"(\d+)")
 SCENE_KEY = re.compile(r"([^/]+)/([^/]+)/([0-9]{1,18})")
 """Matches a key of the form `scene/camera/number`."""
 
@@ -128,5 +129,5 @@ class Catalog:
 
 def natural_order(text: str) -> tuple[list[str | int], str]:
     """Return a sort key that puts `frame2` before `frame10`."""
-    parts = re.split(r"(\d+)", text.casefold())
+    parts = _DIGITS.split(text.casefold())
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], text

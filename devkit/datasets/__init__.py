@@ -12,7 +12,7 @@ from devkit.core.combined import Combined
 from devkit.core.dataset import Dataset
 from devkit.core.source import OpenRequest, Source, Stored
 from devkit.core.taxonomy import Classes
-from devkit.datasets.a2d2.calibration import read_rig
+from devkit.datasets.a2d2.calibration import read_calibration
 from devkit.datasets.a2d2.index import CALIBRATION_NAME, Scope
 from devkit.datasets.remote import LazyDataset
 from devkit.errors import MissingError, RequestError, unknown
@@ -88,7 +88,7 @@ def open(
     stores = tuple(dict.fromkeys(map(store_at, locations)))
     named = None if calibration is None else file_in(calibration, CALIBRATION_NAME)
     if named:
-        read_rig(named)  # a file that was asked for by name fails at once
+        read_calibration(named)  # a file that was asked for by name fails at once
     index = partial(_index, OpenRequest(stores, named, stored, classes))
     return LazyDataset(stores, index) if any(map(is_url, locations)) else index(None)
 

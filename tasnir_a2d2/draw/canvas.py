@@ -144,9 +144,10 @@ def write_video(images: Iterable[UInt8s], path: Path, rate: int) -> None:
     height, width = (max(p.shape[axis] + 1 for p in first) // 2 * 2 for axis in (0, 1))
     with av.open(str(path), "w", "mp4", options={"movflags": "+faststart"}) as container:
         stream = container.add_stream("libx264", rate, {"crf": "21", "preset": "veryfast"})
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
         # The frames are converted as BT.601. Without this tag, players assume BT.709 for HD video.
-        stream.codec_context.colorspace = 6
+        codec.colorspace = 6
         for image in chain(first, rest):
             frame = av.VideoFrame.from_ndarray(_letterboxed(image, width, height), "rgb24")
             container.mux(stream.encode(frame))

@@ -145,9 +145,12 @@ def lidar_overlay(
 
     Raises:
         MissingError: The frame lacks the lidar, the calibration, or what the colouring needs.
-        RequestError: The colouring is unknown.
+        RequestError: The colouring is unknown, or is `class` for other points.
     """
-    cloud = sample.lidar() if cloud is None else cloud
+    if cloud is None:
+        cloud = sample.lidar()
+    elif color == "class" and not np.array_equal(cloud.xyz, sample.lidar().xyz):
+        raise RequestError("Only the sample's own points have a class. Choose another colouring.")
     return with_lidar(image_or_blank(sample), sample, cloud, color, keep_hidden)
 
 

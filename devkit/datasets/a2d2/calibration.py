@@ -137,11 +137,6 @@ def read_calibration(file: File) -> Calibration:
     return Calibration(rig, original, content)
 
 
-def read_rig(file: File) -> Rig:
-    """Read the cameras and mounting poses of a `cams_lidars.json`."""
-    return read_calibration(file).rig
-
-
 def lens_model(name: str) -> Model | None:
     """Return the camera model for a `Lens` value such as `Fisheye`, or None if it is unknown."""
     return _MODELS.get(name.strip().lower())

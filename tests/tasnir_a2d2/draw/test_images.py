@@ -112,3 +112,9 @@ def test_a_vis_nir_sheet_shows_vegetation_green(real_data):
     ndvi = image[46 : 46 + 469, 1944 : 1944 + 960]
     greenness = ndvi[..., 1] - ndvi[..., 0]
     assert greenness[100:200, :300].mean() > 20 > -20 > greenness[5:25, 350:450].mean()
+
+
+def test_other_points_cannot_take_the_samples_classes(labelled):
+    sample = labelled.select(has=["lidar", "label"])[0]
+    with pytest.raises(ta.RequestError, match="own points"):
+        ta.draw.lidar_overlay(sample, "class", sample.lidar()[::-1])
