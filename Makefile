@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TEST_EXTRAS := viz,baselines,ros,mapping,cluster,dev
+TEST_EXTRAS := viz,baselines,ros,mapping,cluster,s3,dev
 
 .PHONY: demo test lint docs benchmarks
 

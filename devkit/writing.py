@@ -1,4 +1,4 @@
-"""Writing safely: never into a data set, and a file has its name only once it is whole."""
+"""Safe output: never inside a data set, by one command at a time, and with atomic writes."""
 
 import os
 import uuid
@@ -9,15 +9,16 @@ from pathlib import Path
 from devkit.errors import Error, RequestError
 
 LOCK_FILE = ".running"
-"""Marks a folder that `exclusive` holds. After a kill it stays behind, and means nothing."""
+"""The file that `exclusive` locks. A killed process leaves it behind, which does no harm."""
 
 
 class WriteError(Error):
-    """The output cannot be written, so there is no use in going on."""
+    """The output cannot be written, so the command must stop."""
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `WriteError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -25,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def outside(roots: Iterable[str], out: str | Path) -> Path:
-    """The output's absolute path, which must not lie in the data set with these roots."""
+    """Return the absolute path of `out`, or raise a `RequestError` if it lies in one of `roots`."""
     path = Path(out).expanduser().absolute()
     resolved = Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links
     for root in roots:
@@ -75,7 +76,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A temporary path with the same ending, which becomes `path` if all goes well."""
+    """Yield a temporary path with the same suffix, and rename it to `path` on success."""
     temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
         with writing(path):
@@ -88,5 +89,6 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_file(path: Path, content: bytes | memoryview) -> None:
+    """Write a file atomically, and create its folder if necessary."""
     with atomic(path) as temporary:
         temporary.write_bytes(content)

@@ -1,6 +1,6 @@
-"""Collects the files that opening one folder, tar, bucket or pack leaves unread.
+"""The record of the files that opening a folder, tar, bucket or pack leaves unread.
 
-Accounting for files: each one is read, is known to be no data, or is reported as unread.
+Every file is read, is known not to be data, is listed in an ignore file, or is reported as unread.
 """
 
 import fnmatch
@@ -17,7 +17,9 @@ from devkit.storage.folder import file_at
 from devkit.storage.store import NameSequence, joined
 from devkit.storage.tar import Tar
 
-_NO_DATA = re.compile(
+_IGNORE_FILE, _IGNORE_VARIABLE = ".a2d2ignore", "A2D2_IGNORE"
+_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
+_NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|checksums|(md5|sha\d+)sums|requirements)"
     r"([-_. ].*)?(?<!\.png)(?<!\.jpg)(?<!\.jpeg)(?<!\.tif)(?<!\.tiff)"
     r"|.*\.(md|rst|pdf|html?|bib|py|pyc|ipynb|sh|bat|m|log|md5|sha\d+|url|truth)"
@@ -31,12 +33,13 @@ class Unread:
     """Files, or parts of files, that opening a data set left out for one reason."""
 
     count: int
+    """The number of files."""
     example: str
-    """The path of one of them."""
+    """The full path of one of the files."""
     reason: str
     """A phrase that follows a count of files, such as `without an image`."""
     remedy: str
-    """A full sentence."""
+    """A full sentence that tells the user what to do."""
 
     @classmethod
     def of(cls, root: object, paths: Sequence[str], reason: str, remedy: str) -> list[Self]:
@@ -49,7 +52,7 @@ class Unread:
 
 
 def merged(unread: Iterable[Unread]) -> tuple[Unread, ...]:
-    """Add up the entries of each reason. The first one gives the example and the remedy."""
+    """Merge the entries that have the same reason. The first one gives the example and remedy."""
     by_reason: dict[str, list[Unread]] = defaultdict(list)
     for files in unread:
         by_reason[files.reason].append(files)
@@ -58,19 +61,15 @@ def merged(unread: Iterable[Unread]) -> tuple[Unread, ...]:
 
 
 def is_no_data(path: str) -> bool:
-    """Whether a file is a document, a script, a system's own file or synthetic ground truth."""
-    return bool(_NO_DATA.fullmatch(path.rpartition("/")[2])) or "/synthetic-truth/" in f"/{path}"
-
-
-IGNORE_FILE, IGNORE_VARIABLE = ".a2d2ignore", "A2D2_IGNORE"
-_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
+    """Check whether a file is a document, a script, a system file or synthetic ground truth."""
+    return bool(_NOT_DATA.fullmatch(path.rpartition("/")[2])) or "/synthetic-truth/" in f"/{path}"
 
 
 class Cause(NamedTuple):
-    """Why a reader leaves files unread. `reason` and `remedy` are those of `Unread`."""
+    """A rule that explains unread files by their names, with the texts for their `Unread`."""
 
     names: re.Pattern[str]
-    """It is searched for in the file's name."""
+    """The cause applies to a file if this pattern occurs in its name."""
     reason: str
     remedy: str
 
@@ -84,7 +83,12 @@ ARCHIVE = Cause(
 
 
 class Account:
-    """One source that the user named, with the tars in it and the patterns of its ignore file."""
+    """The record of unread files for one location that the user named, and for the tars in it.
+
+    Args:
+        store: The location that this account covers.
+        named: All the locations that are opened together, including `store`.
+    """
 
     def __init__(self, store: Store, named: Sequence[Store]) -> None:
         self.store, self.number = store, named.index(store)
@@ -97,20 +101,20 @@ class Account:
         self._ignore = _IgnoreList(store)
 
     def runs(self, store: Store) -> list[NameSequence | str]:
-        """List the files of the source, or of a tar in it, without the ignored ones."""
-        runs = list(self._ignore.kept(store))  # it raises if the store is no readable tar
+        """List the files of the location, or of a tar in it, without the ignored ones."""
+        runs = list(self._ignore.kept(store))  # this raises first if the tar is unreadable
         self._unknown_runs.setdefault(store, [])
         return runs
 
     def paths(self) -> list[str]:
-        """List the source's files by path in ascending order, without the ignored ones."""
+        """List the paths of the location's files in ascending order, without the ignored ones."""
         paths = [folder + name for folder, names in self.store.walk() for name in names]
-        kept = [path for path in paths if not self._ignore.lists(f"{self.store}/{path}")]
+        kept = [path for path in paths if not self._ignore.matches(f"{self.store}/{path}")]
         self._ignore.count += len(paths) - len(kept)
         return sorted(kept)
 
     def is_named(self, path: object) -> bool:
-        """Whether a file is a source of its own, or lies in one, and so is accounted for there."""
+        """Check whether a full path is, or lies in, another location that has its own account."""
         return f"{path}/".startswith(self._inner_sources)
 
     def add_unknown(self, store: Store, run: NameSequence | str) -> None:
@@ -118,21 +122,24 @@ class Account:
         self._unknown_runs[store].append(run)
 
     def add(self, unread: Unread) -> None:
+        """Record files that the reader leaves out for a reason of its own."""
         self._unread.append(self._with_hint(unread))
 
     def add_damage(self, file: str, cause: str) -> None:
+        """Record a damaged file that hides frames."""
         self._damage[file] = cause
 
     def damage(self) -> dict[str, str]:
-        """Return the cause by file, for damage that hides frames."""
+        """Return the damaged files that hide frames, each with its cause."""
         return self._damage | {f: c for s in self._unknown_runs for f, c in s.damage.items()}
 
     def notes(self) -> list[str]:
+        """Return a note with the number of ignored files, if there are any."""
         count = self._ignore.count
         return [f"Files in {self.store} that an ignore file lists: {count:,}."] if count else []
 
     def unread(self, *causes: Cause) -> list[Unread]:
-        """Describe all that is left unread. An unknown file gets the first cause that fits it."""
+        """Describe all unread files. An unknown file gets the first cause that fits its name."""
         found = list(self._unread)
         for store in self._unknown_runs:
             found += [
@@ -142,11 +149,11 @@ class Account:
         return found
 
     def faults(self, store: Store) -> list[Unread]:
-        """Describe what no reader can get from a store: broken links, and a tar's lost end."""
+        """Describe what no reader can get from a store: broken links, and a tar's missing end."""
         found = [
             Unread(1, file, "to the end", f"It {cause}.") for file, cause in store.damage.items()
         ]
-        if links := [path for path in store.broken_links if not self._ignore.lists(path)]:
+        if links := [path for path in store.broken_links if not self._ignore.matches(path)]:
             reason = "behind a link that cannot be followed"
             remedy = "Unpack the tar." if isinstance(store, Tar) else "Repair or delete such links."
             found.append(self._with_hint(Unread(len(links), links[0], reason, remedy)))
@@ -157,7 +164,7 @@ class Account:
         # An export has many files whose paths differ only in digits, so one stands for them all.
         alike: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for run in self._unknown_runs[store]:
-            path, count = (run, 1) if isinstance(run, str) else (_first(run), len(run.numbers))
+            path, count = _first_path(run), 1 if isinstance(run, str) else len(run.numbers)
             if (full := f"{root}/{path}") not in links and not self.is_named(full):
                 alike[path.translate(_DIGITS_AS_ZERO)].append((path, count))
         for _, files in sorted(alike.items()):
@@ -178,12 +185,12 @@ class _IgnoreList:
         folder = Folder(store.path.parent) if isinstance(store, Tar) else store
         # Patterns start inside a tar that was named, so that `*.tar` does not empty it.
         self._base, self.count = str(store.path if isinstance(store, Tar) else store), 0
-        self.where = f"a file that the variable {IGNORE_VARIABLE} names"
-        files = [file_at(path)] if (path := os.environ.get(IGNORE_VARIABLE)) else []
+        self.where = f"a file that the variable {_IGNORE_VARIABLE} names"
+        files = [file_at(path)] if (path := os.environ.get(_IGNORE_VARIABLE)) else []
         if isinstance(folder, Folder):
-            files += [file_at(folder.root / IGNORE_FILE)] * folder.has(IGNORE_FILE)
+            files += [file_at(folder.root / _IGNORE_FILE)] * folder.has(_IGNORE_FILE)
             if os.access(folder.root, os.W_OK):
-                self.where = f"{folder}/{IGNORE_FILE}"
+                self.where = f"{folder}/{_IGNORE_FILE}"
         lines: list[str] = []
         for file in files:
             with reading(file, "a list of files to ignore, in UTF-8"):
@@ -194,18 +201,21 @@ class _IgnoreList:
             for line in map(str.strip, lines)
             if line and not line.startswith("#")
         ]
-        self._exact = _compiled(self._patterns)
-        self._any_digits = _compiled(re.sub("[0-9]", "?", pattern) for pattern in self._patterns)
+        self._exact = _compile_patterns(self._patterns)
+        self._any_digits = _compile_patterns(
+            re.sub("[0-9]", "?", pattern) for pattern in self._patterns
+        )
 
-    def lists(self, path: str) -> bool:
+    def matches(self, path: str) -> bool:
+        """Check whether a pattern matches the file with this full path."""
         return bool(self._patterns and self._exact.match(f"{path.removeprefix(self._base)}/"))
 
     def kept(self, store: Store) -> Iterator[NameSequence | str]:
+        """List a store's files without the ignored ones, and add those to `count`."""
         root = str(store).removeprefix(self._base)
         for run in store.runs():
-            first = run if isinstance(run, str) else _first(run)
             # A run's names differ only in digits, so its first one rules out most patterns.
-            if not (self._patterns and self._any_digits.match(f"{root}/{first}/")):
+            if not (self._patterns and self._any_digits.match(f"{root}/{_first_path(run)}/")):
                 yield run
                 continue
             paths = [run] if isinstance(run, str) else run.paths()
@@ -215,12 +225,12 @@ class _IgnoreList:
                 yield run if isinstance(run, str) else replace(run, numbers=run.numbers[keep])
 
 
-def _compiled(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Match `/path/` if a pattern fits whole names in it. A leading slash ties it to the top."""
+def _compile_patterns(patterns: Iterable[str]) -> re.Pattern[str]:
+    """Combine patterns that match whole names in `/path/`. A leading slash anchors a pattern."""
     wrapped = (f"{p}/*" if p.startswith("/") else f"*/{p}/*" for p in patterns if p)
     choices = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in wrapped]
     return re.compile("|".join(choices) or "(?!)", re.IGNORECASE)
 
 
-def _first(run: NameSequence) -> str:
-    return joined(run.head, int(run.numbers.min()), run.suffix)
+def _first_path(run: NameSequence | str) -> str:
+    return run if isinstance(run, str) else joined(run.head, int(run.numbers.min()), run.suffix)

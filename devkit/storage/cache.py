@@ -1,4 +1,4 @@
-"""Files that only save time, in the user's cache folder. They may be deleted at any moment.
+"""The disk cache, in the user's cache folder. Its files may be deleted at any moment.
 
 Each file ends with a CRC-32 of its name and its content, so that a damaged one is never used.
 """
@@ -18,13 +18,13 @@ _CHECKSUM_BYTES = 4
 
 
 def cache_path(kind: str, *identity: object) -> Path:
-    """`identity` must name the source, its state, and the layout of what is cached."""
+    """Return a cache file's path. `identity` must cover the input, its version and the format."""
     folder = Path(os.environ.get("A2D2_CACHE") or user_cache_path("tasnir-a2d2"))
     return folder / kind / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 def store(path: Path, content: bytes) -> None:
-    """Cache `content` if the folder can be written. A read-only home only costs time."""
+    """Write `content` to the cache, or do nothing if the cache folder cannot be written."""
     with suppress(WriteError), atomic(path) as temporary, temporary.open("wb") as stream:
         stream.writelines([content, _checksum(path, content)])
 

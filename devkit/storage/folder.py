@@ -1,4 +1,4 @@
-"""A folder on disk."""
+"""A folder on disk as a store, and single files on disk."""
 
 import os
 import stat
@@ -8,6 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+from typing_extensions import override
+
 from devkit.errors import DataError, reading
 from devkit.storage.store import SYSTEM_FOLDERS, File, Store
 
@@ -16,6 +18,8 @@ _LEVELS_ABOVE = 5  # from a camera's folder up to the top of a download
 
 @dataclass(frozen=True)
 class Folder(Store):
+    """A store of the files under a folder on disk. It follows symbolic links."""
+
     root: Path
     _broken_links: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
 
@@ -26,11 +30,12 @@ class Folder(Store):
         return str(self.root)
 
     @property
+    @override
     def broken_links(self) -> tuple[str, ...]:
         return tuple(sorted(self._broken_links))
 
+    @override
     def walk(self) -> Iterator[tuple[str, list[str]]]:
-        """A link that cannot be followed counts as a file, so that a frame which needs it fails."""
         return self._walk("", frozenset())
 
     def _walk(self, folder: str, parents: frozenset[object]) -> Iterator[tuple[str, list[str]]]:
@@ -47,6 +52,7 @@ class Folder(Store):
                     if (name := entry.name)[0] == ".":
                         continue
                     if entry.is_symlink() and not _can_follow(entry):
+                        # It counts as a file, so that a frame which needs it fails.
                         self._broken_links.add(entry.path)
                         names.append(name)
                     else:
@@ -55,13 +61,16 @@ class Folder(Store):
         for child in sorted(set(children) - SYSTEM_FOLDERS):
             yield from self._walk(f"{folder}{child}/", parents | {identity})
 
+    @override
     def has(self, path: str) -> bool:
         with reading(self.root):
             return (self.root / path).is_file()
 
+    @override
     def open(self, path: str) -> BinaryIO:
-        return open(f"{self.root}/{path}", "rb")  # noqa: PTH123 (pathlib doubles a small read)
+        return open(f"{self.root}/{path}", "rb")  # noqa: PTH123 (faster than pathlib)
 
+    @override
     def state(self, path: str) -> tuple[int, str]:
         file = f"{self.root}/{path}"
         try:
@@ -77,6 +86,7 @@ class Folder(Store):
             raise DataError(file, "is a pipe or a device. Save its content to a file, and use that")
         return status.st_size, str(status.st_mtime_ns)
 
+    @override
     def above(self, name: str) -> File | None:
         parents = (*self.root.parents[:_LEVELS_ABOVE], *self.root.resolve().parents[:_LEVELS_ABOVE])
         any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in name)
@@ -85,12 +95,13 @@ class Folder(Store):
 
 
 def file_at(path: str | os.PathLike[str]) -> File:
+    """Make the `File` for a path on disk, which may start with `~` and need not exist."""
     absolute = Path(path).expanduser().absolute()
     return File(Folder(absolute.parent), absolute.name)
 
 
 def names_a_file(path: Path) -> bool:
-    """Whether anything but a folder has this path. Reading a pipe or a broken link says why not."""
+    """Check whether a path names anything but a folder, even a pipe or a broken link."""
     return os.path.lexists(path) and not os.path.isdir(path)  # noqa: PTH112 (never raises)
 
 

@@ -1,8 +1,7 @@
-"""What a reader may ask of a place that holds files.
+"""`Store`, the interface to a folder, tar or bucket, and `File`, one file in a store.
 
-File names in columns. A million names are a few hundred runs of numbers.
-
-A stream over anything that can give a range of bytes.
+A2D2 has over a million files, whose names differ mostly in a frame number. `NameSequence` holds
+such names as an array of numbers, so that a few hundred objects describe them all.
 """
 
 import io
@@ -15,6 +14,7 @@ from itertools import groupby
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
+from typing_extensions import override
 
 from devkit.arrays import Array
 from devkit.errors import MAX_FILE_BYTES, reading, require_within
@@ -25,108 +25,103 @@ _POWERS = 10 ** np.arange(_DIGITS - 1, -1, -1, dtype=np.int32)
 _NUMBERED = re.compile(rf"(.*)_([0-9]{{{_DIGITS}}})(?![0-9])([^_]*)", re.DOTALL)
 
 
-@dataclass(frozen=True, eq=False)
-class NameSequence:
-    """Files whose paths differ only in a number: `{head}_{9 digits}{suffix}`."""
-
-    head: str
-    suffix: str
-    numbers: Array
-
-    def paths(self) -> list[str]:
-        return [joined(self.head, number, self.suffix) for number in self.numbers.tolist()]
-
-
-def joined(head: str, number: int, suffix: str) -> str:
-    return f"{head}_{number:0{_DIGITS}d}{suffix}"
-
-
-def split(path: str) -> tuple[str, int, str] | None:
-    """The inverse of `joined`."""
-    match = _NUMBERED.fullmatch(path)
-    return (match[1], int(match[2]), match[3]) if match else None
-
-
-def is_hidden(name: str) -> bool:
-    """Such as the `._` twins that macOS makes."""
-    return name[:1] in ("", ".") or name in SYSTEM_FOLDERS
-
-
-def runs_in(folder: str, names: list[str]) -> Iterator[NameSequence | str]:
-    """Every name once: in a run if it is numbered, and else as its path."""
-    for _, group in groupby(sorted(names, key=len), key=len):
-        run = _as_one_run(folder, alike := list(group))
-        yield from [run] if run else _one_by_one(folder, alike)
-
-
-def _as_one_run(folder: str, names: list[str]) -> NameSequence | None:
-    """In A2D2's folders, equally long names are one run. That takes no Python step a name."""
-    if not ((parts := split(names[0])) and (text := "".join(names)).isascii()):
-        return None
-    head, _, suffix = parts
-    first = np.frombuffer(joined(head, 0, suffix).encode(), np.uint8)
-    excess = np.frombuffer(text.encode(), np.uint8).reshape(len(names), -1) - first
-    digits = excess[:, len(head) + 1 : len(head) + 1 + _DIGITS].copy()
-    if digits.max() > 9 or np.count_nonzero(excess) > np.count_nonzero(digits):
-        return None
-    return NameSequence(folder + head, suffix, digits @ _POWERS)
-
-
-def _one_by_one(folder: str, names: list[str]) -> Iterator[NameSequence | str]:
-    patterns = defaultdict(list)
-    for name in names:
-        if parts := split(name):
-            patterns[parts[0], parts[2]].append(parts[1])
-        else:
-            yield folder + name
-    for (head, suffix), numbers in patterns.items():
-        yield NameSequence(folder + head, suffix, np.array(numbers, np.int32))
-
-
 class Store(ABC):
-    """Files under one root, by relative paths with forward slashes. Stores pickle small."""
+    """The files of one folder, tar or S3 bucket, which are all read in the same way.
+
+    `Source.open` receives a store. Use `walk` or `has` to find your files, and `open` to read one.
+    A path is relative to the store's root and has forward slashes, such as `image_2/000000.png`.
+    `str(store)` is the root's path or URL. Threads may share a store, and its pickle is small, so a
+    source can keep it and still be sent to worker processes.
+    """
 
     is_remote: ClassVar[bool] = False
-    """Whether each access is a request over the network."""
+    """Whether each access sends a request over the network."""
 
     @abstractmethod
     def __str__(self) -> str:
-        """The root, as messages name it."""
+        """Return the path or URL of the root, for messages."""
 
     @abstractmethod
     def walk(self) -> Iterator[tuple[str, list[str]]]:
-        """Each folder ("" or ending in a slash) with its file names. Hidden ones are left out."""
+        """List all files, folder by folder. In a bucket, each folder costs at least one request.
+
+        Names that start with a dot, and system folders such as `__MACOSX`, are left out.
+
+        Yields:
+            A folder and the names of the files directly in it, in no fixed order. The folder is
+            `""` for the root and otherwise ends in a slash, so `folder + name` is a file's path.
+
+        Raises:
+            DataError: A folder cannot be listed.
+        """
 
     @abstractmethod
-    def has(self, path: str) -> bool: ...
+    def has(self, path: str) -> bool:
+        """Check whether a file exists, without reading it.
+
+        Args:
+            path: The file's path in the store.
+
+        Returns:
+            True for a file, and False for a folder or a path that does not exist.
+
+        Raises:
+            DataError: The store cannot be read.
+        """
 
     @abstractmethod
     def open(self, path: str) -> BinaryIO:
-        """The file as a seekable stream."""
+        """Open a file for reading. `File(store, path).read()` reads a whole file in one call.
+
+        Args:
+            path: The file's path in the store.
+
+        Returns:
+            A seekable binary stream, which the caller closes. It fetches only what is read.
+
+        Raises:
+            OSError: The file is missing or unreadable, in a folder or tar.
+            DataError: The file is missing or unreadable in a bucket, or the tar has changed.
+        """
 
     @abstractmethod
     def state(self, path: str) -> tuple[int, str]:
-        """The file's size, and a text that changes when its content does."""
+        """Get a file's size and version, without reading it. The errors are those of `open`.
+
+        Args:
+            path: The file's path in the store.
+
+        Returns:
+            The size in bytes, and a text that changes whenever the file's content does.
+        """
 
     @abstractmethod
     def above(self, name: str) -> "File | None":
-        """A file of this name in the folders that hold the root, nearest first."""
+        """Search the folders above the root for a file, such as a shared calibration.
+
+        Args:
+            name: The file's name, without a folder.
+
+        Returns:
+            The file in the nearest folder that has one, or None.
+        """
 
     @property
     def broken_links(self) -> tuple[str, ...]:
-        """The full paths of links that cannot be followed. They are known after a `walk`."""
+        """The full paths of the links that cannot be followed. They are known after a `walk`."""
         return ()
 
     @property
     def damage(self) -> dict[str, str]:
-        """The cause by file, for damage that hides other files from `walk`."""
+        """The damaged files that hide other files from `walk`, each with its cause."""
         return {}
 
-    def runs(self) -> Iterator[NameSequence | str]:
-        """The files of `walk`: the numbered ones in runs, and the others by path."""
+    def runs(self) -> Iterator["NameSequence | str"]:
+        """List the files of `walk`: numbered files as sequences, and the others by path."""
         return (run for folder, names in self.walk() for run in runs_in(folder, names))
 
     def read(self, path: str, limit: int) -> bytes:
+        """Read a whole file, or raise a `DataError` if it has more than `limit` bytes."""
         File(self, path).check_size(limit)
         with self.open(path) as stream:
             return stream.read()
@@ -134,6 +129,8 @@ class Store(ABC):
 
 @dataclass(frozen=True)
 class File:
+    """One file in a store. Its methods raise a `DataError` that names the file if they fail."""
+
     store: Store
     path: str
 
@@ -142,9 +139,11 @@ class File:
 
     @property
     def name(self) -> str:
+        """The file's name, without its folder."""
         return self.path.rpartition("/")[2]
 
     def state(self) -> tuple[int, str]:
+        """Return the size in bytes, and a text that changes whenever the content does."""
         with reading(self):
             return self.store.state(self.path)
 
@@ -158,34 +157,108 @@ class File:
             return self.store.read(self.path, limit)
 
 
-Fetch = Callable[[int, int], bytes]
-"""From a start to a stop, which lies after it and not past the end."""
+@dataclass(frozen=True, eq=False)
+class NameSequence:
+    """A run of files whose paths differ only in a number: `{head}_{9 digits}{suffix}`."""
+
+    head: str
+    suffix: str
+    numbers: Array
+
+    def paths(self) -> list[str]:
+        """Return the path of each file."""
+        return [joined(self.head, number, self.suffix) for number in self.numbers.tolist()]
 
 
-def stream(size: int, fetch: Fetch, buffer: int = io.DEFAULT_BUFFER_SIZE) -> BinaryIO:
-    return io.BufferedReader(_Ranges(size, fetch), buffer)
+def joined(head: str, number: int, suffix: str) -> str:
+    """Build the path of a numbered file from the parts that a `NameSequence` holds."""
+    return f"{head}_{number:0{_DIGITS}d}{suffix}"
 
 
-class _Ranges(io.RawIOBase):
-    def __init__(self, size: int, fetch: Fetch) -> None:
+def split_name(path: str) -> tuple[str, int, str] | None:
+    """Split a path into head, number and suffix, or return None if it is not numbered."""
+    match = _NUMBERED.fullmatch(path)
+    return (match[1], int(match[2]), match[3]) if match else None
+
+
+def is_hidden(name: str) -> bool:
+    """Check whether a name is empty, starts with a dot or belongs to a system folder."""
+    return name[:1] in ("", ".") or name in SYSTEM_FOLDERS
+
+
+def runs_in(folder: str, names: list[str]) -> Iterator[NameSequence | str]:
+    """Group a folder's numbered files into sequences, and yield the path of each other file."""
+    for _, group in groupby(sorted(names, key=len), key=len):
+        run = _as_one_sequence(folder, alike := list(group))
+        yield from [run] if run else _group_by_pattern(folder, alike)
+
+
+def _as_one_sequence(folder: str, names: list[str]) -> NameSequence | None:
+    """Parse equally long names at once in NumPy, or return None if they are not one sequence."""
+    if not ((parts := split_name(names[0])) and (text := "".join(names)).isascii()):
+        return None
+    head, _, suffix = parts
+    first = np.frombuffer(joined(head, 0, suffix).encode(), np.uint8)
+    excess = np.frombuffer(text.encode(), np.uint8).reshape(len(names), -1) - first
+    digits = excess[:, len(head) + 1 : len(head) + 1 + _DIGITS].copy()
+    if digits.max() > 9 or np.count_nonzero(excess) > np.count_nonzero(digits):
+        return None
+    return NameSequence(folder + head, suffix, digits @ _POWERS)
+
+
+def _group_by_pattern(folder: str, names: list[str]) -> Iterator[NameSequence | str]:
+    """Parse names one by one. This is the slow path, which A2D2's own folders do not need."""
+    patterns = defaultdict(list)
+    for name in names:
+        if parts := split_name(name):
+            patterns[parts[0], parts[2]].append(parts[1])
+        else:
+            yield folder + name
+    for (head, suffix), numbers in patterns.items():
+        yield NameSequence(folder + head, suffix, np.array(numbers, np.int32))
+
+
+def range_stream(
+    size: int, fetch: Callable[[int, int], bytes], buffer: int = io.DEFAULT_BUFFER_SIZE
+) -> BinaryIO:
+    """Make a seekable stream from a function that reads ranges of bytes.
+
+    Args:
+        size: The length of the stream in bytes.
+        fetch: It is called with `0 <= start < stop <= size`, and returns those bytes.
+        buffer: The number of bytes that a small read fetches.
+
+    Returns:
+        A buffered binary stream.
+    """
+    return io.BufferedReader(_RangeReader(size, fetch), buffer)
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._size, self._fetch, self._position = size, fetch, 0
 
+    @override
     def readable(self) -> bool:
         return True
 
+    @override
     def seekable(self) -> bool:
         return True
 
+    @override
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self._size)[whence]
         if position < 0:
-            raise OSError("a position before the start of the file")
+            raise OSError("the position is before the start of the file")
         self._position = position
         return position
 
+    @override
     def readall(self) -> bytes:
         return self._take(self._size)
 
+    @override
     def readinto(self, buffer: Any) -> int:
         content = self._take(len(buffer))
         buffer[: len(content)] = content
