@@ -1,4 +1,4 @@
-"""`a2d2 download` beside boto3, both with eight threads, from moto's S3 server on 127.0.0.1."""
+"""Compares `a2d2 download` with boto3, eight threads each, on moto's S3 server on 127.0.0.1."""
 
 import os
 import socket
@@ -31,6 +31,7 @@ def local_s3() -> Iterator[None]:
         os.environ.update(
             AWS_ENDPOINT_URL=endpoint, AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1"
         )
+        os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
         server = subprocess.Popen([sys.executable, "-c", _SERVE, str(number)], pass_fds=[number])
     try:
         yield

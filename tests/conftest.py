@@ -13,6 +13,8 @@ import tasnir_a2d2 as ta
 from tasnir_a2d2.cli import main
 from tests.support import IMAGE_KEY, LIDAR_KEY, file_of, path_of
 
+pytest_plugins = ["tests.s3_server"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache_and_no_telemetry(tmp_path_factory):
@@ -27,11 +29,19 @@ def warnings_on_standard_error():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_outside_buckets():
-    """Without the `s3` fixture, an s3:// URL leads to a local port that refuses connections."""
+def no_outside_buckets_or_credentials(tmp_path_factory):
+    """No test sees the user's AWS credentials, or asks a metadata service for any.
+
+    Without the `s3` fixture, an s3:// URL leads to a local port that refuses connections.
+    """
+    empty = tmp_path_factory.mktemp("aws")
     with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
         closed.bind(("127.0.0.1", 0))
-        patch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG":
+            patch.setenv(name, str(empty / name))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         direct = getproxies_environment().get("no", "")
         patch.setenv("no_proxy", direct if direct == "*" else f"127.0.0.1,{direct}")

@@ -5,10 +5,6 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit.storage.s3 import MIRROR
-from tests.devkit.storage.conftest import (
-    s3,  # noqa: F401 (the local S3 server's fixtures)
-    server,  # noqa: F401 (the local S3 server's fixtures)
-)
 from tests.support import TINY
 
 pytest.importorskip("timm")
@@ -40,7 +36,7 @@ def workspace(stand_ins, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def downloads(workspace, s3, monkeypatch):  # noqa: F811
+def downloads(workspace, s3, monkeypatch):
     """The stand-in for A2D2 as a local bucket in place of Audi's, and as tars."""
     from moto.core import DEFAULT_ACCOUNT_ID
     from moto.s3.models import s3_backends

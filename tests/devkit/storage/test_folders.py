@@ -49,7 +49,7 @@ def test_a_read_only_folder_is_read_and_left_as_it_was(copy, contents, clean, fi
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("nowhere", "does not exist"), ("LICENSE.txt", "give the folder that holds it")],
+    [("nowhere", "does not exist"), ("LICENSE.txt", "Give the folder that holds it")],
 )
 def test_a_wrong_path_is_named(data, name, cause):
     with pytest.raises(ta.RequestError, match=f"{name}.*{cause}"):

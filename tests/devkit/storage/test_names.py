@@ -6,7 +6,7 @@ import pytest
 from devkit.datasets.a2d2.index import PARTS, IndexBuilder
 from devkit.storage import Folder
 from devkit.storage.store import runs_in
-from devkit.storage.tar import Table
+from devkit.storage.tar import TarIndex
 
 # The layout as Audi's READMEs give it, written without the code under test.
 CAMERAS = ["front_center", "front_left", "front_right", "rear_center", "side_left", "side_right"]
@@ -81,6 +81,6 @@ def test_one_odd_letter_anywhere_in_a_regular_folder(odd):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_tar_table_finds_its_names_and_no_others(seed):
     spans = {name: (512 * place, place) for place, name in enumerate(random_names(seed))}
-    table = Table.of(spans, None, [])
+    table = TarIndex.of(spans, None, [])
     for name in [*spans, *random_names(seed + 6)]:
         assert table.find(name) == spans.get(name)

@@ -32,7 +32,7 @@ def logins_through(monkeypatch):
         return logins, str(error.value)
 
     monkeypatch.setenv("no_proxy", "")
-    monkeypatch.setattr(client, "RETRY", client.RETRY.new(total=0))
+    monkeypatch.setattr(client, "_RETRY", client._RETRY.new(total=0))
     with HTTPServer(("127.0.0.1", 0), Proxy) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield open_bucket

@@ -76,7 +76,7 @@ def test_a_folder_of_downloads_stands_for_its_tars(data, published, tmp_path, co
     dataset = ta.open(tmp_path)
     assert contents(dataset) == clean
     [note] = ta.info(dataset)["notes"]
-    assert "b.tar: is no tar" in note
+    assert "b.tar: is not a tar" in note
     assert ta.open(tar).rig == dataset.rig
     (tmp_path / IMAGE.format(1)).touch()
     assert len(ta.open(tmp_path)) == len(dataset) + 1
@@ -142,7 +142,7 @@ def test_a_compressed_tar_is_refused_with_a_command_that_works(tmp_path, a2d2, k
 @pytest.mark.parametrize("content", [b"", b"<Error>AccessDenied</Error>" * 40])
 def test_what_is_no_tar_is_named(tmp_path, content):
     (tmp_path / "a.tar").write_bytes(content)
-    with pytest.raises(ta.DataError, match=r"a\.tar: is no tar"):
+    with pytest.raises(ta.DataError, match=r"a\.tar: is not a tar"):
         ta.open(tmp_path / "a.tar")
 
 
@@ -192,7 +192,7 @@ def test_workers_read_what_the_parent_does(whole, data, method):
 def test_the_table_stays_out_of_pickles(tmp_path, monkeypatch):
     store = store_at(write(tmp_path / "a.tar", {IMAGE.format(n): b"x" for n in range(200)}))
     assert store.has(IMAGE.format(199))
-    monkeypatch.delattr(tar_table, "scan")
+    monkeypatch.delattr(tar_table, "_scan")
     assert len(content := pickle.dumps(store)) < 500
     assert File(pickle.loads(content), IMAGE.format(5)).read() == b"x"
 

@@ -5,8 +5,8 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit.storage.s3 import MIRROR, Bucket, ObjectInfo
-from tasnir_a2d2 import fetching as sample
-from tasnir_a2d2.commands import download as file
+from tasnir_a2d2 import fetching
+from tasnir_a2d2.commands import download
 
 DRIVE = ta.synthetic.DRIVE_SCENE
 FRAME = {"scene": DRIVE, "camera": "side_left", "modality": "image", "limit": 1}
@@ -19,9 +19,9 @@ def image(published):
     return min(k for k in published if f"{DRIVE}/camera/cam_side_left" in k and ".png" in k)
 
 
-def test_the_default_is_all_labelled_frames_once(mirror, data, tmp_path, contents, a2d2):
+def test_the_default_is_all_labelled_frames_once(mirror, mirror_folder, tmp_path, contents, a2d2):
     result = a2d2("download", "-o", tmp_path)
-    labelled = ta.open(data).select(scene=set(ta.open(data).scenes) - {DRIVE})
+    labelled = ta.open(mirror_folder).select(scene=set(ta.open(mirror_folder).scenes) - {DRIVE})
     assert contents(ta.open(tmp_path)) == contents(labelled)
     assert "to fetch" in result.stderr
     assert result.stdout.startswith(f"{len(labelled)} frames")
@@ -39,9 +39,11 @@ def test_the_default_is_all_labelled_frames_once(mirror, data, tmp_path, content
         ({"modality": "label", "scene": None}, {"has": "label"}),
     ],
 )
-def test_a_selection_means_what_it_does_in_select(mirror, data, tmp_path, options, selection):
+def test_a_selection_means_what_it_does_in_select(
+    mirror, mirror_folder, tmp_path, options, selection
+):
     done = ta.download(tmp_path, limit=3, **options)
-    assert ta.open(tmp_path).keys() == ta.open(data).select(**selection)[:3].keys()
+    assert ta.open(tmp_path).keys() == ta.open(mirror_folder).select(**selection)[:3].keys()
     assert done.frames == len(ta.open(tmp_path))
 
 
@@ -63,11 +65,15 @@ def test_a_dry_run_shows_the_size_and_writes_nothing(mirror, s3, tmp_path, a2d2,
     assert (s3.fetched, list(tmp_path.iterdir())) == ([], [])
 
 
-def test_the_sample_has_complete_frames_of_each_split_and_a_drive(mirror, tmp_path, a2d2, data):
+def test_the_sample_has_complete_frames_of_each_split_and_a_drive(
+    mirror, tmp_path, a2d2, mirror_folder
+):
     a2d2("download", "--sample", "-o", tmp_path)
     dataset = ta.open(tmp_path)
     assert (set(dataset.splits()), dataset.drives) == ({"train", "val", "test"}, (DRIVE,))
-    assert all(frame.modalities == ta.open(data)[frame.key].modalities for frame in dataset)
+    assert all(
+        frame.modalities == ta.open(mirror_folder)[frame.key].modalities for frame in dataset
+    )
     assert all(frame.timestamp_us for frame in dataset)
     assert len(dataset.select(has=["image", "label", "instances", "lidar", "boxes", "bus"]))
 
@@ -75,8 +81,8 @@ def test_the_sample_has_complete_frames_of_each_split_and_a_drive(mirror, tmp_pa
 def test_the_sample_keeps_to_its_size(mirror, tmp_path, monkeypatch):
     whole = ta.download(tmp_path, sample=True, dry_run=True)
     frames = [e for e in whole.files if f"{DRIVE}/" in e.name and "bus" not in e.name]
-    monkeypatch.setattr(sample, "DRIVE_BYTES", budget := sum(e.size for e in frames) // 3)
-    monkeypatch.setattr(sample, "BUS_BYTES", 0)
+    monkeypatch.setattr(fetching, "_DRIVE_BYTES", budget := sum(e.size for e in frames) // 3)
+    monkeypatch.setattr(fetching, "_BUS_BYTES", 0)
     small = ta.download(tmp_path, sample=True, dry_run=True)
     assert sum(e.size for e in small.files if DRIVE in e.name) == pytest.approx(budget, rel=0.3)
     assert any(f"--scene {DRIVE} --modality bus" in note for note in small.notes)
@@ -94,7 +100,7 @@ def test_dropped_and_spoilt_answers_are_fetched_again(mirror, s3, tmp_path, file
 
 
 def test_a_stopped_file_resumes_where_it_was(mirror, s3, tmp_path, image, published, monkeypatch):
-    monkeypatch.setattr(file, "PIECE", piece := len(published[image]) // 2 + 1)
+    monkeypatch.setattr(download, "_CHUNK_BYTES", piece := len(published[image]) // 2 + 1)
     s3.fault = lambda path, start: start and path.endswith(".png") and "drop"
     with pytest.raises(ta.Error, match=r"1 of \d+ files failed"):
         ta.download(tmp_path, **FRAME)
@@ -108,7 +114,7 @@ def test_a_stopped_file_resumes_where_it_was(mirror, s3, tmp_path, image, publis
 
 def test_a_file_with_the_wrong_md5_never_gets_its_name(mirror, s3, tmp_path, image):
     s3.fault = lambda path, _: path.endswith(".png") and "flip"
-    with pytest.raises(ta.Error, match=f"{image}: arrived twice with another MD5"):
+    with pytest.raises(ta.Error, match=f"{image}: was fetched twice, but its MD5 differs"):
         ta.download(tmp_path, **FRAME)
     assert [path.suffix for path in (tmp_path / image).parent.iterdir()] == [".json"]
 
@@ -146,7 +152,9 @@ def test_no_key_writes_outside_the_target(s3, tmp_path, image, files_in):
 @pytest.mark.parametrize("name", ["../a", "a/../../b", "/a", "C:a", "a\\b", "a/.. /b", ""])
 def test_a_name_that_leads_outside_is_refused_even_if_it_is_listed(mirror, tmp_path, name):
     with pytest.raises(ta.DataError, match="could lead outside"):
-        file.fetch(Bucket.at(mirror), ObjectInfo(name, 0, ""), tmp_path / "a" / "b", True, print)
+        download._fetch_file(
+            Bucket.at(mirror), ObjectInfo(name, 0, ""), tmp_path / "a" / "b", True, print
+        )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -173,8 +181,19 @@ def test_a_full_disk_is_noticed_first(mirror, s3, tmp_path, monkeypatch):
         (["--split", "dev"], "train"),
         (["--sample", "--limit", "1"], "leave out"),
         (["--source", f"s3://{MIRROR}/typo"], "typo does not exist"),
-        (["-o", "s3://mine/a2d2", "--dry-run"], "no folder on this machine"),
+        (["-o", "s3://mine/a2d2", "--dry-run"], "not a folder on this machine"),
     ],
 )
 def test_a_wrong_selection_lists_the_choices(mirror, tmp_path, a2d2, arguments, message):
     assert message in a2d2("download", "-o", tmp_path, *arguments, status=2).stderr
+
+
+def test_a_file_that_appears_during_the_download_is_kept(mirror, s3, tmp_path):
+    def save_own_calibration(path, start):
+        if path.endswith("cams_lidars.json"):
+            (tmp_path / "cams_lidars.json").write_text("refined")
+
+    s3.fault = save_own_calibration
+    with pytest.raises(ta.Error, match=r"cams_lidars\.json: differs from the source and is kept"):
+        ta.download(tmp_path, limit=1)
+    assert (tmp_path / "cams_lidars.json").read_text() == "refined"

@@ -7,7 +7,7 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit.storage.s3 import Bucket, Client
-from tasnir_a2d2.commands import download as file
+from tasnir_a2d2.commands import download
 
 # A shell starts background jobs with Ctrl-C ignored. Requests never time out here,
 # so only the signal can end a stalled one.
@@ -67,10 +67,10 @@ def test_two_downloads_of_one_file_leave_it_whole(mirror, tmp_path, monkeypatch,
 
     def overtaken(*arguments):
         monkeypatch.setattr(Client, "get", get)
-        file.fetch(bucket, entry, tmp_path, False, print)
+        download._fetch_file(bucket, entry, tmp_path, False, print)
         return get(*arguments)
 
     get = Client.get
     monkeypatch.setattr(Client, "get", overtaken)
-    file.fetch(bucket, entry, tmp_path, False, print)
+    download._fetch_file(bucket, entry, tmp_path, False, print)
     assert files_in(tmp_path) == {"LICENSE.txt": b"A licence."}
