@@ -1,1 +1,1 @@
-"""Segmentation baselines, built on the sample API alone."""
+"""Segmentation networks and their post-processing. They read data only through the sample API."""

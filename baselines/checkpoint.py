@@ -1,9 +1,7 @@
-"""Checkpoints: safetensors files, with the card as JSON in their metadata.
+"""Checkpoints: safetensors files whose metadata holds a JSON header with a version and a checksum.
 
-Our safetensors files: tensors, and a JSON header with a version and a checksum.
-
-safetensors has no checksum of its own. Ours covers the values and not the file's bytes, so it
-still holds after a tool has saved the same tensors and metadata again.
+The header of a model is its `Card`. safetensors has no checksum of its own. This one covers the
+values and not the file's bytes, so it still holds after a tool has saved the same content again.
 """
 
 import json
@@ -25,16 +23,20 @@ from devkit.storage.folder import file_at, names_a_file
 
 T = TypeVar("T")
 Tensors = dict[str, Tensor]
+MODEL_FILE = "model.safetensors"
+_CARD_KEY = "tasnir_a2d2"
 _CHECKSUM = "crc32"
 
 
 class Versioned(msgspec.Struct):
+    """The field that the header of every tensor file has."""
+
     format_version: int
 
 
 def encode_tensor_file(tensors: Mapping[str, Tensor], key: str, header: msgspec.Struct) -> bytes:
-    """Encode the tensors, with the header under `key` in the metadata."""
-    # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+    """Encode tensors as a safetensors file, with the header under `key` in its metadata."""
+    # The tensors are copied, since safetensors refuses shared memory, as in tied weights.
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     fields = json.loads(msgspec.json.encode(header))
     # A second metadata key would make the bytes vary, since safetensors writes keys in any order.
@@ -44,13 +46,20 @@ def encode_tensor_file(tensors: Mapping[str, Tensor], key: str, header: msgspec.
 def read_tensor_file(
     file: Path, key: str, kind: type[T], newest: int, expected: str
 ) -> tuple[T, Tensors]:
-    """Read the header and the tensors. Files of release 0.1.0 have no checksum to verify.
+    """Read a tensor file and verify its checksum. Files of release 0.1.0 have none.
 
     Args:
+        file: A file that `encode_tensor_file` made.
         key: The header's key in the metadata.
         kind: The header's type.
         newest: The highest format version that `kind` describes.
-        expected: What the file should be, for messages.
+        expected: What the file should be, for error messages.
+
+    Returns:
+        The header, and the tensors by name.
+
+    Raises:
+        DataError: The file is damaged, is of another kind, or has a later format version.
     """
     file_at(file).state()  # refuses a pipe, which safetensors would wait for
     with reading(file, expected), safe_open(file, "pt") as opened:
@@ -75,13 +84,8 @@ def _checksum(fields: dict[str, Any], tensors: Tensors) -> int:
     return crc
 
 
-MODEL_FILE = "model.safetensors"
-_CARD_KEY = "tasnir_a2d2"
-_EXPECTED = "a checkpoint of `a2d2 train`"
-
-
 def checkpoint_file(run: str | PathLike[str]) -> Path:
-    """The model's file, from a run's folder or the file itself."""
+    """Return the path of the model file, given a run's folder or the file itself."""
     path = Path(run).expanduser().absolute()
     file = path / MODEL_FILE if path.is_dir() else path
     if not names_a_file(file):
@@ -90,17 +94,10 @@ def checkpoint_file(run: str | PathLike[str]) -> Path:
 
 
 def encode_checkpoint(tensors: Mapping[str, Tensor], card: Card) -> bytes:
+    """Encode the weights of a model, or the state of a run, with their card."""
     return encode_tensor_file(tensors, _CARD_KEY, card)
 
 
 def read_checkpoint(file: Path) -> tuple[Card, Tensors]:
-    """Read a model or a run's saved state. A damaged file raises `DataError`."""
-    return read_tensor_file(file, _CARD_KEY, Card, FORMAT_VERSION, _EXPECTED)
-
-
-def read_card(file: Path) -> Card:
-    return read_checkpoint(file)[0]
-
-
-def read_tensors(file: Path) -> Tensors:
-    return read_checkpoint(file)[1]
+    """Read the card and tensors of a model or a run's state. Damage raises `DataError`."""
+    return read_tensor_file(file, _CARD_KEY, Card, FORMAT_VERSION, "a checkpoint of `a2d2 train`")

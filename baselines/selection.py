@@ -1,14 +1,4 @@
-"""Which frames to train on and to score.
-
-The split that `train` makes for a folder without splits.
-
-Neighbouring frames of a video are nearly the same picture, so a random split would score a network
-on what it was trained on. Here each split is one block of frames, in the order of their keys.
-
-Notice named classes that have no labelled pixel.
-
-If labels lose their foreground when they are read, a prediction of all background scores 100 mIoU.
-"""
+"""The choice of frames to train on and to score, and a check that their labels show the classes."""
 
 import math
 from collections.abc import Sequence
@@ -19,25 +9,34 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from devkit.arrays import Bools, Ints
+from devkit.arrays import Bools
 from devkit.core import splits
 from devkit.core.dataset import Dataset, require_frames
 from devkit.core.splits import EVERY_FRAME
 from devkit.core.taxonomy import Taxonomy
 from devkit.datasets.image_folder.layout import UNLISTED
 from devkit.errors import Error, MissingError, RequestError, unknown
+from devkit.metrics.masks import Scores
 from devkit.reporting import warn
 
-FEWEST_FRAMES = 3
-_FEWEST_FOR_GAPS = 10
+MIN_BLOCK_SPLIT_FRAMES = 3
+_MIN_FRAMES_FOR_GAPS = 10
 _GAP_SHARE, _TRAIN_SHARE = 0.02, 0.7
-_TRAIN_SHARES_AT_A_FOLDER = 0.5, 0.85
+_TRAIN_SHARE_RANGE = 0.5, 0.85  # allowed if the block can then end with a sub-folder
+_SCORING_SPLITS = "val", "valid", "validation", "test", "testing"
+_SEARCHED_PIXELS = 1_000_000_000  # about 430 labels of A2D2
+_NAMES_SHOWN = 5
 
 Keys = tuple[str, ...]
 
 
 class BlockSplit(msgspec.Struct, frozen=True):
-    """The keys of each split. They are stored, so that new frames never move a block's ends."""
+    """The split that training makes for a folder that has none.
+
+    Neighbouring frames of a video are nearly equal, so a random split would score a network on
+    what it was trained on. Here each split is one block of frames in key order. The keys are
+    stored, so that frames that are added later never move the ends of a block.
+    """
 
     train: Keys
     val: Keys
@@ -47,7 +46,7 @@ class BlockSplit(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, frames: Dataset) -> Self:
-        """Split at least three frames. A block ends with a sub-folder, if one ends nearby."""
+        """Split three or more frames. A block ends with a sub-folder if one ends nearby."""
         keys, count = tuple(frames.keys()), len(frames)
         folders = [key.rpartition("/")[0] for key in keys]
         starts = [place for place in range(1, count) if folders[place] != folders[place - 1]]
@@ -56,9 +55,9 @@ class BlockSplit(msgspec.Struct, frozen=True):
             near = [place for place in starts if lowest <= place <= highest]
             return min(near, key=lambda place: abs(place - wanted), default=wanted)
 
-        gap = math.ceil(_GAP_SHARE * count) if count >= _FEWEST_FOR_GAPS else 0
+        gap = math.ceil(_GAP_SHARE * count) if count >= _MIN_FRAMES_FOR_GAPS else 0
         latest = count - 2 * (gap + 1)  # leaves a frame for each of the other blocks
-        lowest, highest = (share * count for share in _TRAIN_SHARES_AT_A_FOLDER)
+        lowest, highest = (share * count for share in _TRAIN_SHARE_RANGE)
         val = cut(min(round(_TRAIN_SHARE * count), latest), lowest, min(highest, latest))
         smallest = max(gap + 1, (count - val) / 4)
         test = cut((val + count) // 2, val + smallest, count - smallest)
@@ -71,20 +70,21 @@ class BlockSplit(msgspec.Struct, frozen=True):
 
     @property
     def blocks(self) -> dict[str, Keys]:
+        """The keys of `train`, `val` and `test`, by split name."""
         return {"train": self.train, "val": self.val, "test": self.test}
 
     def covers(self, dataset: Dataset) -> bool:
-        """Whether the dataset has no splits of its own, and some of these keys."""
-        return not dataset.has_splits and len(self._others(dataset)) < len(dataset)
+        """Tell whether the dataset has no splits of its own, and has some of this split's keys."""
+        return not dataset.has_splits and len(self._unlisted_keys(dataset)) < len(dataset)
 
     def frames(self, dataset: Dataset, split: str) -> Dataset:
-        """The frames of `dataset` in one block."""
+        """Select the frames of `dataset` that lie in the block named `split`."""
         wanted = set(self.blocks[split])
         return dataset[[place for place, key in enumerate(dataset.keys()) if key in wanted]]
 
     def report_changes(self, dataset: Dataset) -> None:
-        """Warn of labelled frames that are in no block, and of held-out frames that are gone."""
-        if new := self._others(dataset.select(has="label")):
+        """Warn about labelled frames that are in no block, and about missing held-out frames."""
+        if new := self._unlisted_keys(dataset.select(has="label")):
             warn(
                 f"Left out: {len(new):,} of the labelled frames, such as {min(new)}, since the "
                 "run's split was made without them. --split all takes every frame."
@@ -95,19 +95,27 @@ class BlockSplit(msgspec.Struct, frozen=True):
                 f"such as {min(gone)}."
             )
 
-    def _others(self, dataset: Dataset) -> set[str]:
+    def _unlisted_keys(self, dataset: Dataset) -> set[str]:
         return set(dataset.keys()).difference(self.train, self.val, self.test, self.gaps)
-
-
-_FOR_SCORING = "val", "valid", "validation", "test", "testing"
 
 
 def choose_split(
     dataset: Dataset, split: str | None, default: str, recorded: BlockSplit | None = None
 ) -> tuple[str, Dataset]:
-    """A split's name and its frames. A selection that is one split already needs no name.
+    """Select the frames of a split.
 
-    `recorded` is the split that a run made for this data, which has none of its own.
+    Args:
+        dataset: The frames to select from.
+        split: The name that the user gave. Without one, a selection that already lies in one split
+            is taken as it is.
+        default: The split to take otherwise.
+        recorded: The split that a training run made for this data, if it has none of its own.
+
+    Returns:
+        The split's name and its frames.
+
+    Raises:
+        RequestError: The data has no such split.
     """
     require_frames(dataset)
     is_plain_name = split is None or splits.scheme_and_name(split)[0] is None
@@ -120,7 +128,7 @@ def choose_split(
                 f"and no run has recorded one for its frames. Use {EVERY_FRAME}, or a split of "
                 "your own, as in FILE.toml/test."
             )
-    if split is None and (own := _own_split(dataset)):
+    if split is None and (own := _selected_split(dataset)):
         return own, dataset
     name = split or default
     return str(name), dataset if name == EVERY_FRAME else dataset.select(split=name)
@@ -142,24 +150,17 @@ def _recorded_split(
 def scoring_split(
     dataset: Dataset, split: str | None, recorded: BlockSplit | None
 ) -> tuple[str, Dataset]:
-    """As `choose_split`, with a warning if the data has changed since its split was recorded."""
+    """Choose the split to score, `test` by default, and warn if a recorded one is outdated."""
     name, frames = choose_split(dataset, split, "test", recorded)
     if recorded and name in recorded.blocks and not dataset.has_splits:
         recorded.report_changes(dataset)
     return name, frames
 
 
-def training_frames_note(training_frames: int) -> str:
-    """A line to follow the title of scores, or nothing if all scored frames were held out."""
-    if not training_frames:
-        return ""
-    return f"\nThe scores include training frames ({training_frames:,}), so they are too high."
-
-
 def training_split(dataset: Dataset, split: str | None) -> tuple[str, Dataset]:
-    """As `choose_split`, but frames that are meant for scoring must be asked for by name."""
+    """Choose the split to train on, `train` by default. A scoring split must be named."""
     name, frames = choose_split(dataset, split, "train")
-    if split is None and splits.scheme_and_name(name)[1].lower() in _FOR_SCORING:
+    if split is None and splits.scheme_and_name(name)[1].lower() in _SCORING_SPLITS:
         raise RequestError(
             f"All selected frames lie in {name}, which is meant for scoring. Select others, or "
             f"train on them with --split {name} (split={name!r})."
@@ -167,30 +168,31 @@ def training_split(dataset: Dataset, split: str | None) -> tuple[str, Dataset]:
     return name, frames
 
 
-def held_out(dataset: Dataset, split: str) -> Bools:
-    """(N,) the frames that the scheme of `split` puts in its other splits, if it is at hand."""
+def in_other_splits(dataset: Dataset, split: str) -> Bools:
+    """Return the (N,) mask of the frames that the scheme of `split` puts in its other splits."""
     scheme, name = splits.scheme_and_name(split)
-    with suppress(Error):
+    with suppress(Error):  # the scheme's file may be gone
         masks = dataset.split_masks(scheme)
         if name in masks:
             return np.asarray(np.any([*masks.values()], axis=0) & ~masks[name])
     return np.zeros(len(dataset), bool)
 
 
-def _own_split(dataset: Dataset) -> str | None:
+def _selected_split(dataset: Dataset) -> str | None:
+    """Return the name of the built-in split in which all selected frames lie, if there is one."""
     default_scheme = next(iter(dataset.conventions.split_schemes), None)
     for name, members in dataset.whole().available_splits().items():
-        if name == UNLISTED and members.all():  # nobody selected these frames
+        if name == UNLISTED and members.all():  # the user made no selection
             return None
         usual = splits.scheme_and_name(name)[0] in (None, default_scheme)
-        # The schemes overlap, so lying within a split of another one may be chance.
+        # Schemes overlap, so frames may lie in a split of another scheme by chance.
         if members[dataset.rows].all() and (usual or members.sum() == len(dataset)):
             return name
     return None
 
 
 def having(dataset: Dataset, needs: tuple[str, ...], split: str) -> Dataset:
-    """The frames with all of these modalities, of which there must be some."""
+    """Select the frames that have all these modalities, or raise `MissingError` if none has."""
     if not (usable := dataset.select(has=needs)):
         counts = ", ".join(f"{len(dataset.select(has=need)):,} with {need}" for need in needs)
         raise MissingError(
@@ -200,31 +202,38 @@ def having(dataset: Dataset, needs: tuple[str, ...], split: str) -> Dataset:
     return usable
 
 
-def thinned(dataset: Dataset, most: int) -> Dataset:
-    """At most so many frames, evenly spread."""
-    places: Ints = np.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int)
-    return dataset[places]
+def evenly_spaced(dataset: Dataset, most: int) -> Dataset:
+    """Select at most `most` frames, evenly spaced over the dataset."""
+    return dataset[np.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int)]
 
 
-_SEARCHED_PIXELS = 1_000_000_000  # about 430 labels of A2D2
-_NAMES_SHOWN = 5
+def training_frames_note(training_frames: int) -> str:
+    """Return the line that follows the title of scores if they include training frames."""
+    if not training_frames:
+        return ""
+    return f"\nThe scores include training frames ({training_frames:,}), so they are too high."
 
 
 @dataclass(frozen=True, eq=False)
 class ClassPresence:
-    """Which classes the labels of a split show."""
+    """The classes that occur in the labels of a split.
+
+    This guards against labels that lose their foreground when they are read. A prediction of all
+    background would score 100 mIoU on them.
+    """
 
     taxonomy: Taxonomy
     present: Bools
-    """(K,) by id."""
+    """A (K,) mask of the classes that have a labelled pixel, by id."""
     labels: str
-    """The labels that were read, in words: `the selected labels of test`."""
+    """A phrase for the labels that were read, such as `the selected labels of test`."""
 
     @classmethod
     def search(cls, frames: Dataset, split: str) -> Self:
-        """Read labels in a fixed random order until every class has turned up.
+        """Read labels in a fixed random order until every class is found.
 
-        A large split is not read to its end for a rare class, once two classes have turned up.
+        Returns:
+            The classes that were found. Once there are two, at most a billion pixels are read.
         """
         seen, pixels, labels = np.zeros(256, bool), 0, f"the selected labels of {split}"
         present = seen[: len(frames.taxonomy)]
@@ -239,25 +248,30 @@ class ClassPresence:
             pixels += label.size
         return cls(frames.taxonomy, present, labels)
 
+    @classmethod
+    def of_scores(cls, scores: Scores, split: str) -> Self:
+        """Take the labelled classes from the confusion matrix of a split."""
+        return cls(scores.taxonomy, scores.matrix.sum(1) > 0, f"the selected labels of {split}")
+
     def require_two(self, named: Sequence[str]) -> None:
-        """Stop if one of the named classes is absent, and at most one class is present."""
+        """Raise `MissingError` if a named class is absent and at most one class is present."""
         if self._absent(named) and self.present.sum() < 2:
             rest = [self.taxonomy.names[id_] for id_ in np.flatnonzero(self.present)]
             raise MissingError(
-                f"{self._described(named)}: all pixels are {' or '.join([*rest, 'ignored'])}. "
+                f"{self._absence(named)}: all pixels are {' or '.join([*rest, 'ignored'])}. "
                 "Check that the classes match the values in the label files, or select more frames."
             )
 
     def report(self, named: Sequence[str]) -> None:
-        """Stop as `require_two` does, or else warn of the named classes that are absent."""
+        """Raise as `require_two` does, or else warn about the named classes that are absent."""
         self.require_two(named)
         if self._absent(named):
-            warn(f"{self._described(named)}.")
+            warn(f"{self._absence(named)}.")
 
     def _absent(self, named: Sequence[str]) -> list[str]:
         return [name for name in named if not self.present[self.taxonomy.index(name)]]
 
-    def _described(self, named: Sequence[str]) -> str:
+    def _absence(self, named: Sequence[str]) -> str:
         absent = self._absent(named)
         more = f" and {len(absent) - _NAMES_SHOWN} more" if len(absent) > _NAMES_SHOWN else ""
         names = ", ".join(absent[:_NAMES_SHOWN]) + more

@@ -17,13 +17,13 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import tasnir_a2d2 as ta
-from baselines.card import Card, Geometry
+from baselines.card import Card, InputGeometry
 from baselines.checkpoint import encode_checkpoint
+from baselines.hardware import default_workers
 from baselines.inference.predictor import Predictor
 from baselines.models import Network, build_network
 from baselines.recipes import Recipe, load_recipe
-from baselines.torch_dataset import default_workers
-from baselines.training.trainer import Batches, ProcessGroup, Trainer, joined_team
+from baselines.training.trainer import Batches, ProcessGroup, Trainer, join_group
 from benchmarks.harness import Row, compare, milliseconds, real_data, report
 from benchmarks.inference import plain_labels
 from benchmarks.real_frames import compose
@@ -38,7 +38,7 @@ Step = Callable[[Any], object]
 
 
 def image_time(step: Step, batches: Iterable[Any], batch_size: int) -> float:
-    """Milliseconds an image, once the batches that a loader may have had in store are used up."""
+    """Measure the milliseconds for each image, after using up the batches that were prefetched."""
 
     def take(count: int) -> None:
         for batch in islice(stream, count):
@@ -72,7 +72,7 @@ def training(trainer: Trainer, folder: Path, sources: dict[str, ta.Dataset]) -> 
     recipe, frames, size = trainer.recipe, sources["PNG files"], trainer.recipe.batch_size
     step = plain_step(recipe, len(frames.taxonomy))
     loader = imread_loader(folder, frames, recipe.crop_size[0], size)
-    ours, theirs = Batches(frames, recipe, trainer.team).at(0), next(iter(loader))
+    ours, theirs = Batches(frames, recipe, trainer.group).at(0), next(iter(loader))
     yield Row(
         f"train {recipe.model}, from a batch on the GPU",
         image_time(trainer.train_step, repeat([tensor.to(GPU) for tensor in ours]), size),
@@ -80,7 +80,7 @@ def training(trainer: Trainer, folder: Path, sources: dict[str, ta.Dataset]) -> 
     )
     peer = image_time(step, loader, size)
     for name, dataset in sources.items():
-        batches = Batches(dataset, recipe, trainer.team).from_step(0)
+        batches = Batches(dataset, recipe, trainer.group).from_step(0)
         time = image_time(trainer.train_step, batches, size)
         yield Row(f"train {recipe.model}, from {name}", time, peer, target=2)
 
@@ -122,19 +122,19 @@ def scoring(predictor: Predictor, plain: Network, folder: Path, frames: ta.Datas
 
 def as_loaded(trainer: Trainer, frames: ta.Dataset, file: Path) -> Predictor:
     recipe, data = trainer.recipe, {"taxonomy": frames.taxonomy, "split": "", "frames": ()}
-    card = Card(recipe=recipe, geometry=Geometry.of(frames[0]), step=recipe.steps, **data)
+    card = Card(recipe=recipe, geometry=InputGeometry.of(frames[0]), step=recipe.steps, **data)
     file.write_bytes(encode_checkpoint(trainer.result.model.state_dict(), card))
     return ta.baselines.load_run(file)
 
 
-def rows(scratch: Path, team: ProcessGroup) -> Iterator[Row]:
+def rows(scratch: Path, group: ProcessGroup) -> Iterator[Row]:
     folder = compose(real_data(), scratch / "frames", FRAMES)
     frames = ta.open(folder).relabeled("a2d2-18")
     pack = ta.open(ta.convert(frames, scratch / "pack", to="hdf5").out)
     for name in RECIPES:
         torch.backends.cudnn.benchmark = True  # as in `a2d2 train`
         recipe = load_recipe(name, pretrained=False, background=False)
-        trainer = Trainer(recipe, len(frames.taxonomy), Batches(frames, recipe, team), team)
+        trainer = Trainer(recipe, len(frames.taxonomy), Batches(frames, recipe, group), group)
         yield from training(trainer, folder, {"PNG files": frames, "a pack": pack})
         torch.backends.cudnn.benchmark = False  # as in `a2d2 evaluate`
         predictor = as_loaded(trainer, frames, scratch / "model.safetensors")
@@ -147,9 +147,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         print("Skipped: there is no GPU.")
         return
-    with tempfile.TemporaryDirectory() as scratch, joined_team("cuda") as team:
+    with tempfile.TemporaryDirectory() as scratch, join_group("cuda") as group:
         machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {WORKERS} workers"
-        report(f"An image's time on {machine}", rows(Path(scratch), team))
+        report(f"An image's time on {machine}", rows(Path(scratch), group))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From an image in memory to its labels on a CPU: our predictor against plain fp32 PyTorch.
+"""Time the prediction of labels for an image in memory on a CPU, against plain fp32 PyTorch.
 
     python -m benchmarks.inference [--checkpoint RUN] [--size 1200x480]
 
@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import tasnir_a2d2 as ta
-from baselines.card import Card, Geometry
-from baselines.checkpoint import checkpoint_file, read_card, read_tensors
+from baselines.card import Card, InputGeometry
+from baselines.checkpoint import checkpoint_file, read_checkpoint
 from baselines.inference.fuse import FusedConv
 from baselines.inference.predictor import Predictor
 from baselines.models import Network, build_network
@@ -39,7 +39,7 @@ def plain_labels(network: Network, image: Array) -> Array:
 
 @torch.no_grad()
 def untrained(model: str, sample: ta.Sample) -> tuple[Network, Card]:
-    """Its batch norms take their statistics from the image, so that many classes appear."""
+    """Build a network whose head's batch norms fit the image, so that many classes appear."""
     torch.manual_seed(0)
     recipe, taxonomy = load_recipe("tas-nir-deeplabv3plus", model=model), ta.taxonomy("tas500")
     network = build_network(recipe, len(taxonomy)).eval()
@@ -47,14 +47,16 @@ def untrained(model: str, sample: ta.Sample) -> tuple[Network, Card]:
         if isinstance(norm, nn.BatchNorm2d) and not name.startswith("backbone"):
             norm.train().momentum = 1.0
     network(as_input(sample.image()))
-    card = Card(recipe=recipe, taxonomy=taxonomy, geometry=Geometry.of(sample), split="", frames=())
+    card = Card(
+        recipe=recipe, taxonomy=taxonomy, geometry=InputGeometry.of(sample), split="", frames=()
+    )
     return network.eval(), card
 
 
 def trained(run: str) -> tuple[Network, Card]:
-    card = read_card(file := checkpoint_file(run))
+    card, weights = read_checkpoint(checkpoint_file(run))
     network = build_network(load_recipe(card.recipe, pretrained=False), len(card.taxonomy))
-    network.model.load_state_dict(read_tensors(file))
+    network.model.load_state_dict(weights)
     return network.eval(), card
 
 

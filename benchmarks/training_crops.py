@@ -21,7 +21,7 @@ from benchmarks.harness import Row, compare, real_data, report
 
 
 class ImreadDataset(torch.utils.data.Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    """Random, perhaps mirrored crops; whole frames if `side` is None."""
+    """A dataset of random, randomly mirrored crops, or of whole frames if `side` is None."""
 
     def __init__(self, pairs: list[tuple[Path, Path]], taxonomy: ta.Taxonomy, side: int | None):
         self.pairs, self.side, self.random = pairs, side, np.random.default_rng(0)

@@ -1,1 +1,1 @@
-"""Running a trained network, fast."""
+"""Inference: `predictor` runs a trained network on samples, and `fuse` makes it fast."""

@@ -1,9 +1,4 @@
-"""The segmentation networks, and the way in for a user's own.
-
-One calling convention around any segmentation model.
-
-From the model's name in a recipe to a network.
-"""
+"""The registry of built-in and plug-in segmentation models, and their calling convention."""
 
 import inspect
 import runpy
@@ -24,12 +19,17 @@ from baselines.recipes import Recipe
 from devkit.errors import MAX_SETTINGS_BYTES, Error, RequestError, unknown
 from devkit.storage.folder import file_at
 
+BUILT_IN_MODELS = {"deeplabv3plus": DeepLabV3Plus, "pspnet": PSPNet}
+"""The model classes by name. Each takes a recipe and the number of outputs."""
+_ENTRY_POINT_GROUP = "tasnir_a2d2.models"
+_PLUG_IN_STRIDE = 32  # most encoders need sizes that are multiples of this
+
 
 class Network(nn.Module):
-    """Takes images of any size, and gives float32 logits at that size.
+    """A wrapper that lets any model take images of any size and return float32 logits of that size.
 
-    The input is padded to a multiple of the model's stride, so that its coarse grid stays aligned
-    with the pixels.
+    The input is padded to a multiple of the model's stride, so that the model's coarse grid stays
+    aligned with the pixels.
     """
 
     def __init__(self, model: nn.Module, classes: int, stride: int) -> None:
@@ -39,7 +39,7 @@ class Network(nn.Module):
         self.stride = stride
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """(N, C, H, W) to (N, K, H, W) logits, then those of any auxiliary heads."""
+        """Compute each head's (N, K, H, W) logits from (N, C, H, W) images, the main head first."""
         height, width = images.shape[-2:]
         if height % self.stride or width % self.stride:
             images = functional.pad(images, (0, -width % self.stride, 0, -height % self.stride))
@@ -54,21 +54,27 @@ class Network(nn.Module):
         shapes = [tuple(getattr(head, "shape", ())) for head in heads]
         if not shapes or any(len(shape) != 4 or shape[1] != self.classes for shape in shapes):
             raise RequestError(
-                f"The model gave the shapes {shapes}. It must return (N, {self.classes}, h, w) "
+                f"The model returned the shapes {shapes}. It must return (N, {self.classes}, h, w) "
                 "logits: alone, before those of auxiliary heads, or in a dict under 'out'."
             )
         return heads
 
 
-BUILT_IN_MODELS = {"deeplabv3plus": DeepLabV3Plus, "pspnet": PSPNet}
-ENTRY_POINT_GROUP = "tasnir_a2d2.models"
-_PLUG_IN_STRIDE = 32  # what most encoders need
-
-
 def build_network(recipe: Recipe, classes: int) -> Network:
-    """The recipe's model for `classes` classes, with one more output if it learns background.
+    """Build the network that a recipe describes. A plug-in model runs the code that it names.
 
-    A name that is not built in runs a user's code.
+    Args:
+        recipe: The settings of the model.
+        classes: The number of classes. `recipe.background` adds one more output.
+
+    Returns:
+        A module that maps normalised (N, C, H, W) images to a list of (N, K, H, W) float32 logits:
+        those of the main head, then those of any auxiliary heads. Its `model` is the bare model.
+
+    Raises:
+        RequestError: The model is unknown, or a plug-in model cannot be built.
+        MissingError: The ImageNet weights cannot be downloaded.
+        DataError: The file `recipe.weights` cannot be read.
     """
     outputs = classes + recipe.background
     if model := BUILT_IN_MODELS.get(recipe.model):
@@ -91,11 +97,12 @@ def _plug_in(recipe: Recipe, outputs: int) -> nn.Module:
             "It must name a function that takes num_classes and in_channels."
         ) from error
     if not isinstance(model, nn.Module):
-        raise RequestError(f"{recipe.model!r} returned {type(model).__name__}, no torch.nn.Module.")
+        raise RequestError(f"{recipe.model!r} returned {type(model).__name__}, not an nn.Module.")
     return model
 
 
 def _factory(name: str) -> Any:
+    """Find the function that `file.py:function`, `module:function` or an entry point names."""
     source, _, function = name.rpartition(":")
     if source.endswith(".py"):
         file_at(source).check_size(MAX_SETTINGS_BYTES)
@@ -104,7 +111,7 @@ def _factory(name: str) -> Any:
         if str(Path.cwd()) not in sys.path:  # a console script does not look there by itself
             sys.path.append(str(Path.cwd()))
         return resolve_name(name)
-    installed = entry_points(group=ENTRY_POINT_GROUP)
+    installed = entry_points(group=_ENTRY_POINT_GROUP)
     if name not in installed.names:
         raise RequestError(
             unknown("model", name, [*BUILT_IN_MODELS, *installed.names, "module:factory"])

@@ -10,14 +10,14 @@ _DETAIL_CHANNELS = 48
 
 
 class DeepLabV3Plus(nn.Module):
-    """Atrous pyramid pooling on a dilated ResNet, sharpened with the features at stride 4."""
+    """A dilated ResNet with ASPP, and a decoder that adds the features at stride 4."""
 
     def __init__(self, recipe: Recipe, classes: int) -> None:
         super().__init__()
         self.backbone = Backbone(recipe)
         first, *_, last = self.backbone.channels
         width, decoded = recipe.head_channels or 256, recipe.decoder_channels
-        self.pyramid = AtrousPyramid(last, width, recipe)
+        self.pyramid = _AtrousPyramid(last, width, recipe)
         self.detail = ConvUnit(first, _DETAIL_CHANNELS)
         self.decoder = nn.Sequential(
             conv3x3(width + _DETAIL_CHANNELS, decoded, separable=recipe.separable),
@@ -26,14 +26,15 @@ class DeepLabV3Plus(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        """Compute (N, K, H/4, W/4) logits from (N, C, H, W) images."""
         first, *_, last = self.backbone(images)
         context = resize(self.pyramid(last), first.shape[-2:])
         logits: Tensor = self.decoder(torch.cat([context, self.detail(first)], 1))
         return logits
 
 
-class AtrousPyramid(nn.Module):
-    """ASPP. The recipe's rates are for stride 16, and double at stride 8."""
+class _AtrousPyramid(nn.Module):
+    """Atrous spatial pyramid pooling (ASPP). The recipe's rates double at stride 8."""
 
     def __init__(self, inputs: int, width: int, recipe: Recipe) -> None:
         super().__init__()

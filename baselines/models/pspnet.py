@@ -10,7 +10,7 @@ _BINS = (1, 2, 3, 6)
 
 
 class PSPNet(nn.Module):
-    """Pyramid pooling on a dilated ResNet, with an auxiliary head on the last stage but one."""
+    """A dilated ResNet with pyramid pooling, and an auxiliary head on its second-last stage."""
 
     def __init__(self, recipe: Recipe, classes: int) -> None:
         super().__init__()
@@ -24,6 +24,7 @@ class PSPNet(nn.Module):
         )
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """Compute coarse (N, K, h, w) logits under `out` and, in training, under `aux`."""
         *_, earlier, last = self.backbone(images)
         context = [resize(level(last), last.shape[-2:]) for level in self.pyramid]
         logits = {"out": self.head(torch.cat([last, *context], 1))}

@@ -1,7 +1,4 @@
-"""Recipes: every setting of a training run, from a built-in name or a TOML file.
-
-The fields of a recipe. The defaults are the published networks and their usual schedule.
-"""
+"""Recipes, which hold the settings of a training run. The TOML files here are built in."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -16,7 +13,7 @@ from devkit.formats.text import parse_toml
 from devkit.storage.folder import file_at, names_a_file
 
 Count = Annotated[int, Meta(ge=1)]
-Whole = Annotated[int, Meta(ge=0)]
+NonNegative = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
 Weight = Annotated[float, Meta(ge=0, le=100)]
@@ -24,110 +21,156 @@ Zoom = Annotated[float, Meta(ge=0.05, le=20)]
 Side = Annotated[int, Meta(ge=32, le=8192)]
 Width = Annotated[int, Meta(ge=1, le=4096)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+_BUILT_IN = Path(__file__).parent
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    """Every setting that decides what a training run learns. docs/baselines.md explains each."""
+    """The settings of a training run. The defaults are the published networks' usual settings.
+
+    `load_recipe` checks the values, and the constructor does not.
+    """
 
     # Network
     model: str = "deeplabv3plus"
+    """`deeplabv3plus`, `pspnet`, an entry point, `module:function` or `file.py:function`."""
     model_options: dict[str, Any] = {}
+    """Keyword arguments for the function of a plug-in model."""
     backbone: Literal["resnet18", "resnet50", "resnet101"] = "resnet50"
+    """The ResNet of a built-in model."""
     output_stride: Literal[8, 16] = 16
+    """The number of input pixels for each cell of the backbone's last feature map, per axis."""
     stages: Literal[3, 4] = 4
+    """The number of ResNet stages to use."""
     pretrained: bool = True
+    """Whether the backbone starts from ImageNet weights."""
     weights: str | None = None
+    """A file with the backbone's pretrained weights. By default they are downloaded."""
     nir: bool = False
+    """Whether NIR is a fourth input channel."""
     head_channels: Width | None = None
+    """The width of the ASPP (256 by default), or of PSPNet's 3x3 convolution (512)."""
     decoder_channels: Width = 256
+    """The width of the DeepLabV3+ decoder."""
     atrous_rates: tuple[Count, ...] = (6, 12, 18)
+    """The dilations of the ASPP at stride 16. They double at stride 8."""
     separable: bool = False
+    """Whether the head uses depthwise-separable convolutions."""
     dropout: Decay = 0.1
+    """The dropout probability in the head."""
 
     # Data
     taxonomy: str | None = None
+    """The classes to learn, as a built-in name or a TOML file, unless the view has chosen some."""
     background: bool = False
+    """Whether ignored pixels are learnt as one more class, which is never predicted or scored."""
     region: tuple[Side, Side] | None = None
+    """The width and height of the frames' centre to train on, unless the view crops or resizes."""
     crop_size: tuple[Side, Side] = (512, 512)
+    """The width and height of the random crops in pixels, at most those of the frames."""
     scale_range: tuple[Zoom, Zoom] = (0.5, 2.0)
+    """The smallest and the largest random zoom factor."""
     flip: bool = True
+    """Whether half of the crops are mirrored horizontally."""
     brightness: Share = 0.25
+    """The largest difference between 1 and the random brightness factor."""
     contrast: Share = 0.25
+    """The largest difference between 1 and the random contrast factor."""
     rare_crops: Share = 0.0
+    """The share of crops that are placed on a class of the frame, small classes most often."""
 
     # Loss
     class_balance: Share = 0.0
+    """The exponent in a class's loss weight `share ** -class_balance`, by its share of pixels."""
     dice_weight: Weight = 0.0
+    """The weight of the Dice loss, which is added to the cross-entropy."""
     auxiliary_weight: Weight = 0.4
+    """The weight of the loss of auxiliary heads, such as PSPNet's."""
 
     # Optimisation
     steps: Count = 30_000
+    """The number of optimiser steps."""
     batch_size: Count = 16
+    """The number of crops in a step, over all processes together."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
+    """The optimiser."""
     learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.01
+    """The peak learning rate of the head."""
     backbone_lr_ratio: Weight = 1.0
+    """The learning rate of a pretrained backbone, relative to that of the head."""
     momentum: Decay = 0.9
+    """The momentum of SGD, or the first beta of AdamW."""
     weight_decay: Weight = 1e-4
+    """The weight decay. It does not apply to biases and normalisation layers."""
     warmup: Share = 0.0
+    """The share of the steps over which the learning rate rises linearly."""
     decay_power: Weight = 0.9
+    """The power of the learning rate's polynomial decay."""
     ema_decay: Decay = 0.0
+    """The decay of the moving average of the weights, which is then the result. 0 turns it off."""
     frozen_stages: Annotated[int, Meta(ge=0, le=5)] = 0
+    """The number of frozen backbone parts, from the stem on. It needs `pretrained` and no `nir`."""
     precision: Precision = "auto"
+    """The precision of training. `auto` takes 16 bits if the hardware supports them."""
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    """The seed of the initial weights, the batches and the dropout."""
 
-    # Bookkeeping
-    validate_every: Whole = 5000
+    # Validation and saving
+    validate_every: NonNegative = 5000
+    """The number of steps between validations. 0 turns validation off."""
     validation_frames: Count = 500
+    """The largest number of frames that a validation scores."""
     save_every: Count = 1000
+    """The number of steps between saves."""
 
     @property
     def in_channels(self) -> int:
+        """The number of input channels: 3, or 4 with NIR."""
         return 4 if self.nir else 3
 
 
 RecipeLike = Recipe | str | PathLike[str]
-_BUILT_IN = Path(__file__).parent
-
-
-def built_in_recipes() -> list[str]:
-    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
 def load_recipe(which: RecipeLike = "quick", **overrides: Any) -> Recipe:
-    """A built-in recipe by name, or a user's from its file, with some fields replaced.
+    """Load a recipe and check its values.
 
-    A file may start from a built-in recipe with `base = "NAME"`.
+    Args:
+        which: A built-in name, a TOML file or a `Recipe`. A file may start from a built-in recipe
+            with `base = "NAME"`.
+        **overrides: Fields to replace, such as `steps=200`.
+
+    Returns:
+        The recipe with the overrides applied.
+
+    Raises:
+        RequestError: The recipe or an override is unknown, or an override has an invalid value.
+        DataError: The file is not a valid recipe.
     """
     recipe = which if isinstance(which, Recipe) else _read(which)
     return _updated(recipe, overrides)
 
 
 def _read(which: str | PathLike[str]) -> Recipe:
-    built_in = which in built_in_recipes()
-    path = _BUILT_IN / f"{which}.toml" if built_in else Path(which).expanduser()
+    built_in = sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+    path = _BUILT_IN / f"{which}.toml" if which in built_in else Path(which).expanduser()
     if not names_a_file(path):
-        raise RequestError(
-            unknown("recipe", str(which), [*built_in_recipes(), "the path of a TOML file"])
-        )
+        raise RequestError(unknown("recipe", str(which), [*built_in, "the path of a TOML file"]))
     with reading(path, "a recipe"):
         fields = parse_toml(file_at(path).read(MAX_SETTINGS_BYTES), dict[str, Any])
         if not fields:
             raise DataError(path, 'sets no field. Start it with a line such as: base = "quick"')
         base = fields.pop("base", None)
-        if base is not None and base not in built_in_recipes():
-            raise RequestError(unknown("base recipe", base, built_in_recipes()))
-        return _updated(_read(base) if base else Recipe(), _beside(path, fields))
-
-
-def _beside(recipe_file: Path, fields: dict[str, Any]) -> dict[str, Any]:
-    """Files that a recipe names are looked for beside it first."""
-    for name in {"weights", "taxonomy"} & fields.keys():
-        if (file := recipe_file.parent / str(fields[name])).is_file():
-            fields = {**fields, name: str(file.resolve())}
-    return fields
+        if base is not None and base not in built_in:
+            raise RequestError(unknown("base recipe", base, built_in))
+        # Files that a recipe names are looked for beside it first.
+        for name in {"weights", "taxonomy"} & fields.keys():
+            if (file := path.parent / str(fields[name])).is_file():
+                fields[name] = str(file.resolve())
+        return _updated(_read(base) if base else Recipe(), fields)
 
 
 def _updated(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    """Replace fields of a recipe, and check all its values."""
     for name in changes:
         if name not in Recipe.__struct_fields__:
             raise RequestError(unknown("recipe field", name, Recipe.__struct_fields__))

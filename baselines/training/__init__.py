@@ -1,1 +1,1 @@
-"""Training: batches, the loss, the optimiser, and the trainer that joins them."""
+"""Training: `trainer` takes one step, and `loop` adds logs, validation, saving and resuming."""

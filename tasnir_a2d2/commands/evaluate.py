@@ -1,7 +1,4 @@
-"""Score a network, or another tool's masks, against the labels.
-
-The `stages` and `stages_from` options of `evaluate` and `predict`.
-"""
+"""The `evaluate` command, which scores a network or another tool's masks against the labels."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from typing_extensions import override
 
 from baselines.predicted_masks import MaskFolder
 from baselines.selection import ClassPresence, having, scoring_split, training_frames_note
@@ -28,36 +26,44 @@ if TYPE_CHECKING:
 
 
 Pairs = Iterator[tuple[UInt8s, UInt8s]]
-"""Each frame's label and prediction."""
+"""The true and the predicted class ids of each frame."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Evaluation(Scores):
-    """Scores, and what was scored."""
+    """The scores that `evaluate` returns, with a description of what was scored."""
 
     split: str
+    """The name of the scored split."""
     frames: int
+    """The number of scored frames."""
     skipped: int
-    """Frames of the split that lack a label, or an input of the network."""
+    """The number of the split's frames that lack a label or an input of the network."""
     scored: str
-    """The checkpoint or the folder of masks."""
+    """The path of the checkpoint, or of the folder of masks."""
+    missing: tuple[str, ...] = ("label",)
+    """The modalities that the skipped frames lack."""
     training_frames: int = 0
-    """Scored frames that are not held out from the network's training or its stages' fitting."""
+    """The number of scored frames that the network or its stages were fitted on."""
 
     def as_dict(self) -> dict[str, Any]:
+        """Convert the result to plain values, as `a2d2 evaluate --json` prints them.
+
+        Returns:
+            A dict with `miou`, `iou`, `pixel_accuracy`, `scored`, `split`, `frames`, `skipped`,
+            `training_frames`, `taxonomy`, `classes` and the (K, K + 1) `confusion` matrix.
+        """
         fields = "scored", "split", "frames", "skipped", "training_frames"
         what = {name: getattr(self, name) for name in fields}
         classes = {"taxonomy": self.taxonomy.name, "classes": self.taxonomy.names}
         return {**super().as_dict(), **what, **classes, "confusion": self.matrix.tolist()}
 
-    def __str__(self) -> str:
-        rows = {**self.iou, "mIoU": self.miou, "pixel accuracy": self.pixel_accuracy}
-        width = max(map(len, rows))
-        lines = [f"{n:<{width}}  {'absent' if v is None else f'{v:6.2f}'}" for n, v in rows.items()]
-        skipped = f" ({self.skipped:,} skipped)" if self.skipped else ""
+    @override
+    def _title(self) -> str:
+        reason = f"skipped for a missing {' or '.join(self.missing)}"
+        skipped = f" ({self.skipped:,} {reason})" if self.skipped else ""
         title = f"IoU in percent on {self.frames:,} frames of {self.split}{skipped}"
-        title += training_frames_note(self.training_frames)
-        return "\n".join([title, "", *lines[:-2], "", *lines[-2:]])
+        return title + training_frames_note(self.training_frames)
 
 
 def evaluate(
@@ -77,19 +83,36 @@ def evaluate(
     trust_model: bool = False,
     workers: int | None = None,
 ) -> Evaluation:
-    """Per-class IoU and mIoU from one confusion matrix over all frames, at label resolution.
+    """Compute the IoU of each class and the mIoU, from one confusion matrix over all frames.
 
     Args:
-        checkpoint: A run's folder or model file. See `baselines.load_run` for how it is loaded.
-        predictions: Instead, a folder of id masks, one PNG for each frame.
-        split: By default `test`, unless `dataset` is one split already. `all` takes every frame.
-            For data without splits, they are those that `train` recorded with the run.
-        score_classes: Those to average: names, or `tas-nir-9`. All others still count as errors.
-        stages: A row that `benchmark` fitted, such as `best`, to apply after the network.
-        stages_from: A benchmark's folder, for its stages instead of those saved with the run.
-        allow_other_classes: Score a network with other classes than the data's, by their names.
+        dataset: The labelled frames. They are scored at the resolution of their labels.
+        checkpoint: The network to score: a run's folder, a model file or a loaded run.
+        predictions: A folder with one PNG mask for each frame, to score instead of a network.
+        split: The split to score. The default is `test`, unless `dataset` already lies in one
+            split. `all` takes every frame. Data without splits has those that `train` recorded.
+        score_classes: The classes to average, as names or as `tas-nir-9`. Confusions with the other
+            classes still count as errors.
+        stages: The post-processing to apply after the network. It names a row that `benchmark`
+            fitted, such as `best`.
+        stages_from: A benchmark's folder, whose stages replace those that were saved with the run.
+        limit: The largest number of frames to score.
+        allow_other_classes: Score a network whose classes differ from the data's, matched by name.
         allow_training_frames: Score frames that the network or its stages were fitted on.
-        workers: Processes that read ahead for a network without stages; by default none on a CPU.
+        device: `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
+        precision: `fp32`, `bf16`, `fp16`, or `auto` for 16 bits if the hardware supports them.
+        trust_model: Allow a plug-in model, whose checkpoint names code that loading runs.
+        workers: The number of processes that read ahead for a network without stages. By default
+            only a GPU has any.
+
+    Returns:
+        The scores in percent, and the confusion matrix.
+
+    Raises:
+        RequestError: Not exactly one of `checkpoint` and `predictions` is given, the split is
+            unknown, the classes differ, or the frames include training frames.
+        MissingError: No frame can be scored, a frame has no mask, or the labels show one class.
+        DataError: A frame, a mask or the checkpoint is damaged.
     """
     dataset = as_dataset(dataset)
     if checkpoint is not None and predictions is None:
@@ -97,7 +120,7 @@ def evaluate(
             checkpoint, device=device, precision=precision, trust_model=trust_model
         )
         split, chosen = scoring_split(dataset, split, run.card.split_for(dataset))
-        usable = having(chosen, ("label", *run.card.needs), split)
+        usable = having(chosen, needs := ("label", *run.card.needs), split)
         frames = run.card.matched(usable[:limit], allow_other_classes=allow_other_classes)
         staged = staged_run(run, frames, stages, stages_from)
         if not allow_training_frames:
@@ -106,23 +129,21 @@ def evaluate(
                 staged.require_unseen(frames)
         seen = {*run.card.seen(frames), *(staged.seen(frames) if staged else ())}
         pairs = _pairs(frames, staged.labels) if staged else run.pairs(frames, workers)
-        pairs = _by_name(pairs, run.taxonomy, frames.taxonomy)
+        pairs = _match_classes(pairs, run.taxonomy, frames.taxonomy)
         scored = f"{run.file} with the stages {staged.row}" if staged else str(run.file)
     elif predictions is not None and not (checkpoint or stages or stages_from):
         masks = MaskFolder(predictions)
         split, chosen = scoring_split(dataset, split, masks.block_split)
-        usable = having(chosen, ("label",), split)
+        usable = having(chosen, needs := ("label",), split)
         frames = usable[:limit]
         seen = set(masks.block_split.train if masks.block_split else ()).intersection(frames.keys())
-        pairs, scored = _pairs(frames, masks.reader(frames).labels), str(masks.root)
+        pairs, scored = _pairs(frames, masks.reader(frames)), str(masks.root)
     else:
         raise RequestError("Give either --checkpoint or --predictions; --stages needs the first.")
     names = scored_classes(frames.taxonomy, score_classes)
     with progress_bar("evaluate", len(frames)) as advance:
         matrix = summed_confusion(pairs, len(frames.taxonomy), advance)
-    ClassPresence(frames.taxonomy, matrix.sum(1) > 0, f"the selected labels of {split}").report(
-        names
-    )
+    ClassPresence.of_scores(Scores(matrix, frames.taxonomy), split).report(names)
     if predictions is not None and (missed := matrix[:, -1].sum()):
         warn(
             f"The masks give no class to {missed:,} of {matrix.sum():,} labelled pixels: they are "
@@ -135,17 +156,18 @@ def evaluate(
         split=split,
         frames=len(frames),
         skipped=len(chosen) - len(usable),
+        missing=tuple(need for need in needs if not chosen.has(need).all()),
         scored=scored,
         training_frames=len(seen),
     )
 
 
-def _pairs(frames: Dataset, labeller: Callable[[Sample], UInt8s]) -> Pairs:
-    return ((sample.label(), labeller(sample)) for sample in frames)
+def _pairs(frames: Dataset, predict: Callable[[Sample], UInt8s]) -> Pairs:
+    return ((sample.label(), predict(sample)) for sample in frames)
 
 
-def _by_name(pairs: Pairs, source: Taxonomy, target: Taxonomy) -> Pairs:
-    """Ids of `target`, where a class that it lacks is a miss."""
+def _match_classes(pairs: Pairs, source: Taxonomy, target: Taxonomy) -> Pairs:
+    """Convert predictions from the ids of `source` to those of `target`, or 255, by class name."""
     if source.names == target.names:
         return pairs
     table = np.full(256, IGNORE, np.uint8)
@@ -156,7 +178,7 @@ def _by_name(pairs: Pairs, source: Taxonomy, target: Taxonomy) -> Pairs:
 def staged_run(
     run: "Run", dataset: Dataset, row: str | None, folder: str | Path | None
 ) -> "StagedRun | None":
-    """None if neither was given. A folder alone means its best row."""
+    """Load the post-processing that `stages` and `stages_from` name. The default row is `best`."""
     if row is None and folder is None:
         return None
     from baselines.postprocess.stages import StagedRun

@@ -1,4 +1,4 @@
-"""Train a network by a recipe."""
+"""The `train` command, which trains a segmentation network by a recipe."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,11 +12,11 @@ import numpy as np
 from baselines.card import PROBED_FRAMES, Card, InputGeometry, Probe
 from baselines.recipes import Recipe, RecipeLike, load_recipe
 from baselines.selection import (
-    FEWEST_FRAMES,
+    MIN_BLOCK_SPLIT_FRAMES,
     BlockSplit,
     choose_split,
+    evenly_spaced,
     having,
-    thinned,
     training_split,
 )
 from devkit.core.dataset import Dataset, as_dataset, require_frames
@@ -28,10 +28,12 @@ from devkit.writing import outside
 
 @dataclass(frozen=True)
 class Trained:
-    """A finished run. It can stand for its folder wherever a checkpoint is asked for."""
+    """A finished training run. It can be passed wherever a checkpoint is expected."""
 
     out: Path
+    """The run's folder."""
     card: Card
+    """The recipe, the classes, the training frames and the last validation mIoU."""
 
     def __fspath__(self) -> str:
         return str(self.out)
@@ -56,17 +58,30 @@ def train(
     workers: int | None = None,
     **overrides: Any,
 ) -> Trained:
-    """Train into a new folder, or go on from the last save in it.
+    """Train a segmentation network in a new folder, or resume from the last save in it.
 
     Args:
-        recipe: A built-in name, a TOML file or a `Recipe`. `overrides` replace its fields.
-        split: What to train on; by default `train`, or the training split that `dataset` lies in.
-            `all` takes every frame. The `val` split beside it is scored now and then. For data
-            without splits, `train`, `val` and `test` are made from blocks of neighbouring frames
-            and recorded with the run.
+        dataset: The frames, in the view to train on. Each needs an image and a label.
+        out: The run's folder.
+        recipe: A built-in name, a TOML file or a `Recipe`.
+        split: The split to train on. The default is `train`, or the training split that `dataset`
+            lies in. `all` takes every frame. The `val` split of the same scheme is used for
+            validation. Data without splits is divided into blocks of neighbouring frames, which
+            the run records as `train`, `val` and `test`.
         exclude: Keys to leave out of both training and validation.
-        device: `cpu`, `cuda` or `cuda:N`; by default a GPU if there is one.
-        workers: Processes that load batches; by default none on a CPU.
+        limit: The largest number of frames to train on.
+        device: `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
+        workers: The number of processes that load batches. By default only a GPU has any.
+        **overrides: Fields of the recipe to replace, such as `steps=200`.
+
+    Returns:
+        The run's folder and its card.
+
+    Raises:
+        RequestError: The recipe or the split is invalid, or `out` holds another run or other files.
+        MissingError: No frame has what the recipe needs, or the labels show only one class.
+        DataError: A training frame or a saved file of the run is damaged.
+        Error: The `baselines` extra is not installed, or the loss is not finite.
     """
     settings = load_recipe(recipe, **overrides)
     needs = ("image", "label", *["nir"] * settings.nir)
@@ -82,31 +97,30 @@ def train(
         split, chosen = choose_split(dataset, "train" if blocks else EVERY_FRAME, "train", blocks)
     else:
         split, chosen = training_split(dataset, split)
-    frames = _viewed(having(chosen.select(exclude=exclude), needs, split)[:limit], settings)
-    card = _card(frames, split, settings, needs, blocks)
-    # A selection within the training split says nothing about which frames may validate.
-    offered = dataset if len(dataset) > len(chosen) else dataset.whole()
-    validation = _validation(offered, frames, card).select(has=needs, exclude=exclude)
-    validation = card.geometry.with_lens(thinned(validation, settings.validation_frames))
+    frames = _in_recipe_view(having(chosen.select(exclude=exclude), needs, split)[:limit], settings)
+    card = _make_card(frames, split, settings, needs, blocks)
+    # A selection that lies within the training split does not restrict the validation frames.
+    candidates = dataset if len(dataset) > len(chosen) else dataset.whole()
+    validation = _validation_frames(candidates, frames, card).select(has=needs, exclude=exclude)
+    validation = evenly_spaced(validation, settings.validation_frames)
+    validation = card.geometry.match_undistortion(validation)
     announce = partial(_announce_split, usable, blocks) if needs_split else None
     return Trained(folder, fit(card, frames, validation, folder, device, workers, announce))
 
 
 def _block_split(usable: Dataset, earlier: Card | None) -> BlockSplit | None:
-    """The split for data without any, or None to train on every frame.
-
-    A stopped run keeps its split, even if frames were added. One that had none goes on without.
-    """
+    """Choose the split for data that has none, or return None to train on every frame."""
+    # A stopped run keeps its split even if frames were added. A run without one stays so.
     if earlier:
         kept, stopped = earlier.block_split, earlier.step < earlier.recipe.steps
         if kept is None or (stopped and kept.covers(usable)):
             return kept
-    return BlockSplit.of(usable) if len(usable) >= FEWEST_FRAMES else None
+    return BlockSplit.of(usable) if len(usable) >= MIN_BLOCK_SPLIT_FRAMES else None
 
 
 def _announce_split(usable: Dataset, blocks: BlockSplit | None) -> None:
     if blocks is None:
-        few = len(usable) < FEWEST_FRAMES
+        few = len(usable) < MIN_BLOCK_SPLIT_FRAMES
         cause = "there are too few frames to make one" if few else "the run was started without one"
         warn(f"The data has no split, and {cause}, so every frame is trained on.")
         return
@@ -117,10 +131,10 @@ def _announce_split(usable: Dataset, blocks: BlockSplit | None) -> None:
     blocks.report_changes(usable)
 
 
-def _card(
+def _make_card(
     frames: Dataset, split: str, recipe: Recipe, needs: Sequence[str], blocks: BlockSplit | None
 ) -> Card:
-    probed = thinned(frames, PROBED_FRAMES)
+    probed = evenly_spaced(frames, PROBED_FRAMES)
     return Card(
         recipe=recipe,
         taxonomy=frames.taxonomy,
@@ -132,8 +146,8 @@ def _card(
     )
 
 
-def _viewed(frames: Dataset, recipe: Recipe) -> Dataset:
-    """The recipe's classes and region, unless the dataset has a view of its own for them."""
+def _in_recipe_view(frames: Dataset, recipe: Recipe) -> Dataset:
+    """Apply the recipe's classes and region, unless the dataset's view already sets them."""
     if recipe.taxonomy and not frames.view.chosen:
         frames = frames.relabeled(recipe.taxonomy)
     if recipe.region and frames.view.steps == frames.whole().view.steps:
@@ -143,9 +157,9 @@ def _viewed(frames: Dataset, recipe: Recipe) -> Dataset:
     return frames
 
 
-def _validation(offered: Dataset, frames: Dataset, card: Card) -> Dataset:
-    """The same cameras' unseen frames in the same scheme's `val`, which may not exist."""
-    others = frames.whole().with_view(frames.view).with_rows(offered.rows)
+def _validation_frames(candidates: Dataset, frames: Dataset, card: Card) -> Dataset:
+    """Select the training cameras' frames in the same scheme's `val`, if that split exists."""
+    others = frames.whole().with_view(frames.view).with_rows(candidates.rows)
     others = others[~np.isin(others.rows, frames.rows)].select(camera=frames.cameras or None)
     with suppress(RequestError):
         if card.recipe.validate_every:

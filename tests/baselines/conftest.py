@@ -8,6 +8,13 @@ import tasnir_a2d2 as ta
 from tests.support import TINY
 
 COLORS = np.array([[40, 40, 200], [40, 200, 40], [200, 40, 40]], np.uint8)
+NARROW = {"pretrained": False, "head_channels": 8, "decoder_channels": 8}
+VARIANTS = [
+    {},
+    {"model": "pspnet", "auxiliary_weight": 0.4, "output_stride": 8},
+    {"stages": 4, "separable": True, "nir": True},
+    {"backbone": "resnet50"},
+]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,7 +28,7 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def shapes_folder(tmp_path_factory):
-    """64x48 pictures in which the colour gives the class away, with an ignored top row."""
+    """64x48 images in which the colour shows the class, with an ignored top row."""
     root, random = tmp_path_factory.mktemp("shapes"), np.random.default_rng(0)
     (root / "dataset.toml").write_text(
         'classes = ["water", "grass", "brick"]\nimage = "{split}/{id}_rgb.png"\n'
@@ -104,3 +111,17 @@ def write_frames(tmp_path):
         return root
 
     return write
+
+
+@pytest.fixture(scope="module", params=VARIANTS, ids=str)
+def variant(request):
+    """A recipe and its built-in network, whose batch norms have statistics like trained ones."""
+    torch = pytest.importorskip("torch")
+    recipe = ta.baselines.load_recipe("quick", **NARROW | request.param)
+    torch.manual_seed(0)
+    network = ta.baselines.build_network(recipe, 5)
+    for norm in network.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            torch.nn.init.uniform_(norm.weight, 0.5, 1), torch.nn.init.normal_(norm.bias, 0.1, 0.1)
+            norm.running_mean.normal_(0, 0.1), norm.running_var.uniform_(0.5, 2)
+    return recipe, network

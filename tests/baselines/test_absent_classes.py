@@ -5,8 +5,8 @@ import pytest
 pytest.importorskip("torch")
 
 import tasnir_a2d2 as ta
-from baselines import selection as class_presence
-from tests.baselines.test_commands import write_masks
+from baselines import selection
+from tests.baselines.support import write_masks
 
 IDS = ["train/0", "train/1", "val/0", "test/0", "test/1"]
 ONLY_SOIL = (
@@ -68,10 +68,10 @@ def test_the_search_reads_no_more_labels_than_it_must(
 ):
     def search(frames):
         labels_read.clear()
-        class_presence.ClassPresence.search(frames, "train").report(frames.taxonomy.names)
+        selection.ClassPresence.search(frames, "train").report(frames.taxonomy.names)
         return len(labels_read)
 
-    monkeypatch.setattr(class_presence, "_SEARCHED_PIXELS", 3 * 32 * 24)
+    monkeypatch.setattr(selection, "_SEARCHED_PIXELS", 3 * 32 * 24)
     ids = [f"train/{number}" for number in range(40)]
     assert search(split_frames(ids)) == 1
     assert search(split_frames(ids, classes=("soil", "plant", "stone"))) == 3

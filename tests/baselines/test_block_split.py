@@ -16,7 +16,7 @@ pytest.importorskip("torch")
 import tasnir_a2d2 as ta
 from baselines.selection import BlockSplit
 from baselines.training.trainer import Trainer
-from tests.baselines.test_training import TORCHRUN_ON_LOOPBACK
+from tests.baselines.support import TORCHRUN_ON_LOOPBACK
 
 # Of 20 frames, 14 and 17 are the gaps.
 TRAIN, VAL, TEST = ([f"all/{n}" for n in ids] for ids in (range(14), (15, 16), (18, 19)))

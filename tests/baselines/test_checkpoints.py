@@ -14,7 +14,7 @@ pytest.importorskip("torch")
 
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import tasnir_a2d2 as ta
 
@@ -103,18 +103,6 @@ def test_a_bad_checkpoint_is_named(tmp_path, damage, message):
     damage(tmp_path / "model.safetensors")
     with pytest.raises(ta.Error, match=rf"model\.safetensors.*{message}"):
         ta.baselines.load_run(tmp_path)
-
-
-def test_logits_are_the_plain_networks_and_survive_pickling(run, shapes):
-    loaded = ta.baselines.load_run(run, device="cpu", precision="fp32")
-    plain = ta.baselines.build_network(run.card.recipe, 3).eval()
-    plain.model.load_state_dict(load_file(run.out / "model.safetensors"))
-    expected = plain(ta.baselines.TorchDataset(shapes)[0]["image"][None])[0][0].detach()
-    np.testing.assert_allclose(loaded.logits(shapes[0]), expected, atol=1e-3)
-    np.testing.assert_allclose(loaded.probabilities(shapes[0]), expected.softmax(0), atol=1e-3)
-    assert (
-        pickle.loads(pickle.dumps(loaded)).labels(shapes[0]) == expected.argmax(0).numpy()
-    ).all()
 
 
 def test_the_plug_in_example_ends_in_a_benchmark(shapes_folder, tiny, tmp_path, monkeypatch):

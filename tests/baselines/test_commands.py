@@ -7,17 +7,11 @@ import pytest
 from PIL import Image
 
 import tasnir_a2d2 as ta
+from tests.baselines.support import write_masks
 
 
 def read(file):
     return np.asarray(Image.open(file))
-
-
-def write_masks(folder, frames, name=lambda sample: sample.key, picture=Image.fromarray):
-    for sample in frames:
-        (file := folder / f"{name(sample)}.png").parent.mkdir(parents=True, exist_ok=True)
-        picture(sample.label()).save(file)
-    return folder
 
 
 def test_predicted_masks_score_as_the_checkpoint_does(a2d2, run, shapes_folder, tmp_path):
@@ -132,3 +126,13 @@ def test_evaluate_needs_one_thing_to_score(a2d2, shapes_folder):
     assert (
         "either --checkpoint or --predictions" in a2d2("evaluate", shapes_folder, status=2).stderr
     )
+
+
+def test_the_title_says_why_frames_were_skipped(write_frames, tmp_path):
+    data = write_frames(["test/0", "test/1", "test/2"], folders="{split}/")
+    masks = write_masks(tmp_path / "masks", ta.open(data))
+    (data / "test/1_label.png").unlink()
+    result = ta.evaluate(ta.open(data), predictions=masks)
+    title = "IoU in percent on 2 frames of test (1 skipped for a missing label)"
+    assert str(result).splitlines()[:3] == [title, "", "soil            100.00"]
+    assert repr(result) == "<Evaluation: mIoU 100.00 over 2 of 2 classes>"

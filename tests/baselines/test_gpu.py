@@ -23,7 +23,7 @@ from baselines.training.trainer import Trainer
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # NCCL takes one process a GPU, and gloo any number.
-HALF_OF_A_TEAM = """
+ONE_OF_TWO_RANKS = """
 import sys, torch, tasnir_a2d2 as ta
 store = torch.distributed.FileStore("store", 2)
 torch.distributed.init_process_group("gloo", store=store, rank=int(sys.argv[1]), world_size=2)
@@ -78,9 +78,9 @@ def test_two_processes_share_their_batch_norms(shapes, shapes_folder, tmp_path):
     )
     ta.train(shapes, tmp_path / "alone", recipe=tmp_path / "recipe.toml", device="cpu")
     env = {**os.environ, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    commands = ([sys.executable, "-c", HALF_OF_A_TEAM, rank, shapes_folder] for rank in "01")
-    team = [subprocess.Popen(command, cwd=tmp_path, env=env) for command in commands]
-    assert [process.wait(300) for process in team] == [0, 0]
+    commands = ([sys.executable, "-c", ONE_OF_TWO_RANKS, rank, shapes_folder] for rank in "01")
+    ranks = [subprocess.Popen(command, cwd=tmp_path, env=env) for command in commands]
+    assert [process.wait(300) for process in ranks] == [0, 0]
     assert_same_weights(tmp_path / "together", tmp_path / "alone")
 
 

@@ -167,7 +167,7 @@ def test_mistyped_keywords_and_paths_for_datasets_are_errors(shapes, tmp_path):
 )
 def test_several_gpus_share_batch_norms(device, size, shared):
     unit = ConvUnit(3, 2)
-    ProcessGroup(torch.device(device), size=size).share_norms(unit, batch_size=4)
+    ProcessGroup(torch.device(device), size=size).sync_batch_norms(unit, batch_size=4)
     assert isinstance(unit.norm, torch.nn.SyncBatchNorm) == shared
     for side, learns in (1, False), (4, True):  # a pooled map has too few values
         unit.train()(torch.rand(1, 3, side, side))

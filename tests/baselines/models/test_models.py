@@ -1,5 +1,3 @@
-from copy import deepcopy
-
 import pytest
 
 pytest.importorskip("torch")
@@ -9,32 +7,9 @@ import torch
 from torch import nn
 
 import tasnir_a2d2 as ta
-from baselines.inference.fuse import BinMeans, Winograd, fused
 from baselines.models import build_network
 from baselines.models.layers import Backbone, resize_by_matrices
 from baselines.recipes import load_recipe
-
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-NARROW = {"pretrained": False, "head_channels": 8, "decoder_channels": 8}
-VARIANTS = [
-    {},
-    {"model": "pspnet", "auxiliary_weight": 0.4, "output_stride": 8},
-    {"stages": 4, "separable": True, "nir": True},
-    {"backbone": "resnet50"},
-]
-
-
-@pytest.fixture(scope="module", params=VARIANTS, ids=str)
-def variant(request):
-    """With batch norms that do something, as trained ones do."""
-    recipe = load_recipe("quick", **NARROW | request.param)
-    torch.manual_seed(0)
-    network = build_network(recipe, 5)
-    for norm in network.modules():
-        if isinstance(norm, nn.BatchNorm2d):
-            nn.init.uniform_(norm.weight, 0.5, 1), nn.init.normal_(norm.bias, 0.1, 0.1)
-            norm.running_mean.normal_(0, 0.1), norm.running_var.uniform_(0.5, 2)
-    return recipe, network
 
 
 def test_one_image_of_an_odd_size_trains_every_parameter(variant):
@@ -43,46 +18,6 @@ def test_one_image_of_an_odd_size_trains_every_parameter(variant):
     assert [head.shape for head in heads] == [(1, 5, 35, 50)] * (1 + (recipe.model == "pspnet"))
     sum(head.square().mean() for head in heads).backward()
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
-
-
-@pytest.mark.parametrize(
-    ("device", "dtype", "tolerance"),
-    [
-        ("cpu", torch.float32, 1e-4),
-        ("cpu", torch.bfloat16, 0.1),
-        pytest.param("cuda", torch.float32, 0.02, marks=NEEDS_GPU),  # cuDNN rounds to TF32
-        pytest.param("cuda", torch.float16, 0.02, marks=NEEDS_GPU),
-        pytest.param("cuda", torch.bfloat16, 0.1, marks=NEEDS_GPU),
-    ],
-    ids=str,
-)
-@torch.no_grad()
-def test_the_fused_network_computes_the_same(variant, device, dtype, tolerance):
-    recipe, network = variant
-    fast = fused(deepcopy(network).to(device), dtype)
-    for size in (90, 33), (17, 40):
-        images = torch.randn(1, recipe.in_channels, *size)
-        expected = network.eval()(images)[0]
-        error = fast(images.to(device))[0].cpu() - expected
-        assert error.abs().max() < tolerance * expected.std()
-
-
-@pytest.mark.parametrize(("height", "dilation"), [(1, 1), (6, 1), (41, 1), (30, 2), (29, 6)])
-def test_winograd_equals_the_direct_convolution(height, dilation, monkeypatch):
-    monkeypatch.setattr("baselines.inference.fuse._BAND_VALUES", 2 * 6 * 9 * 16)
-    torch.manual_seed(0)
-    weight, bias = torch.randn(8, 16, 3, 3), torch.randn(8)
-    features, shortcut = torch.randn(1, 16, height, 9), torch.randn(1, 8, height, 9)
-    direct = nn.functional.conv2d(features, weight, bias, padding=dilation, dilation=dilation)
-    result = Winograd(weight, bias, dilation)(features, True, shortcut)
-    torch.testing.assert_close(result, (direct + shortcut).relu(), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("bins", [1, 2, 3, 6])
-@pytest.mark.parametrize("size", [(2, 5), (76, 120)])
-def test_bin_means_equal_adaptive_pooling(bins, size):
-    features = torch.randn(2, 3, *size)
-    torch.testing.assert_close(BinMeans(bins)(features), nn.AdaptiveAvgPool2d(bins)(features))
 
 
 def test_resizing_by_matrices_is_bilinear_and_stays_in_fp32():

@@ -15,7 +15,7 @@ pytest.importorskip("torch")
 import tasnir_a2d2 as ta
 from baselines.training.trainer import Trainer
 from devkit.writing import exclusive
-from tests.baselines.test_training import TORCHRUN_ON_LOOPBACK
+from tests.baselines.support import TORCHRUN_ON_LOOPBACK
 
 # It stops before its third step, with a forked loader worker alive.
 STALLING_RUN = """

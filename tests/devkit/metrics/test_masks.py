@@ -61,3 +61,25 @@ def test_bytes_are_checked_like_other_ids():
 def test_counts_stay_exact_beyond_what_float32_holds():
     road = np.zeros(2**24 + 3, np.uint8)
     assert confusion(road, road, 3)[0].tolist() == [2**24 + 3, 0, 0, 0]
+
+
+def test_printing_gives_a_table_of_the_scored_classes():
+    assert str(scores([0, 0, 1, 1], [0, 2, 1, 1], "a,c")).splitlines() == [
+        "IoU in percent",
+        "",
+        "a                50.00",
+        "c               absent",
+        "",
+        "mIoU             50.00",
+        "pixel accuracy   75.00",
+    ]
+
+
+def test_the_repr_is_one_short_line():
+    assert repr(scores([0, 0, 1, 1], [0, 2, 1, 1])) == "<Scores: mIoU 75.00 over 2 of 3 classes>"
+
+
+def test_scores_without_a_labelled_pixel_can_be_printed():
+    empty = scores([255], [0])
+    assert repr(empty) == "<Scores: no mIoU over 0 of 3 classes>"
+    assert "mIoU            absent" in str(empty)

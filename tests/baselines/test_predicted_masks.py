@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import tasnir_a2d2 as ta
-from tests.baselines.test_commands import write_masks
+from tests.baselines.support import write_masks
 
 BLACK, WHITE, RED = [0, 0, 0], [255, 255, 255], [128, 0, 0]
 

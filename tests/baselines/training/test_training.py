@@ -18,20 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tasnir_a2d2 as ta
 from baselines.recipes import load_recipe
 from baselines.training.trainer import SegmentationLoss, Trainer, learning_rate
-
-# torchrun's own store would listen on every interface, so it is given one to share.
-TORCHRUN_ON_LOOPBACK = """
-import socket, sys
-from torch.distributed import TCPStore, run
-
-listener = socket.create_server(("127.0.0.1", 0))
-port = listener.getsockname()[1]
-store = TCPStore(
-    "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
-)
-where = f"--master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
-run.main([*where.split(), "--nproc-per-node", "2", "--no-python", *sys.argv[1:]])
-"""
+from tests.baselines.support import TORCHRUN_ON_LOOPBACK
 
 
 def weights(folder):
@@ -78,14 +65,9 @@ def test_loader_workers_change_nothing(shapes, small, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "0"), weights(tmp_path / "2"), atol=0, rtol=0)
 
 
-def test_scoring_with_workers_changes_nothing(run, shapes):
-    alone, helped = (ta.evaluate(shapes, run, device="cpu", workers=n).matrix for n in (0, 2))
-    assert (helped == alone).all()
-
-
 def test_no_workers_means_none_for_validation_too(shapes, small, tmp_path, monkeypatch):
     monkeypatch.setattr("baselines.inference.predictor.default_workers", lambda device: 2)
-    monkeypatch.setattr("baselines.inference.predictor._FRAMES_WORTH_A_WORKER", 1)
+    monkeypatch.setattr("baselines.inference.predictor._FRAMES_PER_WORKER", 1)
     monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
     assert ta.train(shapes, tmp_path, workers=0, **small).card.validation_miou is not None
 
