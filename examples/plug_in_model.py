@@ -3,9 +3,9 @@
     pip install '.[baselines]' segmentation-models-pytorch
     python examples/plug_in_model.py DATA RUN [STEPS]
 
-It trains for 200 steps by default, which shows the way. The recipe itself has 2,400.
+It trains for 200 steps by default, which is enough for a first try. The full recipe has 2,400.
 
-The commands take the same name:
+The commands accept the same model:
 
     a2d2 train DATA -o RUN --model examples/plug_in_model.py:unet
     a2d2 evaluate DATA --checkpoint RUN --trust-model
@@ -23,7 +23,7 @@ import tasnir_a2d2 as ta
 def unet(
     num_classes: int, in_channels: int, pretrained: bool, encoder: str = "resnet18"
 ) -> nn.Module:
-    """`encoder` comes from the recipe's `model_options`."""
+    """Build the U-Net. The recipe's `model_options` can set `encoder`."""
     weights = pretrained or None
     model: nn.Module = smp.Unet(
         f"tu-{encoder}",

@@ -1,4 +1,4 @@
-"""Your own training loop over any of our datasets.
+"""Train a small network in your own PyTorch loop, on any data that `ta.open` reads.
 
 pip install '.[baselines]'
 python examples/torch_loop.py DATA [EPOCHS]
