@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from devkit.arrays import Bools
+from devkit.arrays import Bools, Ints
 from devkit.core import splits
 from devkit.core.dataset import Dataset, require_frames
 from devkit.core.splits import EVERY_FRAME
@@ -204,7 +204,8 @@ def having(dataset: Dataset, needs: tuple[str, ...], split: str) -> Dataset:
 
 def evenly_spaced(dataset: Dataset, most: int) -> Dataset:
     """Select at most `most` frames, evenly spaced over the dataset."""
-    return dataset[np.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int)]
+    places: Ints = np.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int)
+    return dataset[places]
 
 
 def training_frames_note(training_frames: int) -> str:
