@@ -1,7 +1,7 @@
 """`check` and `stats` beside careful OpenCV and NumPy scripts, and how often `check` is right.
 
 python -m benchmarks.checking [FRAMES]    times both, on copies of the real A2D2 frame
-python -m benchmarks.checking rates [N]   verdicts on every N-th frame that set no threshold
+python -m benchmarks.checking rates [N]   verdicts on every N-th held-out frame
 python -m benchmarks.checking stored      verdicts on synthetic drives, raw and undistorted
 """
 
@@ -23,8 +23,14 @@ from benchmarks.checking_peer import Script
 from benchmarks.harness import compare, real_data, report
 from benchmarks.real_frames import compose
 from devkit.arrays import Array
-from tasnir_a2d2.checks.alignment import Edges, judge, label_borders, raw_camera, strongest_edges
-from tasnir_a2d2.checks.distortion import Evidence
+from tasnir_a2d2.checks.alignment import (
+    Edges,
+    judge_alignment,
+    label_borders,
+    raw_camera,
+    strongest_edges,
+)
+from tasnir_a2d2.checks.distortion import DistortionEvidence
 from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment
 
 
@@ -76,8 +82,12 @@ def _held_out(folder: Path) -> Iterator[tuple[str, str, ta.Dataset]]:
 def _state(sample: ta.Sample, modality: str, image: Array) -> str:
     edges = Edges.of(image)
     if modality == "nir":
-        return judge(edges, strongest_edges(Edges.of(sample.nir()), sample.nir_mask())).state
-    return judge(edges, label_borders(sample.label(), edges.step), raw_camera(sample)).state
+        return judge_alignment(
+            edges, strongest_edges(Edges.of(sample.nir()), sample.nir_mask())
+        ).state
+    return judge_alignment(
+        edges, label_borders(sample.label(), edges.step), raw_camera(sample)
+    ).state
 
 
 def rates(every: int) -> None:
@@ -93,7 +103,7 @@ def rates(every: int) -> None:
 
 
 def distorter(folder: Path, camera: str) -> Callable[[Array], Array]:
-    """A function that turns a camera's undistorted image into a raw one, with OpenCV alone."""
+    """Make a function that turns a camera's undistorted image into a raw one, with OpenCV alone."""
     entry = json.loads((folder / "cams_lidars.json").read_text())["cameras"][camera]
     k, d, m = (np.array(entry[name]) for name in ("CamMatrixOriginal", "Distortion", "CamMatrix"))
     width, height = entry["Resolution"]
@@ -130,7 +140,7 @@ _CLOUD_FAULTS = {"lidar 0.5 m late": (0, 0.5), "yaw 2 degrees off": (2, 0)}  # d
 
 
 def _stored_verdicts(folder: Path, camera: str) -> Iterator[tuple[str, str]]:
-    """Each fault with `right`, `undecided` or `wrong`, once for each way to store the images."""
+    """Yield each fault with `right`, `undecided` or `wrong`, for raw and undistorted images."""
     frames = ta.open(folder).select(camera=camera)
     raw, forward = frames.rig.cameras[camera], frames[0].transform_into("vehicle").rotation[0]
     clouds = [sample.lidar() for sample in frames]
@@ -142,7 +152,9 @@ def _stored_verdicts(folder: Path, camera: str) -> Iterator[tuple[str, str]]:
             turn = cv2.Rodrigues(np.radians([0, 0, degrees]))[0]
             moved = (replace(c, xyz=c.xyz @ turn + metres * forward) for c in clouds)
             pairs = zip(map(Edges.of, map(change, images)), moved, strict=True)
-            verdict = reduce(add, (Evidence.of(*pair, raw, forward) for pair in pairs)).verdict()
+            verdict = reduce(
+                add, (DistortionEvidence.of(*pair, raw, forward) for pair in pairs)
+            ).verdict()
             yield fault, {truth: "right", "undecided": "undecided"}.get(verdict, "wrong")
 
 

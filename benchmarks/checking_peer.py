@@ -1,4 +1,4 @@
-"""`check` and `stats` by hand, with an alignment test on ten fixed rivals."""
+"""`check` and `stats` as plain scripts. The alignment test tries ten fixed alternatives."""
 
 import json
 from pathlib import Path
@@ -11,21 +11,23 @@ from benchmarks import careful
 
 class Script(careful.Script):
     def check(self) -> list[bool]:
-        return [self.pictures_agree(n) and self.geometry_agrees(n) for n in range(len(self.stems))]
+        return [self.images_agree(n) and self.geometry_agrees(n) for n in range(len(self.stems))]
 
-    def pictures_agree(self, number: int) -> bool:
+    def images_agree(self, number: int) -> bool:
         label, image = self.label(number), cv2.imread(self.path(number, "camera", ".png"))
         grey = cv2.pyrDown(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY))
         edges = cv2.magnitude(*(cv2.Sobel(grey, cv2.CV_32F, *way) for way in [(1, 0), (0, 1)]))
         half = label[::2, ::2]
         v, u = np.nonzero((half[:-1, :-1] != half[1:, :-1]) | (half[:-1, :-1] != half[:-1, 1:]))
         borders = 2 * np.column_stack([u, v])[::4, None].astype(np.float32)
-        rivals = [
+        alternatives = [
             borders + np.float32([x, y]) for x in (-16, 0, 16) for y in (-16, 0, 16) if x or y
         ]
-        rivals.append(cv2.undistortPoints(borders, self.raw, self.distortion, P=self.pinhole))
-        rivals.append(cv2.undistortPoints(rivals[-1], self.raw, self.distortion, P=self.pinhole))
-        own, *others = (cv2.remap(edges, p / 2, None, 1).mean() for p in [borders, *rivals])
+        alternatives.append(cv2.undistortPoints(borders, self.raw, self.distortion, P=self.pinhole))
+        alternatives.append(
+            cv2.undistortPoints(alternatives[-1], self.raw, self.distortion, P=self.pinhole)
+        )
+        own, *others = (cv2.remap(edges, p / 2, None, 1).mean() for p in [borders, *alternatives])
         cv2.imread(self.path(number, "instance", ".png"), cv2.IMREAD_UNCHANGED)
         return bool(label.max() < 255 and own > max(others))
 

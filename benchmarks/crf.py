@@ -50,14 +50,14 @@ def read_resized(folder: Path, pattern: str, size: tuple[int, int], flags: int) 
 def read_scene(
     folder: Path, name: str, size: tuple[int, int], classes: int
 ) -> tuple[Floats32, UInt8s]:
-    """(probs, image) at `size`, which is (width, height)."""
+    """Return made-up probabilities and the real image at `size`, which is (width, height)."""
     image, label = SCENES[name]
     probs = noisy_probs(read_resized(folder, label, size, cv2.IMREAD_GRAYSCALE), classes)
     return probs, read_resized(folder, image, size, cv2.IMREAD_COLOR)
 
 
 def noisy_probs(label: Array, classes: int) -> Floats32:
-    """What a weak network might give: the labels, blurred, with blotches and grain."""
+    """Imitate a weak network: blur the labels, and add coarse and fine noise."""
     rng = np.random.default_rng(0)
     height, width = label.shape
     probs = np.empty((classes, height, width), np.float32)
@@ -71,7 +71,7 @@ def noisy_probs(label: Array, classes: int) -> Floats32:
 
 
 def plain_pydensecrf(probs: Floats32, image: UInt8s, theta_alpha: float) -> Floats32:
-    """Its own call for colour images, with none of our checks or conversions around it."""
+    """Run pydensecrf's own call for colour images, without our checks and conversions."""
     from pydensecrf.densecrf import DenseCRF2D
 
     classes, height, width = probs.shape
@@ -83,7 +83,7 @@ def plain_pydensecrf(probs: Floats32, image: UInt8s, theta_alpha: float) -> Floa
 
 
 def memory_and_labels(crf: Crf, inputs: Path, theta_alpha: float) -> tuple[float, float, Array]:
-    """In a new process: the megabytes that one call adds, the process's peak, and the labels."""
+    """Return the megabytes that one call adds in a new process, its peak, and the labels."""
     with np.load(inputs) as stored:
         probs, image = stored["probs"], stored["image"]
     crf(probs[:, :8, :8].copy(), image[:8, :8].copy(), theta_alpha)  # loads the libraries

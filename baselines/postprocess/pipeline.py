@@ -1,4 +1,8 @@
-"""Which stages follow the network, with what settings. Needs no torch."""
+"""The settings of the post-processing stages, and the combinations that the TAS-NIR paper reports.
+
+A named pipeline is called a row, because it fills one row of the benchmark's table. This module
+needs no torch.
+"""
 
 from typing import Literal, Self
 
@@ -16,22 +20,28 @@ PAPER_BETA = 0.75
 
 
 class Fusion(Struct, frozen=True):
+    """The settings for fusing a vegetation index with the class probabilities."""
+
     method: Method
     index: Index
     weight: float
-    """The histogram's beta, or the likelihood's exponent."""
+    """The paper's beta for the method `histogram`, or the likelihood's exponent for `evidence`."""
     brightness: bool = False
-    """Whether the likelihood is that of the index and NIR's brightness together."""
+    """Whether the likelihood is that of the index and the NIR brightness together."""
     prior: float = 0
-    """The exponent of the classes' sizes, which offsets a network that favours rare ones."""
+    """The exponent of the class sizes, which corrects a network that favours rare classes."""
 
 
 class Crf(Struct, frozen=True):
-    """By default the paper's two widths, with the usual values for what it leaves open."""
+    """The settings of the dense CRF, which `dense_crf` describes.
+
+    The defaults of `theta_alpha` and `theta_beta` are the paper's. The others are common values.
+    """
 
     guide: tuple[Band, ...]
+    """The bands of the guide image."""
     index_gain: float = 1
-    """Stretches an index in the guide beyond 0..255, so that it counts for more than colour."""
+    """A factor on a vegetation index in the guide, so that it counts for more than colour."""
     theta_alpha: float = 10
     theta_beta: float = 13
     theta_gamma: float = 3
@@ -41,19 +51,23 @@ class Crf(Struct, frozen=True):
 
 
 class Pipeline(Struct, frozen=True):
+    """The stages that follow the network, in their order. A stage that is None is left out."""
+
     temperature: Temperature = "local"
     fusion: Fusion | None = None
     crf: Crf | None = None
 
     @property
     def uses_nir(self) -> bool:
+        """Whether any stage reads the NIR image."""
         return bool(self.fusion or (self.crf and self.crf.guide != ("vis",)))
 
     def setting(self, name: str) -> float:
-        """A number of the fusion or of the CRF."""
+        """Return the value of a numeric setting of the fusion or of the CRF."""
         return float(getattr(getattr(self, _stage_with(name)), name))
 
     def with_setting(self, name: str, value: float) -> Self:
+        """Return a copy in which one setting of the fusion or of the CRF has a new value."""
         stage = _stage_with(name)
         changed = structs.replace(getattr(self, stage), **{name: value})
         return structs.replace(self, **{stage: changed})
@@ -72,14 +86,15 @@ PAPER_ROWS = {
     "lts+evi+crf-evi": Pipeline(fusion=_EVI, crf=Crf(("evi",))),
     "lts+crf-vis": Pipeline(crf=Crf(("vis",))),
 }
-"""Table II, in its order."""
+"""The rows of the paper's Table II, in its order."""
 ABLATION_ROWS = {
     "lts+crf-nir": Pipeline(crf=Crf(("nir",))),
     "crf-vis": Pipeline("none", crf=Crf(("vis",))),
 }
+"""Variants with fixed settings that the paper does not report."""
 
 
 def group_of(row: str) -> str:
-    """Where a row comes from: paper, ablation, tuned or best."""
+    """Return the group of a row in the report: `paper`, `ablation`, `tuned` or `best`."""
     groups = {"paper": PAPER_ROWS, "ablation": ABLATION_ROWS, BEST: [BEST]}
     return next((group for group, rows in groups.items() if row in rows), "tuned")

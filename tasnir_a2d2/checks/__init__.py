@@ -1,1 +1,1 @@
-"""Finds what is wrong with a data set. `run.check` is the entry."""
+"""The checks of `a2d2 check`. `commands/check.py` runs them on a dataset."""

@@ -1,6 +1,6 @@
-"""Frames that lack a file which their like have. A partial download does, so it is no error.
+"""The checks across frames: missing files, and timestamps that run backwards or have gaps.
 
-Times that run backwards or jump, in the cameras and on the bus.
+A missing file is only a warning, because a partial download has many of them.
 """
 
 from collections.abc import Iterator
@@ -13,33 +13,38 @@ from devkit.core.dataset import Dataset
 from devkit.drive.bus import RawBus
 from devkit.drive.times import NO_TIME
 from devkit.errors import DataError, if_present
-from tasnir_a2d2.checks.findings import CALIBRATION, Finding, Severity, counted, warn_of_frames
+from tasnir_a2d2.checks.findings import CALIBRATION, Finding, Severity, counted, frame_warnings
 
-_PUBLISHED_WITHOUT_LIDAR = ("20181016_095036", "20181204_191844")
-_FOR_SOME_FRAMES_ONLY = modality_bits(["boxes", "bus"])
+_PUBLISHED_WITHOUT_LIDAR = ("20181016_095036", "20181204_191844")  # two scenes of A2D2
+_OPTIONAL_MODALITIES = modality_bits(["boxes", "bus"])  # complete data has them for some frames
+
+# A gap is a step that is this many times the usual one.
+_CAMERA_GAP = 1.5  # so that one dropped frame counts
+_BUS_GAP, _SHORTEST_BUS_GAP_US = 10, 1_000_000  # GPS arrives at uneven intervals
 
 
-def missing_partners(dataset: Dataset, lacks_time: Bools) -> Iterator[Finding]:
-    expected = _expected(dataset.whole())
-    for group, places in dataset.groups().items():
-        frames = dataset[places]
+def missing_modalities(dataset: Dataset, lacks_time: Bools) -> Iterator[Finding]:
+    """Find what is missing: times, the calibration, and modalities that similar frames have."""
+    expected = _expected_modalities(dataset.whole())
+    for group, positions in dataset.groups().items():
+        frames = dataset[positions]
         for name in modality_names(expected[group]):
-            yield from warn_of_frames(frames[~frames.has(name)], "missing", f"has no {name}")
+            yield from frame_warnings(frames[~frames.has(name)], "missing", f"has no {name}")
         if group.scene:
             what = f"has no {dataset.conventions.time_file}, and so no time"
-            yield from warn_of_frames(frames[lacks_time[places]], "missing", what)
+            yield from frame_warnings(frames[lacks_time[positions]], "missing", what)
     if dataset.scenes and if_present(lambda: dataset.rig) is None:
-        message = "There is no cams_lidars.json, so nothing was compared with the calibration."
+        message = "The data has no calibration, so the checks that need one were skipped."
         yield Finding(CALIBRATION, "missing", "warning", message)
 
 
-def _expected(whole: Dataset) -> dict[Group, int]:
-    """Return the modalities of each group's peers: all drives, all other scenes, or its split."""
+def _expected_modalities(whole: Dataset) -> dict[Group, int]:
+    """Return, for each group, the modalities found in all drives, all other scenes or its split."""
     groups, drives, bits = whole.groups(), whole.drives, whole.modality_bits
     peers = {group: group.scene in drives if group.scene else group.split for group in groups}
     present = dict.fromkeys(peers.values(), modality_bits(["image"]))
-    for group, places in groups.items():
-        present[peers[group]] |= int(np.bitwise_or.reduce(bits[places])) & ~_FOR_SOME_FRAMES_ONLY
+    for group, positions in groups.items():
+        present[peers[group]] |= int(np.bitwise_or.reduce(bits[positions])) & ~_OPTIONAL_MODALITIES
     without_lidar = ~modality_bits(["lidar"])
     return {
         group: present[kind] & (without_lidar if group.scene in _PUBLISHED_WITHOUT_LIDAR else -1)
@@ -47,24 +52,21 @@ def _expected(whole: Dataset) -> dict[Group, int]:
     }
 
 
-_CAMERA_GAP = 1.5  # times the usual step, so one dropped frame counts
-_BUS_GAP, _SHORTEST_BUS_GAP_US = 10, 1_000_000  # GPS is uneven
-
-
-def camera_clocks(dataset: Dataset, times: Ints) -> Iterator[Finding]:
-    """Labelled frames are picked here and there, and are of use without their times."""
-    for places in dataset.groups().values():
-        if len(timed := places[times[places] != NO_TIME]) < 2:
+def camera_time_findings(dataset: Dataset, times: Ints) -> Iterator[Finding]:
+    """Find camera times that are out of order and, in drives, gaps between frames."""
+    for positions in dataset.groups().values():
+        if len(timed := positions[times[positions] != NO_TIME]) < 2:
             continue
         is_drive = (frames := dataset[timed])[0].in_drive
-        yield from _reversals(frames, times[timed], "error" if is_drive else "warning")
+        # Frames outside a drive stand alone, so they are still useful with a wrong time.
+        yield from _out_of_order(frames, times[timed], "error" if is_drive else "warning")
         if is_drive:
             yield from _frame_gaps(frames, times[timed])
 
 
-def _reversals(frames: Dataset, times: Ints, severity: Severity) -> Iterator[Finding]:
+def _out_of_order(frames: Dataset, times: Ints, severity: Severity) -> Iterator[Finding]:
     for first in map(int, np.flatnonzero(np.diff(times) <= 0)):
-        # It is the first of the two that is wrong if it stands out from all its neighbours.
+        # The first of the two frames is the wrong one if it is later than all its neighbours.
         others = np.delete(times[max(first - 1, 0) : first + 3], min(first, 1))
         is_ahead = others.max() < times[first] and (np.diff(others) > 0).all()
         wrong, other = (first, first + 1) if is_ahead else (first + 1, first)
@@ -75,16 +77,17 @@ def _reversals(frames: Dataset, times: Ints, severity: Severity) -> Iterator[Fin
 
 def _frame_gaps(frames: Dataset, times: Ints) -> Iterator[Finding]:
     steps = np.diff(times)
-    # Frames in between that were not selected, or have no time, still took theirs.
+    # A step may span frames that were not selected, or that have no time.
     per_frame = steps / np.diff(frames.rows)
     usual = np.quantile(per_frame, 0.5, method="lower")
-    for place in np.flatnonzero((per_frame > _CAMERA_GAP * usual) & (usual > 0)):
-        message = f"A gap: it comes {steps[place] / 1e6:,.3f} s after {frames[place].key}, "
-        message += f"where frames are {usual / 1e6:.3f} s apart."
-        yield Finding(frames[place + 1].key, "clock", "warning", message)
+    for position in np.flatnonzero((per_frame > _CAMERA_GAP * usual) & (usual > 0)):
+        message = f"It comes {steps[position] / 1e6:,.3f} s after {frames[position].key}, "
+        message += f"although frames are usually {usual / 1e6:.3f} s apart."
+        yield Finding(frames[position + 1].key, "clock", "warning", message)
 
 
-def bus_clocks(dataset: Dataset, times: Ints) -> Iterator[Finding]:
+def bus_time_findings(dataset: Dataset, times: Ints) -> Iterator[Finding]:
+    """Find broken bus files, gaps in a drive's signals, and frames that the bus does not cover."""
     for scene in dataset.select(has="bus").scenes:
         try:
             bus = dataset.raw_bus(scene)
@@ -96,7 +99,7 @@ def bus_clocks(dataset: Dataset, times: Ints) -> Iterator[Finding]:
         first, last = _span(bus)
         outside = (times != NO_TIME) & ((times < first) | (times > last))
         frames = dataset[outside].select(scene=scene)
-        yield from warn_of_frames(frames, "clock", "lies outside the time of the bus")
+        yield from frame_warnings(frames, "clock", "lies outside the time span of the bus")
 
 
 def _signal_gaps(scene: str, bus: RawBus) -> Iterator[Finding]:

@@ -1,9 +1,13 @@
-"""Fit the TAS-NIR method on validation frames, and score every variant of it on test frames.
+"""The `benchmark` command, which fits the TAS-NIR post-processing and scores each variant of it.
 
-What a benchmark returns and prints.
+`baselines/benchmark/` does the work. This module checks the call, writes the output folder and
+prints the tables. Importing it needs no torch.
 """
 
+import hashlib
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,19 +15,71 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from baselines.benchmark.fit import Splits
 from baselines.benchmark.results import Reliability, Results, Row, Settings
 from baselines.postprocess.crf import dense_crf
-from baselines.postprocess.pipeline import BEST, NETWORK
+from baselines.postprocess.pipeline import BEST, NETWORK, Pipeline
 from baselines.selection import training_frames_note
 from devkit.core.dataset import Dataset
-from devkit.errors import RequestError, needs_extra
+from devkit.errors import MAX_JSON_BYTES, DataError, RequestError, needs_extra, reading
+from devkit.formats.text import parse_json
 from devkit.metrics.masks import ScoreClasses, scored_classes
-from devkit.writing import exclusive, outside
+from devkit.storage.folder import file_at
+from devkit.writing import exclusive, outside, write_file
 from tasnir_a2d2 import baselines
 
 if TYPE_CHECKING:
-    from baselines.inference.predictor import RunLike
+    from baselines.benchmark.fit import BenchmarkSplits
+    from baselines.inference.predictor import Run, RunLike
+
+_RESULTS_FILE, _REPORT_FILE = "results.json", "report.html"
+_MAX_CLASS_COLUMNS = 12
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """The result of `benchmark`. Printing it shows the tables, with scores in percent."""
+
+    out: Path
+    """The folder that holds `results.json` and `report.html`."""
+    results: tuple[Results, ...]
+    """The results of each checkpoint, with the fields that `results.json` has."""
+
+    @property
+    def rows(self) -> dict[str, Row]:
+        """The first checkpoint's rows by name, each with `miou`, `iou`, `gain` and `pipeline`."""
+        return {row.name: row for row in self.results[0].rows}
+
+    @property
+    def comparison(self) -> list[dict[str, Any]]:
+        """One line for each checkpoint, with its plain and its best mIoU, like A2D2's Table 5."""
+        return [
+            {
+                "checkpoint": results.checkpoint.file,
+                "model": results.checkpoint.model,
+                "training": results.checkpoint.training,
+                "classes": len(results.settings.score_classes),
+                "miou": results.row(NETWORK).miou,
+                "best_miou": results.row(BEST).miou,
+            }
+            for results in self.results
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Convert the results into plain JSON values.
+
+        Returns:
+            The first checkpoint's results, with the rest under `other_checkpoints` and the table
+            of all under `comparison`.
+        """
+        first, *others = msgspec.to_builtins(self.results)
+        return {**first, "comparison": self.comparison, "other_checkpoints": others}
+
+    def __str__(self) -> str:
+        parts = [part for results in self.results for part in _summary(results)]
+        if len(lines := self.comparison) > 1:
+            header = "checkpoint", "model", "training", "classes", "mIoU", "best"
+            parts.append(_table([header, *(list(line.values()) for line in lines)], text_columns=3))
+        return "\n\n".join([*parts, f"Report: {self.out / _REPORT_FILE}"])
 
 
 def benchmark(
@@ -40,101 +96,134 @@ def benchmark(
     allow_other_classes: bool = False,
     allow_training_frames: bool = False,
     **loading: Any,
-) -> "Benchmark":
-    """Write `results.json` and `report.html`, and save the fitted stages with each run.
+) -> Benchmark:
+    """Fit temperature scaling, NIR fusion and the CRF, and score each combination of them.
+
+    It writes `results.json` and `report.html`. It saves the fitted stages in `out` and beside each
+    checkpoint, where `evaluate` and `predict` find them.
 
     Args:
-        dataset: With both splits in it, or without splits if the runs recorded their own.
-        checkpoint: One run or several. `loading` goes to `baselines.load_run`.
-        fit_split: What to fit, tune and choose on; by default the `val` beside `split`.
-        score_classes: Those to average and to tune for: names, or `tas-nir-9`.
-        fit_frames: The most validation frames to fit temperatures and tune on.
-        crf_backend: As in `baselines.dense_crf`.
-        limit: The most frames of each split.
-        allow_other_classes: Match classes by name, and ignore those that the network lacks.
+        dataset: The frames of both splits. Data without splits uses those that the runs recorded.
+        out: The output folder. It must hold no results, or those of the same call.
+        checkpoint: A run's folder, a checkpoint file or a loaded run, or a list of them to compare.
+        split: The split to score.
+        fit_split: The split to fit, tune and choose on. The default is the `val` of the scheme
+            that `split` names.
+        score_classes: The classes to average and to tune for, as names or as `tas-nir-9`. The
+            default is all classes.
+        fit_frames: The highest number of validation frames to fit temperatures and tune on.
+        crf_backend: The implementation of the CRF: `numba` or `pydensecrf`.
+        limit: The highest number of frames to use from each split.
+        allow_other_classes: Match the classes by name, and ignore those that the network lacks.
         allow_training_frames: Fit on, or score, frames that a network was trained on. With
-            `split="all"`, it also lets the frames to fit on be scored.
+            `split="all"`, it also allows the validation frames to be scored.
+        **loading: The options of `baselines.load_run`: `device`, `precision` and `trust_model`.
+
+    Returns:
+        The scores of every row, for each checkpoint.
+
+    Raises:
+        RequestError: An argument is invalid, the splits overlap or hold training frames, or `out`
+            is in use or holds other results.
+        MissingError: The `baselines` extra or a checkpoint is absent, or a split has no usable
+            frame.
+        DataError: A checkpoint or a frame is damaged.
     """
     with needs_extra("baselines"):
-        from baselines.benchmark.score import run_trial
-        from tasnir_a2d2.draw.report.folder import BenchmarkFolder
+        from baselines.benchmark.fit import BenchmarkSplits
+        from baselines.benchmark.score import benchmark_run
+        from baselines.postprocess.stages import save_stages
+        from tasnir_a2d2.draw.report import report_page
 
     several = isinstance(checkpoint, Sequence) and not isinstance(checkpoint, str | PathLike)
     named: Any = checkpoint if several else [checkpoint]
     if not named or fit_frames < 1 or (limit is not None and limit < 1):
-        raise RequestError("A benchmark needs a checkpoint, and fit_frames and limit from 1 up.")
+        raise RequestError("A benchmark needs a checkpoint, and fit_frames and limit of 1 or more.")
     runs = [baselines.load_run(run, **loading) for run in named]
     cards = [run.card for run in runs]
-    chosen = Splits.choose(dataset, split, fit_split, cards, limit, allow_training_frames)
+    chosen = BenchmarkSplits.choose(dataset, split, fit_split, cards, limit, allow_training_frames)
     splits = [chosen.matched(r.card, allow_other_classes, allow_training_frames) for r in runs]
     classes = [scored_classes(run.taxonomy, score_classes) for run in runs]
     for names, frames in dict(zip(classes, splits, strict=True)).items():
         frames.check_classes(names)
     settings = [Settings(names, fit_frames, crf_backend) for names in classes]
     with exclusive(root := outside(dataset.roots, out)):
-        folder = BenchmarkFolder(root, runs, chosen, settings)
+        request = _request_hash(runs, chosen, settings)
+        _require_replaceable(root, request, chosen.nir_frames)
         dense_crf([[[1]]], [[0]], backend=crf_backend)  # a missing back end fails before the work
-        return folder.save(list(map(run_trial, runs, splits, settings)))
+        benchmarks = list(map(benchmark_run, runs, splits, settings))
+        outcome = Benchmark(root, tuple(each.results for each in benchmarks))
+        stored = {**outcome.as_dict(), "request": request, "nir_frames": chosen.nir_frames}
+        write_file(root / _RESULTS_FILE, json.dumps(stored, indent=1).encode())
+        page = report_page(benchmarks, outcome.comparison)
+        write_file(root / _REPORT_FILE, page.encode(errors="replace"))
+        for each in benchmarks:
+            save_stages(each.stages, each.run, root, dataset.roots)
+    return outcome
 
 
-RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
-_MOST_CLASS_COLUMNS = 12
+def _request_hash(runs: "list[Run]", splits: "BenchmarkSplits", settings: list[Settings]) -> str:
+    """Hash the frames, weights and settings, so that a rerun of the same call is recognised."""
+    keys = splits.test.keys(), splits.validation.keys()
+    request = splits.test.roots, splits.test.view, keys, [run.digest for run in runs], settings
+    return hashlib.sha256(ascii(request).encode()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    """The scores of every row, and the folder that holds the report."""
-
-    out: Path
-    results: tuple[Results, ...]
-    """One for each checkpoint."""
-
-    @property
-    def rows(self) -> dict[str, Row]:
-        """Of the first checkpoint, by name."""
-        return {row.name: row for row in self.results[0].rows}
-
-    @property
-    def comparison(self) -> list[dict[str, Any]]:
-        """A line for each checkpoint, like Table 5 of the A2D2 paper."""
-        return [
-            {
-                "checkpoint": results.checkpoint.file,
-                "model": results.checkpoint.model,
-                "training": results.checkpoint.training,
-                "classes": len(results.settings.score_classes),
-                "miou": results.row(NETWORK).miou,
-                "best_miou": results.row(BEST).miou,
-            }
-            for results in self.results
-        ]
-
-    def as_dict(self) -> dict[str, Any]:
-        first, *others = msgspec.to_builtins(self.results)
-        return {**first, "comparison": self.comparison, "other_checkpoints": others}
-
-    def __str__(self) -> str:
-        parts = [part for results in self.results for part in _described(results)]
-        if len(lines := self.comparison) > 1:
-            header = "checkpoint", "model", "training", "classes", "mIoU", "best"
-            parts.append(_table([header, *(list(line.values()) for line in lines)], texts=3))
-        return "\n\n".join([*parts, f"Report: {self.out / REPORT_FILE}"])
+class _StoredRow(msgspec.Struct):
+    pipeline: Pipeline
 
 
-def _described(results: Results) -> list[str]:
+class _StoredResults(msgspec.Struct):
+    """The part of `results.json` that decides whether a rerun may replace it."""
+
+    request: str
+    rows: list[_StoredRow]
+    nir_frames: int = 0
+    """Release 0.1.0 did not store this count, so there the rows show whether NIR was used."""
+
+
+def _require_replaceable(root: Path, request: str, nir_frames: int) -> None:
+    """Raise if the folder holds the results of another request, or of more NIR images."""
+    if not ((root / _RESULTS_FILE).exists() or (root / _REPORT_FILE).exists()):
+        return
+    earlier = None
+    with suppress(DataError), reading(file := file_at(root / _RESULTS_FILE)):
+        earlier = parse_json(file.read(MAX_JSON_BYTES), _StoredResults)
+    if earlier is None or earlier.request != request:
+        raise RequestError(
+            f"{root} holds results for other data, checkpoints or settings. "
+            "Choose a new folder, or delete this one."
+        )
+    used_nir = any(row.pipeline.uses_nir for row in earlier.rows)
+    if nir_frames < max(earlier.nir_frames, used_nir):
+        raise RequestError(
+            f"{root} holds results from more NIR images than these frames have now. "
+            "Restore the images, or choose a new folder."
+        )
+
+
+def _summary(results: Results) -> list[str]:
+    """Format the results of one checkpoint as paragraphs of text."""
     frames = results.frames
     title = (
         f"{results.checkpoint.file}\nIoU in percent on {frames.test:,} frames of {results.split}, "
         f"fitted on {frames.validation:,} of {results.fit_split}"
-    ) + (f" ({frames.skipped:,} skipped)" if frames.skipped else "")
+    )
+    if frames.skipped:
+        title += f" ({frames.skipped:,} skipped: no label, or no input of a network)"
     title += training_frames_note(frames.training)
     choice = f"best is {results.best}, chosen on {results.fit_split}."
-    return [title, _rows(results), choice + _losses(results.row(BEST)), _calibration(results)]
+    return [
+        title,
+        _row_table(results),
+        choice + _losses(results.row(BEST)),
+        _calibration_table(results),
+    ]
 
 
-def _rows(results: Results) -> str:
+def _row_table(results: Results) -> str:
     names = results.settings.score_classes
-    names = names if len(names) <= _MOST_CLASS_COLUMNS else ()
+    names = names if len(names) <= _MAX_CLASS_COLUMNS else ()
     lines = [
         [row.name, row.validation_miou, row.miou, f"{row.gain:+.2f}", *map(row.iou.get, names)]
         for row in results.rows
@@ -145,10 +234,10 @@ def _rows(results: Results) -> str:
 def _losses(row: Row) -> str:
     lost = sorted((gain, name) for name, gain in row.class_gain.items() if gain and gain <= -0.01)
     listed = ", ".join(f"{name} {gain:+.2f}" for gain, name in lost)
-    return f" Classes that lose by it: {listed or 'none'}."
+    return f" Classes whose IoU it lowers: {listed or 'none'}."
 
 
-def _calibration(results: Results) -> str:
+def _calibration_table(results: Results) -> str:
     def errors(of: Reliability | None) -> list[object]:
         return [of.ece, of.mce, f"{of.nll:.3f}"] if of else [None] * 3
 
@@ -159,12 +248,15 @@ def _calibration(results: Results) -> str:
     return _table([header, *lines])
 
 
-def _table(lines: Sequence[Sequence[object]], texts: int = 1) -> str:
-    """The first `texts` columns align left, the rest right."""
+def _table(lines: Sequence[Sequence[object]], text_columns: int = 1) -> str:
+    """Format lines of cells as a table. The text columns come first, and are aligned left."""
     columns = [list(map(_cell, column)) for column in zip(*lines, strict=True)]
     aligned = [
-        [(cell.ljust if place < texts else cell.rjust)(max(map(len, column))) for cell in column]
-        for place, column in enumerate(columns)
+        [
+            (cell.ljust if number < text_columns else cell.rjust)(max(map(len, column)))
+            for cell in column
+        ]
+        for number, column in enumerate(columns)
     ]
     return "\n".join(map("  ".join, zip(*aligned, strict=True)))
 

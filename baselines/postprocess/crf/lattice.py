@@ -1,25 +1,12 @@
 """A Gaussian kernel as a permutohedral lattice (Adams, Baek and Davis, 2010).
 
 Filtering spreads each pixel over the corners of its simplex (splat), blurs along each axis of the
-lattice, and reads the corners back (slice). Each band of rows splats into its own copies of the
-vertices, so bands run at once without locks and sums keep one order.
+lattice, and reads the corners back (slice). Each band of image rows splats into its own copies of
+the vertices, so the bands run in parallel without locks, and sums always have the same order.
 
-Threads that live for one call.
-
-Numba's own pool outlives calls, and then either breaks in a forked child or, when two threads use
-it at once, ends the process.
-
-A hash table that numbers 64-bit keys in the order of their arrival.
-
-`keys` lists them, and `slots`, whose length is a power of two, holds their numbers.
-
-Finds the simplex of the permutohedral lattice that holds each pixel.
-
-In d dimensions the lattice is the integer grid of d + 1 dimensions, seen along its diagonal. A
-point's simplex starts at the floor of its coordinates and steps along each axis in turn, largest
+In d dimensions, the lattice is the integer grid of d + 1 dimensions, seen along its diagonal. A
+point's simplex starts at the floor of its coordinates, and steps along each axis in turn, largest
 fraction first. The gaps between the sorted fractions are the barycentric weights.
-
-Blurs values along every axis of a lattice.
 """
 
 from collections.abc import Callable
@@ -47,268 +34,66 @@ from baselines.postprocess.crf.simd import (
 )
 from devkit.arrays import Array, Floats, Floats32, Ints
 
-MAX_THREADS = 8  # beyond this, memory is the limit
-BAND_ROWS = 64
-MIN_SHARE = 100_000  # floats; less is done sooner than a thread wakes
-
-
-def split(count: int, parts: int) -> list[tuple[int, int]]:
-    """(start, stop) of `parts` nearly equal ranges."""
-    return list(pairwise(count * part // parts for part in range(parts + 1)))
-
-
-def row_bands(height: int) -> list[tuple[int, int]]:
-    """An even number of bands. They fix the order of sums, so the thread count has no say."""
-    return split(height, 2 * (height // (2 * BAND_ROWS) + 1) if height > BAND_ROWS else 1)
+_MAX_THREADS = 8  # with more, memory bandwidth limits the speed
+_MIN_FLOATS_PER_THREAD = 100_000  # a smaller task takes less time than waking a thread
+_BAND_ROWS = 64
+_CHUNK = 256  # pixels whose scratch arrays stay in the first-level cache
+_BATCH = 32 * _CHUNK  # pixels between two returns to Python
+_PREFETCH_DISTANCE = 16  # vertices
+_FREE = np.uint32(2**32 - 1)  # marks an empty slot of the hash table
+_SLOTS_PER_KEY = 4  # the table is sparse, because a second probe costs a mispredicted branch
 
 
 class Threads(ThreadPoolExecutor):
-    """As many threads as the process has cores, or as NUMBA_NUM_THREADS says."""
+    """A thread pool for one call, with one thread per core or `NUMBA_NUM_THREADS` threads.
+
+    Numba's own pool outlives a call. It then either breaks in a forked child, or ends the process
+    when two threads use it at once.
+    """
 
     def __init__(self) -> None:
-        self.count: int = min(config.NUMBA_NUM_THREADS, MAX_THREADS)
+        self.count: int = min(config.NUMBA_NUM_THREADS, _MAX_THREADS)
         super().__init__(self.count)
 
-    def share(self, task: Callable[..., None], rows: int, width: int, *args: object) -> None:
-        """Run `task(*args, start, stop)` over independent rows of `width` floats."""
-        own, *others = split(rows, min(self.count, rows * width // MIN_SHARE + 1))
+    def run_rows(self, task: Callable[..., None], rows: int, width: int, *args: object) -> None:
+        """Run `task(*args, start, stop)` in parallel over independent rows of `width` floats."""
+        own, *others = _even_ranges(
+            rows, min(self.count, rows * width // _MIN_FLOATS_PER_THREAD + 1)
+        )
         pending = [self.submit(task, *args, *part) for part in others]
         task(*args, *own)
         for future in pending:
             future.result()
 
 
-FREE = np.uint32(2**32 - 1)
-SLOTS_PER_KEY = 4  # sparse, because a second probe is a mispredicted branch
+def row_bands(height: int) -> list[tuple[int, int]]:
+    """Divide the image rows into one band or an even number of them, whatever the thread count."""
+    return _even_ranges(height, 2 * (height // (2 * _BAND_ROWS) + 1) if height > _BAND_ROWS else 1)
 
 
-def empty_slots(capacity: int) -> Array:
-    return np.full(1 << (SLOTS_PER_KEY * capacity - 1).bit_length(), FREE)
-
-
-@helper
-def find_slot(slots: Array, keys: Array, key: np.uint64) -> np.uint64:
-    """The slot that holds `key`, or the free one where it belongs."""
-    mask = np.uint64(len(slots) - 1)
-    half = np.uint64(32)
-    slot = ((key ^ (key >> half)) * np.uint64(0x9E3779B97F4A7C15) >> half) & mask
-    while slots[slot] != FREE and keys[slots[slot]] != key:
-        slot = (slot + np.uint64(1)) & mask
-    return slot
-
-
-@kernel
-def number_keys(arrivals: Array, numbers: Array, slots: Array, keys: Array, count: int) -> int:
-    """Add `arrivals` to a table of `count` keys, write their `numbers` and return the new count."""
-    for index in range(len(arrivals)):
-        key = arrivals[index]
-        slot = find_slot(slots, keys, key)
-        if slots[slot] == FREE:
-            slots[slot] = count
-            keys[count] = key
-            count += 1
-        numbers[index] = slots[slot]
-    return count
-
-
-@kernel
-def link_neighbours(slots: Array, keys: Array, step: np.uint64, neighbours: Array) -> None:
-    """Write the numbers of each key plus and minus `step` into (keys, 2), where they exist."""
-    for number in range(len(keys)):
-        ahead = slots[find_slot(slots, keys, keys[number] + step)]
-        if ahead != FREE:
-            neighbours[number, 0] = ahead
-            neighbours[ahead, 1] = number
-
-
-class KeyTable:
-    """A table that grows as keys arrive."""
-
-    def __init__(self) -> None:
-        self.slots = empty_slots(1)
-        self._keys = np.empty(0, np.uint64)
-        self._count = 0
-
-    @property
-    def keys(self) -> Array:
-        return self._keys[: self._count]
-
-    def add(self, arrivals: Array, numbers: Array) -> None:
-        """Write the number of each of `arrivals` (uint64) into `numbers` (uint32)."""
-        if self._count + len(arrivals) > len(self._keys):
-            self._grow(self._count + len(arrivals))
-        self._count = number_keys(arrivals, numbers, self.slots, self._keys, self._count)
-
-    def _grow(self, capacity: int) -> None:
-        known = self.keys
-        self.slots = empty_slots(capacity)
-        self._keys = np.empty(len(self.slots) // SLOTS_PER_KEY, np.uint64)
-        number_keys(known, np.empty(len(known), np.uint32), self.slots, self._keys, 0)
-
-
-RUN = 256  # pixels whose scratch stays in the first-level cache
-BATCH = 32 * RUN  # pixels between two returns to Python
-
-
-def axis_steps(dimensions: int) -> Array:
-    """What a step along each axis adds to a vertex's key, modulo 2**64.
-
-    Random steps make the key a hash of the coordinates, which no width or channel count can
-    overflow; two given vertices share one with a chance of 2**-64. The steps sum to zero because
-    the diagonal leads back to the same vertex.
-    """
-    steps: Array = np.random.PCG64(0).random_raw(dimensions)
-    return np.append(steps, -steps.sum(keepdims=True))
-
-
-def enclose(features: Floats, steps: Array, corners: Array, weights: Floats32) -> Array:
-    """Fill `corners` and `weights`, both (pixels, d + 1), and return the keys that they number."""
-    table = KeyTable()
-    keys = np.empty((BATCH, len(steps)), np.uint64)
-    scratch = tuple(np.empty((len(steps), RUN), kind) for kind in ("f8", "f4", "u4"))
-    for start in range(0, len(corners), BATCH):
-        batch = slice(start, start + BATCH)
-        _locate(features, start, steps, keys, weights[batch], *scratch)
-        numbers = corners[batch].ravel()
-        table.add(keys.ravel()[: len(numbers)], numbers)
-    return table.keys.copy()
-
-
-@kernel
-def _locate(
-    features: Floats,
-    first: int,
-    steps: Array,
-    keys: Array,
-    weights: Floats32,
-    floors: Floats,
-    fractions: Floats32,
-    ranks: Array,
-) -> None:
-    for start in range(0, len(weights), RUN):
-        count = min(RUN, len(weights) - start)
-        _elevate(features, first + start, count, floors, fractions)
-        _rank(fractions, ranks)
-        _walk(floors, fractions, ranks, steps, keys[start:], weights[start : start + count])
-
-
-@helper
-def _elevate(features: Floats, start: int, count: int, floors: Floats, fractions: Floats32) -> None:
-    """Rotate features into the plane across the diagonal, scaled so that the blur has width 1."""
-    total = floors[0]
-    for pixel in range(RUN):
-        total[pixel] = 0
-    for axis in range(len(features), 0, -1):
-        scale = (2 / (3 * axis * (axis + 1))) ** 0.5
-        values = features[axis - 1, start:]
-        for pixel in range(count):
-            floors[axis, pixel] = total[pixel] - axis * scale * values[pixel]
-            total[pixel] += scale * values[pixel]
-    for axis in range(len(floors)):
-        for pixel in range(count):
-            floor = np.floor(floors[axis, pixel])
-            fractions[axis, pixel] = floors[axis, pixel] - floor
-            floors[axis, pixel] = floor
-
-
-@helper
-def _rank(fractions: Floats32, ranks: Array) -> None:
-    """Give the largest fraction rank 0. Counting vectorises, where sorting would branch."""
-    for axis in range(len(ranks)):
-        for pixel in range(RUN):
-            ranks[axis, pixel] = axis
-        for earlier in range(axis):
-            for pixel in range(RUN):
-                overtakes = fractions[axis, pixel] > fractions[earlier, pixel]
-                ranks[axis, pixel] -= overtakes
-                ranks[earlier, pixel] += overtakes
-
-
-@helper
-def _walk(
-    floors: Floats, fractions: Floats32, ranks: Array, steps: Array, keys: Array, weights: Floats32
-) -> None:
-    """Sort each pixel's steps and fractions by rank, then turn them into keys and weights."""
-    for pixel in range(len(weights)):
-        key = np.uint64(0)
-        for axis in range(len(steps)):
-            key += np.uint64(np.int64(floors[axis, pixel])) * steps[axis]
-            keys[pixel, ranks[axis, pixel]] = steps[axis]
-            weights[pixel, ranks[axis, pixel]] = fractions[axis, pixel]
-        previous = weights[pixel, len(steps) - 1] + np.float32(1)
-        for corner in range(len(steps)):
-            step, fraction = keys[pixel, corner], weights[pixel, corner]
-            keys[pixel, corner], weights[pixel, corner] = key, previous - fraction
-            key, previous = key + step, fraction
-
-
-_FORESIGHT = 16  # vertices
-
-
-def blur(
-    vertex_of: Array, neighbours: Array, sums: Floats32, spare: Floats32, threads: Threads
-) -> tuple[Floats32, Floats32]:
-    """Turn `sums` by copy into blurred values by vertex.
-
-    Overwrites both arrays, and returns the one with the result, then the other.
-    """
-    size = neighbours.shape[1], sums.shape[1]
-    threads.share(_merge_copies, *size, vertex_of, sums, spare)
-    current, spare = spare, sums
-    for along_axis in neighbours:
-        threads.share(_blur_axis, *size, along_axis, current, spare)
-        current, spare = spare, current
-    return current, spare
-
-
-@kernel
-def _merge_copies(vertex_of: Array, sums: Floats32, out: Floats32, start: int, stop: int) -> None:
-    width = sums.shape[1]
-    unseen = start  # vertices are numbered in the order of their first copies
-    for copy in range(start, len(vertex_of)):
-        vertex = vertex_of[copy]
-        if start <= vertex < stop:
-            for lane in range(0, width, LANES):
-                total = zeros() if vertex == unseen else load(out, vertex * width + lane)
-                total = add_scaled(total, load(sums, copy * width + lane), 1.0)
-                store(out, vertex * width + lane, total)
-            unseen += vertex == unseen
-
-
-@kernel
-def _blur_axis(neighbours: Array, values: Floats32, out: Floats32, start: int, stop: int) -> None:
-    width = values.shape[1]
-    for vertex in range(start, stop):
-        soon = min(vertex + _FORESIGHT, stop - 1)
-        for lane in range(0, width, CACHE_LINE):
-            prefetch(values, neighbours[soon, 0] * width + lane)
-            prefetch(values, neighbours[soon, 1] * width + lane)
-        ahead, behind = neighbours[vertex, 0] * width, neighbours[vertex, 1] * width
-        for lane in range(0, width, LANES):
-            total = load(values, vertex * width + lane)
-            total = add_scaled(total, load(values, ahead + lane), 0.5)
-            total = add_scaled(total, load(values, behind + lane), 0.5)
-            store(out, vertex * width + lane, total)
+def _even_ranges(count: int, parts: int) -> list[tuple[int, int]]:
+    """Divide `range(count)` into nearly equal parts, and return the start and stop of each."""
+    return list(pairwise(count * part // parts for part in range(parts + 1)))
 
 
 class Lattice(NamedTuple):
-    """Where each pixel lies in a lattice. A named tuple, which compiled code can read."""
+    """The place of each pixel in a lattice. It is a named tuple, so compiled code can read it."""
 
-    corners: Array  # (pixels, d + 1) copies, counted from the band's first
-    weights: Floats32  # (pixels, d + 1) barycentric, times the kernel's D^-1/2
+    corners: Array  # (pixels, d + 1) vertex copies, counted from the band's first copy
+    weights: Floats32  # (pixels, d + 1) barycentric weights, times the kernel's D^-1/2
     band_starts: Ints  # (bands + 1,) each band's first copy
-    vertex_of: Array  # (copies,)
+    vertex_of: Array  # (copies,) the vertex that each copy belongs to
     neighbours: Array  # (d + 1, vertices, 2); a missing one is the spare row of `new_values`
 
     def new_values(self, width: int) -> Floats32:
-        """Room for `width` floats at every copy, and a spare row that stays zero."""
+        """Allocate `width` floats for every vertex copy, and a spare row that stays zero."""
         values = aligned_empty(len(self.vertex_of) + 1, width)
         values[-1] = 0
         return values
 
 
 def empty_lattice(height: int, width: int) -> Lattice:
-    """The kernel that links nothing."""
+    """Make a lattice without vertices, which stands for a kernel that is switched off."""
     corners = np.empty((height * width, 0), np.uint32)
     band_starts = np.zeros(len(row_bands(height)) + 1, np.int64)
     vertex_of, neighbours = np.empty(0, np.uint32), np.empty((0, 0, 2), np.uint32)
@@ -316,19 +101,19 @@ def empty_lattice(height: int, width: int) -> Lattice:
 
 
 def build_lattice(features: Features, threads: Threads) -> Lattice:
-    """The symmetrically normalised kernel, D^-1/2 K D^-1/2 with D = K 1."""
+    """Build the lattice of the symmetrically normalised kernel D^-1/2 K D^-1/2, with D = K 1."""
     height, width = features.guide.shape[:2]
-    steps = axis_steps(features.dimensions)
+    steps = _axis_steps(features.dimensions)
     corners = np.empty((height * width, len(steps)), np.uint32)
     weights = np.empty(corners.shape, np.float32)
 
-    def enclose_band(rows: tuple[int, int]) -> Array:
+    def simplices_of_band(rows: tuple[int, int]) -> Array:
         pixels = slice(rows[0] * width, rows[1] * width)
-        return enclose(features.of_rows(*rows), steps, corners[pixels], weights[pixels])
+        return _find_simplices(features.of_rows(*rows), steps, corners[pixels], weights[pixels])
 
-    band_keys = list(threads.map(enclose_band, row_bands(height)))
-    if features.blind is not None:
-        weights[features.blind] = 0
+    band_keys = list(threads.map(simplices_of_band, row_bands(height)))
+    if features.unguided is not None:
+        weights[features.unguided] = 0
     band_starts = np.cumsum([0, *map(len, band_keys)])
     lattice = Lattice(corners, weights, band_starts, *_connect(band_keys, steps, threads))
     _normalise(lattice, np.array(row_bands(height)) * width, threads)
@@ -336,15 +121,17 @@ def build_lattice(features: Features, threads: Threads) -> Lattice:
 
 
 def _connect(band_keys: list[Array], steps: Array, threads: Threads) -> tuple[Array, Array]:
-    keys, table = np.concatenate(band_keys), KeyTable()
+    """Merge the bands' vertex keys, and return the lattice's `vertex_of` and `neighbours`."""
+    keys, table = np.concatenate(band_keys), _KeyTable()
     vertex_of = np.empty(len(keys), np.uint32)
     table.add(keys, vertex_of)
     neighbours = np.full((len(steps), len(table.keys), 2), len(keys), np.uint32)
-    list(threads.map(partial(link_neighbours, table.slots, table.keys), steps, neighbours))
+    list(threads.map(partial(_link_neighbours, table.slots, table.keys), steps, neighbours))
     return vertex_of, neighbours
 
 
 def _normalise(lattice: Lattice, band_pixels: Ints, threads: Threads) -> None:
+    """Multiply each pixel's weights by D^-1/2, where D is the result of filtering ones."""
     bands = range(len(band_pixels)), *band_pixels.T
     sums = lattice.new_values(LANES)
     list(threads.map(partial(_splat_ones, lattice, sums), *bands))
@@ -369,9 +156,215 @@ def _divide_by_root(lattice: Lattice, degrees: Floats32, band: int, start: int, 
     corners, weights = lattice.corners[start:stop], lattice.weights[start:stop]
     vertex_of = lattice.vertex_of[lattice.band_starts[band] :]
     for pixel in range(len(corners)):
-        degree = np.float32(1e-20)  # a blind pixel has none
+        degree = np.float32(1e-20)  # an unguided pixel has only zero weights
         for corner in range(corners.shape[1]):
             degree += weights[pixel, corner] * degrees[vertex_of[corners[pixel, corner]], 0]
         scale = np.float32(1) / np.sqrt(degree)
         for corner in range(corners.shape[1]):
             weights[pixel, corner] *= scale
+
+
+def blur(
+    vertex_of: Array, neighbours: Array, sums: Floats32, spare: Floats32, threads: Threads
+) -> tuple[Floats32, Floats32]:
+    """Merge the `sums` of the vertex copies, and blur them along every axis of the lattice.
+
+    Returns:
+        The arrays `sums` and `spare`, both overwritten. The one with the result comes first.
+    """
+    size = neighbours.shape[1], sums.shape[1]
+    threads.run_rows(_merge_copies, *size, vertex_of, sums, spare)
+    current, spare = spare, sums
+    for along_axis in neighbours:
+        threads.run_rows(_blur_axis, *size, along_axis, current, spare)
+        current, spare = spare, current
+    return current, spare
+
+
+@kernel
+def _merge_copies(vertex_of: Array, sums: Floats32, out: Floats32, start: int, stop: int) -> None:
+    width = sums.shape[1]
+    unseen = start  # vertices are numbered in the order of their first copies
+    for copy in range(start, len(vertex_of)):
+        vertex = vertex_of[copy]
+        if start <= vertex < stop:
+            for lane in range(0, width, LANES):
+                total = zeros() if vertex == unseen else load(out, vertex * width + lane)
+                total = add_scaled(total, load(sums, copy * width + lane), 1.0)
+                store(out, vertex * width + lane, total)
+            unseen += vertex == unseen
+
+
+@kernel
+def _blur_axis(neighbours: Array, values: Floats32, out: Floats32, start: int, stop: int) -> None:
+    width = values.shape[1]
+    for vertex in range(start, stop):
+        soon = min(vertex + _PREFETCH_DISTANCE, stop - 1)
+        for lane in range(0, width, CACHE_LINE):
+            prefetch(values, neighbours[soon, 0] * width + lane)
+            prefetch(values, neighbours[soon, 1] * width + lane)
+        ahead, behind = neighbours[vertex, 0] * width, neighbours[vertex, 1] * width
+        for lane in range(0, width, LANES):
+            total = load(values, vertex * width + lane)
+            total = add_scaled(total, load(values, ahead + lane), 0.5)
+            total = add_scaled(total, load(values, behind + lane), 0.5)
+            store(out, vertex * width + lane, total)
+
+
+def _axis_steps(dimensions: int) -> Array:
+    """Draw the number that a step along each axis adds to a vertex's key, modulo 2**64."""
+    # Random steps make the key a hash of the coordinates, which no width or channel count can
+    # overflow. Two given vertices share a key with a chance of 2**-64. The steps sum to zero,
+    # because the diagonal leads back to the same vertex.
+    steps: Array = np.random.PCG64(0).random_raw(dimensions)
+    return np.append(steps, -steps.sum(keepdims=True))
+
+
+def _find_simplices(features: Floats, steps: Array, corners: Array, weights: Floats32) -> Array:
+    """Fill the (pixels, d + 1) `corners` and `weights`, and return the key of each corner."""
+    table = _KeyTable()
+    keys = np.empty((_BATCH, len(steps)), np.uint64)
+    scratch = tuple(np.empty((len(steps), _CHUNK), kind) for kind in ("f8", "f4", "u4"))
+    for start in range(0, len(corners), _BATCH):
+        batch = slice(start, start + _BATCH)
+        _locate(features, start, steps, keys, weights[batch], *scratch)
+        numbers = corners[batch].ravel()
+        table.add(keys.ravel()[: len(numbers)], numbers)
+    return table.keys.copy()
+
+
+@kernel
+def _locate(
+    features: Floats,
+    first: int,
+    steps: Array,
+    keys: Array,
+    weights: Floats32,
+    floors: Floats,
+    fractions: Floats32,
+    ranks: Array,
+) -> None:
+    for start in range(0, len(weights), _CHUNK):
+        count = min(_CHUNK, len(weights) - start)
+        _elevate(features, first + start, count, floors, fractions)
+        _rank(fractions, ranks)
+        _keys_and_weights(
+            floors, fractions, ranks, steps, keys[start:], weights[start : start + count]
+        )
+
+
+@helper
+def _elevate(features: Floats, start: int, count: int, floors: Floats, fractions: Floats32) -> None:
+    """Rotate features into the plane normal to the diagonal, scaled so the blur has width 1."""
+    total = floors[0]
+    for pixel in range(_CHUNK):
+        total[pixel] = 0
+    for axis in range(len(features), 0, -1):
+        scale = (2 / (3 * axis * (axis + 1))) ** 0.5
+        values = features[axis - 1, start:]
+        for pixel in range(count):
+            floors[axis, pixel] = total[pixel] - axis * scale * values[pixel]
+            total[pixel] += scale * values[pixel]
+    for axis in range(len(floors)):
+        for pixel in range(count):
+            floor = np.floor(floors[axis, pixel])
+            fractions[axis, pixel] = floors[axis, pixel] - floor
+            floors[axis, pixel] = floor
+
+
+@helper
+def _rank(fractions: Floats32, ranks: Array) -> None:
+    """Rank each pixel's fractions, largest first. Counting vectorises, while sorting branches."""
+    for axis in range(len(ranks)):
+        for pixel in range(_CHUNK):
+            ranks[axis, pixel] = axis
+        for earlier in range(axis):
+            for pixel in range(_CHUNK):
+                overtakes = fractions[axis, pixel] > fractions[earlier, pixel]
+                ranks[axis, pixel] -= overtakes
+                ranks[earlier, pixel] += overtakes
+
+
+@helper
+def _keys_and_weights(
+    floors: Floats, fractions: Floats32, ranks: Array, steps: Array, keys: Array, weights: Floats32
+) -> None:
+    """Sort each pixel's steps and fractions by rank, then turn them into keys and weights."""
+    for pixel in range(len(weights)):
+        key = np.uint64(0)
+        for axis in range(len(steps)):
+            key += np.uint64(np.int64(floors[axis, pixel])) * steps[axis]
+            keys[pixel, ranks[axis, pixel]] = steps[axis]
+            weights[pixel, ranks[axis, pixel]] = fractions[axis, pixel]
+        previous = weights[pixel, len(steps) - 1] + np.float32(1)
+        for corner in range(len(steps)):
+            step, fraction = keys[pixel, corner], weights[pixel, corner]
+            keys[pixel, corner], weights[pixel, corner] = key, previous - fraction
+            key, previous = key + step, fraction
+
+
+class _KeyTable:
+    """A growing hash table that numbers 64-bit keys in the order in which they are added.
+
+    `keys` lists them. `slots` holds their numbers, and its length is a power of two.
+    """
+
+    def __init__(self) -> None:
+        self.slots = _empty_slots(1)
+        self._keys = np.empty(0, np.uint64)
+        self._count = 0
+
+    @property
+    def keys(self) -> Array:
+        return self._keys[: self._count]
+
+    def add(self, new_keys: Array, numbers: Array) -> None:
+        """Add `new_keys` (uint64), and write the number of each into `numbers` (uint32)."""
+        if self._count + len(new_keys) > len(self._keys):
+            self._grow(self._count + len(new_keys))
+        self._count = _number_keys(new_keys, numbers, self.slots, self._keys, self._count)
+
+    def _grow(self, capacity: int) -> None:
+        known = self.keys
+        self.slots = _empty_slots(capacity)
+        self._keys = np.empty(len(self.slots) // _SLOTS_PER_KEY, np.uint64)
+        _number_keys(known, np.empty(len(known), np.uint32), self.slots, self._keys, 0)
+
+
+def _empty_slots(capacity: int) -> Array:
+    return np.full(1 << (_SLOTS_PER_KEY * capacity - 1).bit_length(), _FREE)
+
+
+@helper
+def _find_slot(slots: Array, keys: Array, key: np.uint64) -> np.uint64:
+    """Find the slot that holds `key`, or else the free slot where it belongs."""
+    mask = np.uint64(len(slots) - 1)
+    half = np.uint64(32)
+    slot = ((key ^ (key >> half)) * np.uint64(0x9E3779B97F4A7C15) >> half) & mask
+    while slots[slot] != _FREE and keys[slots[slot]] != key:
+        slot = (slot + np.uint64(1)) & mask
+    return slot
+
+
+@kernel
+def _number_keys(new_keys: Array, numbers: Array, slots: Array, keys: Array, count: int) -> int:
+    """Add `new_keys` to a table of `count` keys, write their `numbers`, and return the count."""
+    for index in range(len(new_keys)):
+        key = new_keys[index]
+        slot = _find_slot(slots, keys, key)
+        if slots[slot] == _FREE:
+            slots[slot] = count
+            keys[count] = key
+            count += 1
+        numbers[index] = slots[slot]
+    return count
+
+
+@kernel
+def _link_neighbours(slots: Array, keys: Array, step: np.uint64, neighbours: Array) -> None:
+    """Fill the (keys, 2) numbers of each key's neighbours at plus and minus `step`, if any."""
+    for number in range(len(keys)):
+        ahead = slots[_find_slot(slots, keys, keys[number] + step)]
+        if ahead != _FREE:
+            neighbours[number, 0] = ahead
+            neighbours[ahead, 1] = number

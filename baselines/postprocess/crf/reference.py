@@ -1,4 +1,4 @@
-"""The same inference through pydensecrf."""
+"""Mean-field inference through pydensecrf, as a reference for the Numba back end."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,21 +14,21 @@ with needs_extra("pydensecrf"):
 
 
 class ReferenceMeanField:
-    """Builds its lattices anew for every call, since pydensecrf ties them to their weights."""
+    """The pydensecrf back end. Each call rebuilds the lattices, which it ties to their weights."""
 
     def __init__(self, kernels: Sequence[Features]) -> None:
         self._kernels = kernels
 
     def infer(self, probs: Floats32, weights: Sequence[float], iterations: int) -> Floats32:
-        """(K, H, W) beliefs, from `probs` of that shape."""
+        """Compute the (K, H, W) beliefs from `probs` of that shape, with one weight per kernel."""
         unary = -np.log(np.maximum(probs, np.finfo(np.float32).tiny)).reshape(len(probs), -1)
         terms = list(zip(self._kernels, weights, strict=True))
-        blind = self._kernels[0].blind
-        if blind is None:
+        unguided = self._kernels[0].unguided
+        if unguided is None:
             beliefs = _model(unary, terms).inference(iterations)
         else:
             models = _model(unary, terms), _model(unary, terms[1:])
-            beliefs = _infer_partly_blind(*models, blind, iterations)
+            beliefs = _infer_partly_guided(*models, unguided, iterations)
         return np.array(beliefs, np.float32, order="C").reshape(probs.shape)
 
 
@@ -52,13 +52,14 @@ def _features(kernel: Features) -> Floats32:
     return features.astype(np.float32)
 
 
-def _infer_partly_blind(full: Any, smooth_only: Any, blind: Bools, iterations: int) -> Any:
-    """pydensecrf cannot leave a pixel out of a kernel, so blind ones follow a model without it."""
+def _infer_partly_guided(full: Any, smooth_only: Any, unguided: Bools, iterations: int) -> Any:
+    """Run inference in which the unguided pixels follow a model without the appearance kernel."""
+    # It takes two models, because pydensecrf cannot leave a pixel out of a kernel.
     beliefs, *scratch = full.startInference()
-    unguided, *_ = smooth_only.startInference()
+    smoothed, *_ = smooth_only.startInference()
     for _ in range(iterations):
         full.stepInference(beliefs, *scratch)
-        smooth_only.stepInference(unguided, *scratch)
-        merged = np.where(blind, unguided, beliefs)
-        np.asarray(beliefs)[:] = np.asarray(unguided)[:] = merged
+        smooth_only.stepInference(smoothed, *scratch)
+        merged = np.where(unguided, smoothed, beliefs)
+        np.asarray(beliefs)[:] = np.asarray(smoothed)[:] = merged
     return beliefs

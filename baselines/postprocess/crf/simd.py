@@ -1,10 +1,10 @@
-"""Eight floats as one Numba value.
+"""SIMD vectors of eight floats for Numba, and the decorators that compile the CRF's functions.
 
-A pixel has too few classes for the loop vectoriser, whose set-up would cost more than the work.
-LLVM maps these vectors to whatever the processor has. Offsets count floats from an array's start
-and are not checked.
+A pixel has too few classes for automatic vectorisation, whose set-up would cost more than the work.
+LLVM maps these vectors to the instructions that the processor has. Offsets count floats from the
+start of an array, and are not checked.
 
-Numba's cache watches only a function's own file: after editing a compiled function, delete this
+Numba's cache watches only a function's own file. After editing a compiled function, delete this
 package's `__pycache__`.
 """
 
@@ -28,7 +28,7 @@ _OPTIONS = {
     "error_model": "numpy",
     "fastmath": {"contract", "nnan", "nsz"},
     "no_cfunc_wrapper": True,
-    "_nrt": False,  # nothing here allocates, and counting references takes atomic operations
+    "_nrt": False,  # nothing here allocates, and reference counts need atomic operations
 }
 
 
@@ -43,7 +43,7 @@ def helper(function: _Function) -> _Function:
 
 
 def aligned_empty(rows: int, columns: int) -> Floats32:
-    """An array that starts on a cache line, so that no vector straddles two."""
+    """Allocate a float32 array that starts on a cache line, so that no vector spans two lines."""
     spare = np.empty(rows * columns + 16, np.float32)
     start = -spare.ctypes.data % 64 // spare.itemsize
     return spare[start : start + rows * columns].reshape(rows, columns)
@@ -122,7 +122,7 @@ def _transpose_tile(typing: Any, source: Any, target: Any, row: Any, column: Any
 
 
 def _transposed(builder: Any, tile: list[Any]) -> list[Any]:
-    """Swap the bits of row and lane numbers, one bit at a time."""
+    """Transpose eight vectors by swapping the bits of row and lane numbers, one bit at a time."""
     for bit in (1, 2, 4):
         lanes = [(lane & ~bit) + (LANES if lane & bit else 0) for lane in range(LANES)]
         tile = [
@@ -135,12 +135,13 @@ def _transposed(builder: Any, tile: list[Any]) -> list[Any]:
 zeros = intrinsic(_zeros)
 load = intrinsic(_load)
 store = intrinsic(_store)
-prefetch = intrinsic(_prefetch)  # a hint, which is harmless at any offset
+prefetch = intrinsic(_prefetch)  # only a hint, so any offset is safe
 add_scaled = intrinsic(_add_scaled)  # total + vector * scale
 transpose_tile = intrinsic(_transpose_tile)  # 8x8 at source[row, column] to target[column, row]
 
 
 @helper
 def clear(values: Floats32) -> None:
+    """Fill an array with zeros. Its size must be a multiple of `LANES`."""
     for at in range(0, values.size, LANES):
         store(values, at, zeros())

@@ -1,4 +1,4 @@
-"""The benchmark's report: one HTML page with no script and nothing to fetch."""
+"""The benchmark's report, which is one HTML page that needs no script and no network."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -6,34 +6,34 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from baselines.benchmark.score import Trial
-from baselines.postprocess.nir_fusion import PAPER_BINS, RANGES, histograms
+from baselines.benchmark.score import RunBenchmark
+from baselines.postprocess.nir_fusion import INDEX_RANGES, PAPER_BINS, class_histograms
 from baselines.selection import training_frames_note
 from devkit.arrays import UInt8s
 from devkit.core.taxonomy import Taxonomy
 from devkit.formats.images import encode_jpeg, encode_png
 
 
-def report_page(trials: Sequence[Trial], comparison: Sequence[dict[str, Any]]) -> str:
-    """Every value is escaped on its way in, so that names from users' files stay text."""
-    pages = Environment(
+def report_page(benchmarks: Sequence[RunBenchmark], comparison: Sequence[dict[str, Any]]) -> str:
+    """Render the HTML of `report.html`, with a section for each checkpoint."""
+    templates = Environment(
         loader=PackageLoader(__name__, "."),
-        autoescape=True,
+        autoescape=True,  # so that names from users' files stay text
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(photo=_photo, mask=_mask, fixed=_fixed, signed=_signed)
-    pages.globals.update(histograms=histograms, PAPER_BINS=PAPER_BINS, RANGES=RANGES, zip=zip)
-    pages.globals.update(training_frames_note=training_frames_note)
-    return pages.get_template("page.html").render(trials=trials, comparison=comparison)
+    templates.filters.update(photo=_image_url, mask=_mask_url, fixed=_fixed, signed=_signed)
+    templates.globals.update(zip=zip, PAPER_BINS=PAPER_BINS, INDEX_RANGES=INDEX_RANGES)
+    templates.globals.update(histograms=class_histograms, training_frames_note=training_frames_note)
+    return templates.get_template("page.html").render(benchmarks=benchmarks, comparison=comparison)
 
 
-def _photo(image: UInt8s) -> str:
+def _image_url(image: UInt8s) -> str:
     return f"data:image/jpeg;base64,{b64encode(encode_jpeg(image, 85)).decode()}"
 
 
-def _mask(ids: UInt8s, taxonomy: Taxonomy) -> str:
+def _mask_url(ids: UInt8s, taxonomy: Taxonomy) -> str:
     return f"data:image/png;base64,{b64encode(encode_png(taxonomy.palette[ids])).decode()}"
 
 

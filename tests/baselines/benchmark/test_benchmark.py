@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 import weakref
 from collections import Counter
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import tasnir_a2d2 as ta
+from tests.support import ROOT
 
 TABLE_II = ["lts+ndvi", "lts+evi", "lts+ndvi+crf-ndvi", "lts+evi+crf-evi", "lts+crf-vis"]
 
@@ -29,7 +32,7 @@ def test_results_hold_every_row(outcome, field_folder):
         assert row["class_gain"]["bush"] == row["iou"]["bush"] - rows["network"]["iou"]["bush"]
 
 
-def test_nir_parts_what_the_network_cannot(outcome):
+def test_nir_separates_what_the_network_cannot(outcome):
     assert outcome.rows["network"].miou < 75
     assert outcome.rows["best"].miou > 95
     assert outcome.rows["best"].gain_interval[0] > 0
@@ -98,7 +101,7 @@ def test_gaps_in_the_data(write_field, run_copy, tmp_path):
 
 
 def test_frames_do_not_pile_up_in_memory(write_field, run_copy, tmp_path, monkeypatch):
-    from baselines.postprocess.nir_fusion import ScoredFrame
+    from baselines.postprocess.stages import LogitFrame
 
     seen, alive = [], []
 
@@ -106,7 +109,7 @@ def test_frames_do_not_pile_up_in_memory(write_field, run_copy, tmp_path, monkey
         seen.append(weakref.ref(frame.logits))
         alive.append(sum(logits() is not None for logits in seen))
 
-    monkeypatch.setattr(ScoredFrame, "__post_init__", count)
+    monkeypatch.setattr(LogitFrame, "__post_init__", count)
     data = ta.open(write_field(tmp_path / "data", (0, 8, 8), nir=False))
     ta.benchmark(data, tmp_path / "out", checkpoint=run_copy)
     assert len(alive) > 16
@@ -147,3 +150,23 @@ def test_a_run_inside_the_data_is_left_alone(write_field, run_copy, tmp_path, ca
     assert "--stages-from" in capsys.readouterr().err
     assert not list(data.rglob("stages-*"))
     assert ta.evaluate(ta.open(data), run, stages_from=found.out).iou == found.rows["best"].iou
+
+
+def test_skipped_frames_come_with_a_reason(write_field, run_copy, tmp_path):
+    data = write_field(tmp_path / "data", (0, 1, 2), nir=False)
+    (data / "test/001_label.png").unlink()
+    found = ta.benchmark(ta.open(data), tmp_path / "out", checkpoint=run_copy)
+    assert "(1 skipped: no label, or no input of a network)" in str(found)
+
+
+def test_without_torch_the_call_gives_the_install_line():
+    script = """
+import sys
+sys.modules.update(torch=None, jinja2=None)
+import tasnir_a2d2 as ta
+try:
+    ta.benchmark(None, "out", checkpoint="run")
+except ta.MissingError as error:
+    print(ta.Benchmark.__name__, error)
+"""
+    assert b".[baselines]" in subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)

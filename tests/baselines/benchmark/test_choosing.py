@@ -2,8 +2,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from baselines.benchmark.fit import most_trials, tuned_rows
-from baselines.benchmark.results import Bootstrap, interval
+pytest.importorskip("timm")
+
+from baselines.benchmark.fit import choose_best, max_trials, tuned_rows
+from baselines.benchmark.score import Bootstrap, interval
+from baselines.postprocess.crf import dense_crf
+from baselines.postprocess.pipeline import Crf
 
 
 def test_the_streamed_bootstrap_matches_scipy():
@@ -36,13 +40,10 @@ def test_tuning_finds_a_known_peak_within_its_budget():
     found = tuned_rows(lambda batch: list(map(score, batch)), True)["lts+evidence+tuned-crf"]
     assert (found.fusion.weight, found.crf.guide) == (1.5, ("vis", "evi"))
     assert (found.crf.theta_alpha, found.crf.appearance_weight) == (80, 20)
-    assert len(set(tried)) == len(tried) <= most_trials(True)
+    assert len(set(tried)) == len(tried) <= max_trials(True)
 
 
 def test_a_crf_that_erases_poles_is_tuned_to_keep_them():
-    from baselines.postprocess.crf import dense_crf
-    from baselines.postprocess.pipeline import Crf
-
     poles = np.broadcast_to(np.arange(32) % 8 == 3, (32, 32))
     probs = np.float32([np.where(poles, 0.4, 0.9), np.where(poles, 0.6, 0.1)])
 
@@ -57,8 +58,6 @@ def test_a_crf_that_erases_poles_is_tuned_to_keep_them():
 
 
 def test_the_best_row_is_chosen_on_held_out_frames_and_never_below_the_network():
-    from baselines.benchmark.fit import choose_best
-
     overall = {"network": 50, "overfitted": 70, "lucky": 49, "sound": 55}
     held_out = {"network": 50, "overfitted": 48, "lucky": 60, "sound": 54}
     assert choose_best(overall, held_out) == "sound"

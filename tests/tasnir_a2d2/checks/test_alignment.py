@@ -81,7 +81,7 @@ def test_label_of_another_frame(frames):
     ],
     ids=["black", "blurred", "dark", "noise"],
 )
-def test_pictures_without_edges_are_undecided(frames, change):
+def test_images_without_edges_are_undecided(frames, change):
     repaint(file_of(frames, KEY, "camera", ".png"), change)
     (finding,) = ta.check(ta.open(frames).select(key=KEY)).findings
     assert (finding.kind, finding.severity) == ("undecided", "warning")
@@ -95,7 +95,7 @@ def test_motion_blur_is_no_error(frames, length):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 900), (1500, 1), (12, 12)])
-def test_tiny_pictures(pairs, size):
+def test_tiny_images(pairs, size):
     for path in pairs.rglob("*.png"):
         repaint(path, lambda image: cv2.resize(image, size, interpolation=cv2.INTER_NEAREST))
     assert ta.check(ta.open(pairs)).alignment["nir"]["undecided"] == 2

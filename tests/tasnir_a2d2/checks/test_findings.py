@@ -154,3 +154,19 @@ def test_real_drive_has_no_gap(real_data, tmp_path):
         archive.extractall(tmp_path, sorted(members[:1500], key=lambda m: m.offset), filter="data")
     assert np.ptp(ta.open(tmp_path).timestamps_us) > 45e6
     assert summary(tmp_path, "clock") == []
+
+
+def test_messages_about_another_data_set_name_no_file_of_a2d2(tmp_path, monkeypatch):
+    monkeypatch.setattr("devkit.datasets._registered", [])
+
+    @ta.register
+    class Dashcam(ta.FileSource):
+        @classmethod
+        def open(cls, store, request):
+            return cls(store, {"trip/front/0": {"image": "0.png"}})
+
+    cv2.imwrite(tmp_path / "0.png", np.zeros((8, 8, 3), np.uint8))
+    assert [finding.message for finding in ta.check(ta.open(tmp_path), workers=1).findings] == [
+        "The data has no calibration, so the checks that need one were skipped.",
+        "This frame has no metadata file, and so no time.",
+    ]

@@ -86,7 +86,7 @@ def test_each_camera_is_measured_on_its_own(copy):
     assert error.key == KEYS[1] and "select this one alone" in error.message
 
 
-def test_a_wrong_reading_is_not_mended_by_leaving_frames_out(raw):
+def test_a_wrong_reading_is_not_fixed_by_leaving_frames_out(raw):
     images_of(raw, "front_center")[0].write_bytes(b"")
     report, right = ta.check(ta.open(raw)), ta.open(raw, stored="raw")
     with pytest.raises(ta.RequestError, match="use --stored raw"):

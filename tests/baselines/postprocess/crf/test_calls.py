@@ -10,10 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from baselines.postprocess.crf import DenseCrf, dense_crf
-from baselines.postprocess.crf import lattice as threads
-from baselines.postprocess.crf import mean_field as inference
-from baselines.postprocess.crf import mean_field as sweep
+from baselines.postprocess.crf import DenseCrf, dense_crf, lattice, mean_field
 from devkit.errors import MissingError, RequestError
 from tests.baselines.postprocess.crf.scenes import blocks
 from tests.support import ROOT
@@ -88,7 +85,7 @@ def test_types_and_layouts_share_one_result_and_one_compilation():
     ]:
         result = dense_crf(probs, guide, np.float32(10), iterations=np.int8(5))
         assert_array_equal(result, expected)
-    assert len(sweep.sweep.signatures) == 1
+    assert len(mean_field._update_band.signatures) == 1
 
 
 @pytest.mark.parametrize(
@@ -145,7 +142,7 @@ def test_kernels_are_built_once_for_many_calls(monkeypatch):
     crf = DenseCrf(guide)
     guide[:] = 0
     crf.refine(PROBS)
-    monkeypatch.delattr(inference, "build_lattice")
+    monkeypatch.delattr(mean_field, "build_lattice")
     for call, result in zip(calls, expected, strict=True):
         assert_array_equal(crf.refine(*call), result)
 
@@ -154,7 +151,7 @@ def test_kernels_are_built_once_for_many_calls(monkeypatch):
 def test_thread_count_changes_no_bit(monkeypatch, count):
     expected = dense_crf(PROBS, GUIDE)
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", count)
-    monkeypatch.setattr(threads, "MIN_SHARE", 1)
+    monkeypatch.setattr(lattice, "_MIN_FLOATS_PER_THREAD", 1)
     assert_array_equal(dense_crf(PROBS, GUIDE), expected)
 
 

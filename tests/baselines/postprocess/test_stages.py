@@ -78,11 +78,11 @@ def test_what_the_stages_refuse(loaded, field, write_field, tmp_path):
 
 
 def test_a_frame_is_not_scored_with_its_own_counts(loaded, field):
-    from baselines.postprocess.nir_fusion import ScoredFrame
+    from baselines.postprocess.stages import LogitFrame
 
     network, stages = loaded
     sample = field["val/000"]
-    rest = stages.without(ScoredFrame(sample, network.logits(sample))).counts["ndvi"]
+    rest = stages.without(LogitFrame(sample, network.logits(sample))).counts["ndvi"]
     assert (stages.counts["ndvi"].sum(), rest.sum()) == (4 * 31 * 48, 3 * 31 * 48)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from baselines.postprocess.nir_fusion import cells_of, count_cells, fused
+from baselines.postprocess.nir_fusion import count_cells, fuse_index, histogram_cells
 from baselines.postprocess.pipeline import Fusion
 
 MEANS, SPREAD = np.array([0.1, 0.16]), 0.03  # both would share one of the paper's bins
@@ -19,9 +19,9 @@ def scene():
 
 def fuse(scene, method, index="ndvi", weight=1.0, nir=None, **settings):
     label, values, probs = scene
-    cells = cells_of(values, 0 * label if nir is None else nir, index)
+    cells = histogram_cells(values, 0 * label if nir is None else nir, index)
     fusion = Fusion(method, index, weight, **settings)
-    return fused(probs, cells, count_cells(cells, label, 3), fusion)
+    return fuse_index(probs, cells, count_cells(cells, label, 3), fusion)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,6 @@ def test_the_prior_follows_the_class_sizes(scene):
 
 
 def test_the_ends_of_a_range_are_inside_it():
-    cells = cells_of(np.float32([-1 / 3, 2, np.nan]), np.uint8([0, 255, 0]), "evi")
+    cells = histogram_cells(np.float32([-1 / 3, 2, np.nan]), np.uint8([0, 255, 0]), "evi")
     [counts] = count_cells(cells, np.uint8([0, 0, 0]), 1)
     assert (counts[0, 0], counts[-1, -1], counts.sum()) == (1, 1, 2)

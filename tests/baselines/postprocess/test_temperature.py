@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 from scipy import ndimage, special
 
-from baselines.benchmark.results import Reliability, boundaries, reliability_sums
+pytest.importorskip("timm")
+
+from baselines.benchmark.results import Reliability
+from baselines.benchmark.score import boundaries, reliability_sums
+from baselines.postprocess.temperature import fit_temperature
 
 
 def make_frame(random, left, right, size=(72, 96)):
@@ -27,12 +31,6 @@ def reliability(frames, network=None, temperature="none"):
         assert (scaled.argmax(0) == logits.argmax(0)).all()
         sums += reliability_sums(special.log_softmax(scaled, 0), frame.label, logits.argmax(0))
     return Reliability.of(sums[0])
-
-
-def fit(frames):
-    from baselines.postprocess.temperature import fit_temperature
-
-    return fit_temperature(frames)
 
 
 def test_metrics_match_torchmetrics_and_scikit_learn():
@@ -62,13 +60,13 @@ def test_boundaries_match_scipy():
 @pytest.mark.parametrize("sharpness", [0.5, 3])
 def test_the_global_temperature_is_recovered(sharpness):
     frame = make_frame(np.random.default_rng(0), sharpness, sharpness)
-    assert fit([frame]).overall.item() == pytest.approx(sharpness, rel=0.05)
+    assert fit_temperature([frame]).overall.item() == pytest.approx(sharpness, rel=0.05)
 
 
-def test_local_temperatures_mend_what_one_cannot():
+def test_local_temperatures_correct_what_one_cannot():
     random = np.random.default_rng(0)
     frames = [make_frame(random, 1, 4) for _ in range(10)]
-    network = fit(frames[:8])
+    network = fit_temperature(frames[:8])
     plain, overall, local = (
         reliability(frames[8:], network, t) for t in ("none", "global", "local")
     )
@@ -79,4 +77,4 @@ def test_local_temperatures_mend_what_one_cannot():
 
 def test_a_frame_smaller_than_the_kernel():
     frame = make_frame(np.random.default_rng(0), 2, 2, (3, 2))
-    assert sum(reliability([frame], fit([frame]), "local").pixels) == 4
+    assert sum(reliability([frame], fit_temperature([frame]), "local").pixels) == 4
