@@ -19,11 +19,11 @@ from devkit.formats.images import as_8_bits
 
 INDEX_RANGES: dict[Index, tuple[float, float]] = {"ndvi": (-1, 1), "evi": (-1 / 3, 2)}
 PAPER_BINS: dict[Index, int] = {"ndvi": 16, "evi": 20}
-CELL_SHAPE = _NIR_LEVELS, _LEVELS = 16, 640  # of NIR and of the index; both PAPER_BINS divide 640
+CELL_SHAPE = _NIR_LEVELS, _LEVELS = 16, 640  # NIR by index levels; both PAPER_BINS divide 640
 _NO_NIR = _NIR_LEVELS * _LEVELS  # the extra cell for pixels without NIR
 
 _QUANTILE_BINS = 32
-_PRIOR_PIXELS = 200  # of smoothing, so that a class with few pixels has little effect
+_PRIOR_PIXELS = 200  # the smoothing, which gives a class with few pixels little effect
 _OUTLIER_SHARE = 0.01  # so that no index value rules a class out
 
 

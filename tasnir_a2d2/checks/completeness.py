@@ -1,6 +1,6 @@
 """The checks across frames: missing files, and timestamps that run backwards or have gaps.
 
-A missing file is only a warning, because a partial download has many of them.
+A missing file is only a warning, because partial downloads are common.
 """
 
 from collections.abc import Iterator

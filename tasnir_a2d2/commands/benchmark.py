@@ -51,7 +51,7 @@ class Benchmark:
 
     @property
     def comparison(self) -> list[dict[str, Any]]:
-        """One line for each checkpoint, with its plain and its best mIoU, like A2D2's Table 5."""
+        """The table that compares the checkpoints: each one's plain `miou` and `best_miou`."""
         return [
             {
                 "checkpoint": results.checkpoint.file,
