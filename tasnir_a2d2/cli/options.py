@@ -1,30 +1,63 @@
-"""Options that mean the same in every command."""
+"""The options that several commands share, and their sections in `--help`."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from typing_extensions import override
 
-if TYPE_CHECKING:
-    from devkit.core.dataset import Dataset
-    from tasnir_a2d2.jobs import Report
+import tasnir_a2d2 as ta
 
-Command = Callable[..., None]
+Callback = Callable[..., None]
+Decorator = Callable[[Callback], Callback]
+_SECTIONS = OWN, SELECTION, VIEWS, OPENING, RUNNING = (
+    "Options", "Selecting frames", "Views", "Opening the data", "Running"
+)  # fmt: skip
+
+
+class SectionedCommand(click.Command):
+    """A command whose help lists its own options first, and then the shared ones by topic."""
+
+    @override
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        for title in _SECTIONS:
+            rows = [o.get_help_record(ctx) for o in options if getattr(o, "section", OWN) == title]
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(list(filter(None, rows)))
+
+
+class _SharedOption(click.Option):
+    def __init__(self, *arguments: Any, section: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.section = section
+
+
+def shared_option(section: str, *names: str, **settings: Any) -> Decorator:
+    """Declare an option as `click.option` does, for one section of the help."""
+    return click.option(*names, cls=_SharedOption, section=section, **settings)
+
+
+def combined(*decorators: Decorator) -> Decorator:
+    """Join option decorators into one. The help lists the options in the given order."""
+    return lambda callback: functools.reduce(lambda f, add: add(f), decorators[::-1], callback)
 
 
 class WholeNumbers(click.ParamType):  # type: ignore[type-arg]  # generic only from click 8.4
-    """Such as `960x604`, for the name `WxH`."""
+    """The type of an option with `count` whole numbers, such as `960x604` for the name `WxH`."""
 
     def __init__(self, name: str, count: int) -> None:
         self.name, self._count = name, count
 
+    @override
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return self.name
 
+    @override
     def convert(
         self, value: str, param: click.Parameter | None, ctx: click.Context | None
     ) -> tuple[int, ...]:
@@ -34,114 +67,119 @@ class WholeNumbers(click.ParamType):  # type: ignore[type-arg]  # generic only f
         return tuple(map(int, parts))
 
 
-SIZE, CROP = WholeNumbers("WxH", 2), WholeNumbers("LEFT,TOP,W,H", 4)
-_DATASET_OPTIONS = [
+SIZE = WholeNumbers("WxH", 2)
+SCENE_HELP = "Only this scene, such as 20181107_133258. Repeatable."
+CAMERA_HELP = "Only this camera, such as front_center. Repeatable."
+SPLIT_HELP = "Only this split: train, val, test, all, xmuda/test or FILE.toml/NAME."
+
+out_folder = click.option(
+    "-o", "--out", type=Path, metavar="DIR", required=True, help="A new folder, or one to resume."
+)
+workers_option = shared_option(
+    RUNNING, "--workers", type=click.IntRange(1),
+    help="The number of processes. [default: one per core]",
+)  # fmt: skip
+run_options = combined(
+    workers_option,
+    shared_option(RUNNING, "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    shared_option(RUNNING, "--shard", metavar="I/N", help="Do part I of N, into a shared folder."),
+)
+
+_selection = functools.partial(shared_option, SELECTION)
+_view = functools.partial(shared_option, VIEWS)
+_opening = functools.partial(shared_option, OPENING)
+_declare_dataset = combined(
     click.argument("sources", metavar="SRC...", nargs=-1, required=True),
-    click.option("--scene", multiple=True, help="Such as 20181107_133258. Repeatable."),
-    click.option("--camera", multiple=True, help="Such as front_center. Repeatable."),
-    click.option("--split", help="train, val, test or all; also xmuda/test or FILE.toml/NAME."),
-    click.option("--key", multiple=True, help="One frame, as scene/camera/number. Repeatable."),
-    click.option(
+    _selection("--scene", multiple=True, help=SCENE_HELP),
+    _selection("--camera", multiple=True, help=CAMERA_HELP),
+    _selection("--split", help=SPLIT_HELP),
+    _selection("--key", multiple=True, help="Only this frame, as scene/camera/number. Repeatable."),
+    _selection(
         "--exclude",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
         multiple=True,
         metavar="REPORT.json",
-        help="Leave out the frames with errors, as `a2d2 check --json` listed them. Repeatable.",
+        help="Leave out the frames with errors in this report of `a2d2 check`. Repeatable.",
     ),
-    click.option("--start", type=float, help="Seconds from the drive's earliest image."),
-    click.option("--end", type=float, help="Likewise, exclusive."),
-    click.option("--limit", type=click.IntRange(1), help="At most this many usable frames."),
-    click.option("--undistort", is_flag=True, help="Remove lens distortion."),
-    click.option("--crop", type=CROP, help="In pixels, after --undistort and before --size."),
-    click.option("--size", type=SIZE, help="Resize, such as 960x604."),
-    click.option("--taxonomy", help="Relabel: a2d2-18, cityscapes, ... or a TOML file."),
-    click.option("--classes", help="An image folder's classes: a,b,c in id order, or a taxonomy."),
-    click.option(
+    _selection("--start", type=float, help="Start this many seconds after a scene's first image."),
+    _selection("--end", type=float, help="End before this time, in seconds as for --start."),
+    _selection("--limit", type=click.IntRange(1), help="Take at most this many usable frames."),
+    _view("--undistort", is_flag=True, help="Remove lens distortion."),
+    _view(
+        "--crop",
+        type=WholeNumbers("LEFT,TOP,W,H", 4),
+        help="Crop to these pixels, after --undistort and before --size.",
+    ),
+    _view("--size", type=SIZE, help="Resize to this size, such as 960x604."),
+    _view("--taxonomy", help="Use other classes: a2d2-18, cityscapes, ... or a TOML file."),
+    _opening("--classes", help="An image folder's classes: a,b,c in id order, or a taxonomy."),
+    _opening(
         "--stored",
         type=click.Choice(["raw", "undistorted"]),
-        help="What the pictures are, if not as published.",
+        help="Whether the image files have lens distortion, if they are not as published.",
     ),
-    click.option(
-        "--calibration", type=Path, metavar="FILE", help="cams_lidars.json, if elsewhere."
-    ),
-]
-
-color_option = click.option(
-    "--color",
-    type=click.Choice(["depth", "reflectance", "sensor", "class", "image"]),
-    help="What colours the points.",
+    _opening("--calibration", type=Path, metavar="FILE", help="Use this cams_lidars.json."),
 )
-out_folder = click.option(
-    "-o", "--out", type=Path, metavar="DIR", required=True, help="A new folder, or one to resume."
-)
-workers_option = click.option(
-    "--workers", type=click.IntRange(1), help="Processes. [default: one per core]"
-)
-_RUN_OPTIONS = [
-    workers_option,
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead."),
-    click.option("--shard", metavar="I/N", help="Do one of N shares, all into the same folder."),
-]
 
 
-def run_options(command: Command) -> Command:
-    """Declare where a job runs."""
-    return functools.reduce(lambda f, add: add(f), reversed(_RUN_OPTIONS), command)
+def dataset_options(*passed_on: str) -> Decorator:
+    """Declare SRC with the selection, view and opening options.
 
+    Args:
+        *passed_on: The options that the command receives instead of having them applied: `limit`
+            if it counts only usable frames, and `split` if it chooses the split itself.
 
-def dataset_options(command: Command) -> Command:
-    """Declare SRC with the selection and view options, and pass the `dataset` that they give.
-
-    A command that takes `limit` applies it itself, after it has dropped the frames of no use.
+    Returns:
+        A decorator that opens the data, and passes it to the command as `dataset`.
     """
 
-    @functools.wraps(command)
-    def with_dataset(**options: Any) -> None:
-        dataset = _viewed(_selected(_opened(options), options), options)
-        if "limit" not in inspect.signature(command).parameters:
-            dataset = dataset[: options.pop("limit")]
-        command(dataset=dataset, **options)
+    def decorate(callback: Callback) -> Callback:
+        @functools.wraps(callback)
+        def with_dataset(**options: Any) -> None:
+            passed = {name: options[name] for name in passed_on}
+            options |= dict.fromkeys(passed_on)
+            dataset = _viewed(_selected(_opened(options), options), options)
+            callback(dataset=dataset[: options.pop("limit")], **passed, **options)
 
-    return functools.reduce(lambda f, add: add(f), reversed(_DATASET_OPTIONS), with_dataset)
+        return _declare_dataset(with_dataset)
+
+    return decorate
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that the user typed, so that defaults live in the library alone."""
+    """Keep the options that the user typed, so that only the library defines defaults."""
     return {name: v for name, v in options.items() if not (v is None or v is False or v == ())}
 
 
-def print_report(job: Callable[[], "Report"]) -> None:
-    """Run a job and print its result, even if frames failed."""
-    from tasnir_a2d2.jobs import FramesFailedError
-
+def print_report(job: Callable[[], "ta.Report"]) -> None:
+    """Run a job and print its report, even if frames failed."""
     try:
         click.echo(job())
-    except FramesFailedError as error:
+    except ta.FramesFailedError as error:
         click.echo(error.report)
         raise
 
 
-def _opened(options: dict[str, Any]) -> "Dataset":
-    from devkit import datasets as opening
-
+def _opened(options: dict[str, Any]) -> "ta.Dataset":
+    """Open the data, and remove the opening options from `options`."""
     classes = options.pop("classes")
     if classes and "," in classes:
         classes = [name.strip() for name in classes.split(",")]
-    how = {name: options.pop(name) for name in ("calibration", "stored")}
-    return opening.open(*options.pop("sources"), classes=classes, **how)
+    settings = {name: options.pop(name) for name in ("calibration", "stored")}
+    return ta.open(*options.pop("sources"), classes=classes, **settings)
 
 
-def _selected(dataset: "Dataset", options: dict[str, Any]) -> "Dataset":
+def _selected(dataset: "ta.Dataset", options: dict[str, Any]) -> "ta.Dataset":
+    """Select the frames, and remove the selection options from `options`."""
     names = "scene", "camera", "split", "key", "start", "end"
     dataset = dataset.select(**given({name: options.pop(name) for name in names}))
     for path in options.pop("exclude"):
-        from tasnir_a2d2.checks.findings import CheckReport
-
-        dataset = CheckReport.load(path).usable_frames(dataset)
+        dataset = ta.CheckReport.load(path).usable_frames(dataset)
     return dataset
 
 
-def _viewed(dataset: "Dataset", options: dict[str, Any]) -> "Dataset":
+def _viewed(dataset: "ta.Dataset", options: dict[str, Any]) -> "ta.Dataset":
+    """Apply the views, and remove their options from `options`."""
     if options.pop("undistort"):
         dataset = dataset.undistorted()
     if crop := options.pop("crop"):

@@ -1,4 +1,4 @@
-"""The demo: synthetic data, and the main commands run on it as a user would type them."""
+"""`ta.demo`, which writes synthetic data and runs the main commands on it as a user would."""
 
 import shlex
 import shutil
@@ -31,7 +31,22 @@ _BASELINE_COMMANDS = [
 
 
 def demo(folder: str | Path = "demo", *, baselines: bool = False) -> list[Path]:
-    """Write the synthetic data, run the main commands, and return what there is to look at."""
+    """Write a small synthetic data set, and run the main commands on it.
+
+    Each command is printed before it runs. The working directory is `folder` during the call.
+
+    Args:
+        folder: A new or empty folder, or that of an earlier demo. The data goes into `data/`, and
+            the results into `out/`.
+        baselines: Also train and benchmark a small network, which needs the `baselines` extra.
+
+    Returns:
+        The absolute paths of the results that are worth opening first.
+
+    Raises:
+        RequestError: The folder holds other files, or another demo is running in it.
+        MissingError: The `baselines` extra is needed and not installed.
+    """
     root = Path(folder).expanduser().absolute()
     if baselines:
         with needs_extra("baselines"):
@@ -52,7 +67,7 @@ def demo(folder: str | Path = "demo", *, baselines: bool = False) -> list[Path]:
 
 
 def _claim(root: Path) -> None:
-    """Only what an earlier demo wrote is ever replaced."""
+    """Mark the folder as a demo's, or refuse it, so that no other files are ever replaced."""
     marker = root / "SYNTHETIC-DEMO.txt"
     with writing(root):
         if not marker.exists() and any(path.name != LOCK_FILE for path in root.iterdir()):
@@ -61,14 +76,16 @@ def _claim(root: Path) -> None:
 
 
 def _remove_output(root: Path, line: str) -> None:
-    """A job would refuse a folder that another release wrote with other settings."""
+    """Delete a command's output folder, which another release may have written differently."""
     if (output := root / line.partition(" -o ")[2]) != root and output.is_dir():
         with writing(output):
             shutil.rmtree(output)
 
 
 def _run(line: str) -> None:
+    """Print and run one `a2d2` command line in this process."""
     status(f"\n$ a2d2 {line}")
     name, *arguments = shlex.split(line)
-    command = import_module(f"tasnir_a2d2.cli.{name}").command
+    # The command line lies above this module, so it is imported only here, by name.
+    command = import_module("tasnir_a2d2.cli").load_command(name)
     command.main(arguments, f"a2d2 {name}", standalone_mode=False)

@@ -8,12 +8,12 @@ import re
 import shlex
 import shutil
 import tomllib
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import tasnir_a2d2 as ta
+from tasnir_a2d2.cli import load_command
 from tests.support import ROOT
 
 BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?```(python|sh|toml)\n(.*?)```", re.DOTALL)
@@ -28,7 +28,7 @@ def commands(script):
 
 
 def parse(words):
-    command = import_module(f"tasnir_a2d2.cli.{words[0]}").command
+    command = load_command(words[0])
     if hasattr(command, "commands"):
         command, words = command.commands[words[1]], words[1:]
     command.make_context(words[0], words[1:])

@@ -1,5 +1,6 @@
 import json
 import re
+import subprocess
 import sys
 
 import pytest
@@ -73,6 +74,30 @@ def test_nothing_is_written_into_a_data_set(a2d2, labelled_folder, tmp_path):
 def test_the_help_lists_the_commands(a2d2):
     listing = a2d2("--help").stdout.partition("Commands:")[2]
     assert sorted(re.findall(r"^  (\w+)", listing, re.MULTILINE)) == sorted(COMMANDS)
+
+
+@pytest.mark.parametrize("name", ["convert", "project", "stats", "train", "evaluate", "predict"])
+def test_the_help_has_a_commands_own_options_before_the_shared_ones(a2d2, name):
+    _, *parts = re.split(r"^(\w[\w ]+):\n", a2d2(name, "--help").stdout, flags=re.MULTILINE)
+    sections = dict(zip(parts[::2], parts[1::2], strict=True))
+    shared = {
+        "Selecting frames": "--scene",
+        "Views": "--undistort",
+        "Opening the data": "--calibration",
+        "Running": "--workers",
+    }
+    assert list(sections) == ["Options", *shared]
+    for title, option in shared.items():
+        assert [t for t, text in sections.items() if f"\n  {option} " in f"\n{text}"] == [title]
+
+
+def test_only_the_help_of_download_imports_numpy():
+    code = (
+        "import sys; from tasnir_a2d2.cli import load_command;"
+        f"[load_command(name) for name in {COMMANDS} if name != 'download'];"
+        "sys.exit('numpy' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
