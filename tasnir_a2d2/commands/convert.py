@@ -1,4 +1,4 @@
-"""`convert`: write a dataset in another format."""
+"""`ta.convert`, which writes a dataset in another format."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -12,14 +12,39 @@ from tasnir_a2d2.jobs import Job, Report, RunOptions, run
 
 
 def convert(dataset: Dataset, out: str | Path, *, to: str, **options: Any) -> Report:
-    """Write a dataset, with its views applied, into a new folder in another format.
+    """Write a dataset, with its views applied, into a folder in another format.
 
-    `options` are the format's own (see docs/exports.md), and `limit`, `workers`, `scheduler` and
-    `shard`. The same call resumes a run that was stopped. If frames fail, the others are finished
-    and `FramesFailedError` is raised.
+    The same call resumes a run that was stopped. Frames that lack what the format needs are
+    skipped.
+
+    Args:
+        dataset: The frames to write.
+        out: A new or empty folder outside the data set, or the folder of a run to resume.
+        to: The format: `hdf5`, `kitti`, `semantic-kitti`, `cityscapes`, `coco`, `mcap` or `csv`.
+        **options: The options of the run and of the format.
+
+            - `limit`: The largest number of frames to write.
+            - `workers`: The number of processes. The default is one for each core.
+            - `scheduler`: The address of a Dask scheduler to run on instead.
+            - `shard`: `"I/N"` or `(I, N)`, to do only part I of N.
+            - `scheme` (kitti, semantic-kitti, cityscapes, coco): The split scheme, as a name or a
+              TOML file. The default is that of the selection, or else the data's own.
+            - `jpeg` (hdf5): A JPEG quality from 1 to 100. By default images are lossless.
+            - `a2d2_names` (kitti): Keep A2D2's box classes.
+            - `keep_hidden` (semantic-kitti): Label the points that the camera cannot see too.
+            - `poses` (semantic-kitti, mcap): A TUM file that replaces the drive's trajectory.
+            - `frames_per_file` (mcap): The number of frames in an MCAP file, by default 900.
+            - `horizons` (csv): The seconds ahead at which to add the steering signals.
+
+    Returns:
+        The numbers of frames that were written and skipped.
+
+    Raises:
+        RequestError: The format or an option is invalid, or the folder holds other output.
+        MissingError: No frame has what the format needs, or its extra is not installed.
+        FramesFailedError: Some frames are damaged. All others are finished first.
     """
-
-    how = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
+    run_options = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
     if to not in FORMATS:
         raise RequestError(unknown("format", to, FORMATS))
     job: type[Job] = resolve_name(FORMATS[to])
@@ -28,4 +53,4 @@ def convert(dataset: Dataset, out: str | Path, *, to: str, **options: Any) -> Re
         raise RequestError(unknown(f"{to} option", option, known))
     if "scheme" in known and not options.get("scheme"):
         options["scheme"] = as_dataset(dataset).scheme
-    return run(job(**options), dataset, out, **how)
+    return run(job(**options), dataset, out, **run_options)

@@ -1,4 +1,4 @@
-"""What a dataset holds."""
+"""`ta.info`, which summarises what a dataset holds."""
 
 from typing import Any
 
@@ -11,7 +11,27 @@ from devkit.errors import if_present
 
 
 def info(dataset: Dataset) -> dict[str, Any]:
-    """Scenes, cameras, modalities and splits with their counts, as plain JSON values."""
+    """Count the frames of a dataset by scene, camera, modality and split, without reading them.
+
+    Args:
+        dataset: The frames to summarise.
+
+    Returns:
+        A dictionary of plain JSON values with these keys.
+
+            - `sources`, `scenes`, `drives`, `cameras`: Lists of names.
+            - `frames`: The number of frames.
+            - `modalities`, `splits`: The number of frames by name.
+            - `groups`: The `frames` and `modalities` of each `scene` and `camera`, or of each
+              `split` of an image folder.
+            - `taxonomy`: Its `name` and `classes`, or None.
+            - `calibration`: Whether there is a calibration.
+            - `notes`: Sentences that say how the files were read, and which were not.
+
+    Raises:
+        RequestError: The argument is not a dataset or a sample.
+        DataError: The calibration or the class list is damaged.
+    """
     dataset = as_dataset(dataset)
     bits = dataset.modality_bits
     groups = [
@@ -35,7 +55,7 @@ def info(dataset: Dataset) -> dict[str, Any]:
 
 
 def count_table(summary: dict[str, Any]) -> list[list[str]]:
-    """The counts of `info` as text: a header, a row for each group, and the totals."""
+    """Arrange the result of `info` as text cells: a header, a row for each group, and totals."""
     names = ["scene", "camera"] if summary["scenes"] else ["split"]
     total: dict[str, Any] = summary | {"scene": "all", "camera": "", "split": "all"}
     rows = [[*names, "frames", *summary["modalities"]]]

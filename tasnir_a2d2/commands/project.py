@@ -1,10 +1,11 @@
-"""Lidar and images put together: overlays, depth maps and labelled clouds."""
+"""`ta.project`, which combines lidar and images into overlays, depth maps or labelled clouds."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Unpack, get_args
 
 import numpy as np
+from typing_extensions import override
 
 from devkit.arrays import Floats32, UInt16s
 from devkit.core.dataset import Dataset
@@ -19,7 +20,7 @@ from tasnir_a2d2.jobs import Output, Report, RunOptions, run
 
 Kind = Literal["overlay", "depth", "points"]
 _STEPS_PER_METRE = 256
-_LONGEST_ACCUMULATION_S = 30
+_MAX_ACCUMULATION_S = 30
 
 
 def project(
@@ -35,21 +36,38 @@ def project(
     keep_hidden: bool = False,
     **options: Unpack[RunOptions],
 ) -> Report:
-    """Write one file for each frame that has lidar, named after its key.
+    """Project the lidar of each frame into its camera, and write one file named after its key.
+
+    The same call resumes a run that was stopped. Frames without lidar are skipped.
 
     Args:
-        kind: `overlay` is the points on the image. `depth` is a 16-bit PNG of metres times 256,
-            with 0 for none. `points` is a PLY with colours and, where there is a label, classes.
-        color: `depth`, `reflectance`, `sensor`, `class` or `image`. By default overlays use
-            depth, and points the first of image, class and depth that the frame has.
-        frame: Of the `points`; by default `camera/<name>`, as stored.
-        accumulate: Seconds of a drive's lidar to gather around each image.
-        dense: Interpolate `depth` between the points.
+        dataset: The frames, in the view whose pixels the output should have.
+        out: A new or empty folder outside the data set, or the folder of a run to resume.
+        kind: `overlay` is a PNG of the points on the image. `depth` is an (H, W) 16-bit PNG of
+            metres times 256, with 0 for no depth. `points` is a PLY cloud in metres, with colours
+            and, if the frame has a label, classes.
+        color: What colours the points: `depth`, `reflectance`, `sensor`, `class` or `image`. By
+            default overlays use `depth`, and clouds the first of `image`, `class` and `depth` that
+            the frame has.
+        frame: The coordinate frame of the `points`: one of the rig, or `world`. The default is
+            `camera/<name>`.
+        accumulate: The seconds of a drive's lidar to gather around each image, from 0 to 30.
+        dense: Interpolate the `depth` map between the points.
         poses: A TUM file to use instead of the trajectory that the bus gives.
         keep_hidden: Project the points that are hidden from the camera too. They then take the
             class and the colour of what hides them.
+        **options: `limit`, `workers`, `scheduler` and `shard`, as in `convert`.
+
+    Returns:
+        The numbers of frames that were written and skipped.
+
+    Raises:
+        RequestError: An option is invalid or does not apply to `kind`, or the folder holds other
+            output.
+        MissingError: There is no calibration, or no frame has the modalities that are needed.
+        FramesFailedError: Some frames are damaged. All others are finished first.
     """
-    job = Projections(
+    job = ProjectionJob(
         poses,
         kind=kind,
         color=color,
@@ -62,7 +80,9 @@ def project(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Projections(DriveJob):
+class ProjectionJob(DriveJob):
+    """The job behind `project`, whose docstring describes the fields."""
+
     format = "project"
     revision = 1
 
@@ -79,8 +99,8 @@ class Projections(DriveJob):
             raise RequestError(unknown("kind of projection", self.kind, get_args(Kind)))
         if self.color not in (None, *COLORINGS):
             raise RequestError(unknown("colouring", self.color, COLORINGS))
-        if not 0 <= self.accumulate <= _LONGEST_ACCUMULATION_S:
-            raise RequestError(f"accumulate is 0 to {_LONGEST_ACCUMULATION_S} seconds.")
+        if not 0 <= self.accumulate <= _MAX_ACCUMULATION_S:
+            raise RequestError(f"accumulate must be 0 to {_MAX_ACCUMULATION_S} seconds.")
         if self.accumulate and self.color == "class":
             raise RequestError("Only drives can be accumulated, and they have no classes.")
         applies = {"color": ("overlay", "points"), "frame": ("points",), "dense": ("depth",)}
@@ -89,19 +109,23 @@ class Projections(DriveJob):
                 raise RequestError(f"{option} applies to {' and '.join(kinds)}, not {self.kind}.")
 
     @property
+    @override
     def needs(self) -> tuple[str, ...]:
         return "lidar", *{"class": ["label"], "image": ["image"]}.get(self.color or "", [])
 
     @property
+    @override
     def uses(self) -> tuple[str, ...]:
-        pictures = {"overlay": ["image"], "depth": [], "points": ["image", "label"]}[self.kind]
-        is_moved = self.accumulate or self.frame == "world"
-        return *self.needs, *pictures, "info", *["bus"] * bool(is_moved)
+        images = {"overlay": ["image"], "depth": [], "points": ["image", "label"]}[self.kind]
+        needs_poses = self.accumulate or self.frame == "world"
+        return *self.needs, *images, "info", *["bus"] * bool(needs_poses)
 
     @property
+    @override
     def reach_us(self) -> int:
         return int(self.accumulate * 5e5) + SWEEP_REACH_US if self.accumulate else 0
 
+    @override
     def prepare(self, dataset: Dataset) -> Dataset:
         usable = super().prepare(dataset)
         frames = "world", *usable.rig.frames  # without the calibration, this fails at once
@@ -109,19 +133,20 @@ class Projections(DriveJob):
             raise RequestError(unknown("frame", self.frame, frames))
         return usable
 
+    @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
         if self.kind == "depth":
-            output.write(f"{sample.key}.png", encode_png(_quantised(self._depth(sample))))
+            output.write(f"{sample.key}.png", encode_png(_quantised_depth(self._depth(sample))))
         elif self.kind == "overlay":
             cloud, color = self._cloud(sample), self.color or "depth"
-            picture = lidar_overlay(sample, color, cloud, keep_hidden=self._is_plain_projection)
-            output.write(f"{sample.key}.png", encode_png(picture))
+            image = lidar_overlay(sample, color, cloud, keep_hidden=self._skips_hidden_test)
+            output.write(f"{sample.key}.png", encode_png(image))
         else:
             output.write(f"{sample.key}.ply", self._points(sample))
 
     @property
-    def _is_plain_projection(self) -> bool:
-        """An accumulated cloud has lost its hidden points already, and is not tested twice."""
+    def _skips_hidden_test(self) -> bool:
+        """Whether to draw every point. An accumulated cloud has had its hidden ones removed."""
         return self.keep_hidden or bool(self.accumulate)
 
     def _cloud(self, sample: Sample) -> PointCloud:
@@ -139,10 +164,11 @@ class Projections(DriveJob):
         return sample.depth(keep_hidden=self.keep_hidden)
 
     def _points(self, sample: Sample) -> bytes:
+        """Encode a frame's coloured and labelled cloud as a PLY file."""
         cloud, has = self._cloud(sample), sample.modalities
         labelled = "label" in has and not self.accumulate
         by = self.color or ("image" if "image" in has else "class" if labelled else "depth")
-        colors = point_colors(cloud, by, sample, self._is_plain_projection)
+        colors = point_colors(cloud, by, sample, self._skips_hidden_test)
         if self.frame == "world":
             pose = self.drive_of(sample).poses().at(sample.required_time_us())
             cloud = (pose @ sample.transform_into("vehicle")).apply(cloud)
@@ -159,11 +185,12 @@ class Projections(DriveJob):
 
 
 def _numbered(column: str, names: tuple[str, ...]) -> list[str]:
+    """Return PLY comments that say what each id of a column means."""
     return [f"{column} {number} {name}" for number, name in enumerate(names)]
 
 
-def _quantised(depth: Floats32) -> UInt16s:
-    """A depth too far for 16 bits becomes none, rather than a wrong one."""
+def _quantised_depth(depth: Floats32) -> UInt16s:
+    """Convert metres to 16-bit steps. A depth that is too large becomes 0, which means unknown."""
     steps, known = np.zeros(depth.shape, np.uint16), depth > 0
     values = np.rint(depth[known] * _STEPS_PER_METRE)
     steps[known] = np.where(values <= np.iinfo(np.uint16).max, values, 0)

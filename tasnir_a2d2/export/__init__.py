@@ -1,12 +1,12 @@
 """The export formats, with one module for each."""
 
 FORMATS = {
-    "hdf5": "tasnir_a2d2.export.hdf5:Pack",
-    "kitti": "tasnir_a2d2.export.kitti:Kitti",
-    "semantic-kitti": "tasnir_a2d2.export.semantic_kitti:SemanticKitti",
-    "cityscapes": "tasnir_a2d2.export.cityscapes:Cityscapes",
-    "coco": "tasnir_a2d2.export.coco:Coco",
-    "mcap": "tasnir_a2d2.export.mcap:Bag",
-    "csv": "tasnir_a2d2.export.csv:SteeringTable",
+    "hdf5": "tasnir_a2d2.export.hdf5:PackExport",
+    "kitti": "tasnir_a2d2.export.kitti:KittiExport",
+    "semantic-kitti": "tasnir_a2d2.export.semantic_kitti:SemanticKittiExport",
+    "cityscapes": "tasnir_a2d2.export.cityscapes:CityscapesExport",
+    "coco": "tasnir_a2d2.export.coco:CocoExport",
+    "mcap": "tasnir_a2d2.export.mcap:McapExport",
+    "csv": "tasnir_a2d2.export.csv:SteeringExport",
 }
-"""The job class of each format. A module is imported only when its format is used."""
+"""The `module:class` of each format's job. A module is imported only when its format is used."""

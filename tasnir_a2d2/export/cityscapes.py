@@ -1,9 +1,10 @@
-"""The Cityscapes layout, for MMSegmentation and Cityscapes' own evaluator."""
+"""Export to the Cityscapes layout, for MMSegmentation and Cityscapes' own evaluator."""
 
 import re
 from dataclasses import dataclass
 
 import numpy as np
+from typing_extensions import override
 
 from devkit.arrays import Array, RunLengths, UInt8s, UInt16s
 from devkit.core.dataset import Dataset
@@ -11,36 +12,31 @@ from devkit.core.sample import Sample
 from devkit.core.taxonomy import taxonomy
 from devkit.errors import RequestError
 from devkit.formats.images import encode_png
-from tasnir_a2d2.export.shared import SplitJob, best_instances, derivation_notes, png_file
+from tasnir_a2d2.export.shared import SplitJob, derivation_notes, object_instances, png_file
 from tasnir_a2d2.jobs import Output
 
 _CLASSES = taxonomy("cityscapes")
 _LABEL_IDS = np.zeros(256, np.uint8)  # by train id; 0 is "unlabeled"
 _LABEL_IDS[: len(_CLASSES)] = 7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33
-_FIRST_WITH_INSTANCES = 24
-_IDS_A_CLASS = 1000
+_FIRST_ID_WITH_INSTANCES = 24
+_INSTANCES_PER_CLASS = 1000
 
 
 @dataclass(frozen=True)
-class Cityscapes(SplitJob):
+class CityscapesExport(SplitJob):
+    """The job that writes each frame's image, label ids, train ids and instance ids."""
+
     format = "cityscapes"
     revision = 1
+    needs = "image", "label"
+    uses = "image", "label", "instances"
+    losses = ("Classes are merged into Cityscapes' 19, or ignored.",)
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return "image", "label"
-
-    @property
-    def uses(self) -> tuple[str, ...]:
-        return "image", "label", "instances"
-
-    @property
-    def losses(self) -> tuple[str, ...]:
-        return ("Classes are merged into Cityscapes' 19, or ignored.",)
-
+    @override
     def notes(self, dataset: Dataset) -> tuple[str, ...]:
         return derivation_notes(dataset)
 
+    @override
     def prepare(self, dataset: Dataset) -> Dataset:
         usable = super().prepare(dataset)
         if set(usable.taxonomy.names) <= set(_CLASSES.names):
@@ -58,9 +54,10 @@ class Cityscapes(SplitJob):
                 "--to coco, which takes any classes."
             ) from error
 
+    @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
-        name = f"{self.split_of(sample)}/{_name(sample, index)}"
-        label, instances = sample.label(), best_instances(sample)
+        name = f"{self.split_of(sample)}/{_file_stem(sample, index)}"
+        label, instances = sample.label(), object_instances(sample)
         runs = RunLengths.of(label) if instances is None else RunLengths.of(label, instances)
         train_ids = _CLASSES.lookup_from(sample.taxonomy)[runs.values(label)]
         label_ids = _LABEL_IDS[train_ids]
@@ -76,19 +73,21 @@ class Cityscapes(SplitJob):
             output.write(f"gtFine/{name}_gtFine_{kind}.png", content)
 
 
-def _name(sample: Sample, index: int) -> str:
-    """`<city>/<city>_<6 digits>_<6 digits>`. Readers split it at underscores."""
+def _file_stem(sample: Sample, index: int) -> str:
+    """Return `<city>/<city>_<6 digits>_<6 digits>`. Readers split this name at underscores."""
     city = re.sub("[^0-9A-Za-z]+", "-", sample.key.rpartition("/")[0])
     millions, rest = divmod(index if sample.frame_number is None else sample.frame_number, 10**6)
     return f"{city}/{city}_{millions:06}_{rest:06}"
 
 
 def _instance_ids(label_ids: UInt8s, objects: Array) -> UInt16s:
-    """Pixels of no known object keep the bare label id, which Cityscapes reads as a crowd."""
+    """Number the objects of each class. Other pixels keep the label id, which means a crowd."""
     ids = label_ids.astype(np.uint16)
-    counted = (objects > 0) & (label_ids >= _FIRST_WITH_INSTANCES)
+    counted = (objects > 0) & (label_ids >= _FIRST_ID_WITH_INSTANCES)
     for label_id in np.unique(label_ids[counted]).tolist():
         which = counted & (label_ids == label_id)
         index = np.unique(objects[which], return_inverse=True)[1]
-        ids[which] = np.where(index < _IDS_A_CLASS, label_id * _IDS_A_CLASS + index, label_id)
+        ids[which] = np.where(
+            index < _INSTANCES_PER_CLASS, label_id * _INSTANCES_PER_CLASS + index, label_id
+        )
     return ids

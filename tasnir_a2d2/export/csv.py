@@ -1,4 +1,4 @@
-"""A table for end-to-end steering: one row for each frame, with the bus now and a while later."""
+"""Export to a CSV table for end-to-end steering, with one row of bus signals for each frame."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -7,16 +7,17 @@ from functools import partial
 from numbers import Real
 
 import numpy as np
+from typing_extensions import override
 
 from devkit.arrays import Floats
 from devkit.core.dataset import Dataset
 from devkit.core.sample import Sample
 from devkit.drive.bus import Bus
 from devkit.errors import RequestError
-from tasnir_a2d2.export.shared import as_text
+from tasnir_a2d2.export.shared import escape_formula
 from tasnir_a2d2.jobs import Job, JobFrame, Output, attempt
 
-NAME = "steering.csv"
+_FILE = "steering.csv"
 _CONTROLS = (
     "steering_wheel_angle",
     "vehicle_speed",
@@ -24,41 +25,36 @@ _CONTROLS = (
     "accelerator_pedal",
     "brake_pressure",
 )
-_LONGEST_HORIZON, _ROWS_AT_ONCE = 3600, 4096
-Column = tuple[str, float]  # a signal, and how many seconds ahead
+_MAX_HORIZON_S, _ROWS_AT_ONCE = 3600, 4096
+_SignalColumn = tuple[str, float]  # a signal, and how many seconds ahead
 
 
 @dataclass(frozen=True)
-class SteeringTable(Job):
+class SteeringExport(Job):
+    """The job that writes `steering.csv`. Its tasks only read times, and `finish` writes it."""
+
     format = "csv"
     frames_per_task = 4096
+    needs = ("bus",)
+    uses = "bus", "info"
+    losses = ("Only the bus is written, at the images' times.",)
 
     horizons: tuple[float, ...] = ()
-    """Seconds. Each adds the steering, speed, yaw rate and pedals of that much later."""
+    """Times ahead in seconds. Each adds columns for the steering, speed, yaw rate and pedals."""
 
     def __post_init__(self) -> None:
         given = np.array(self.horizons, object).ravel().tolist()
-        if not all(isinstance(h, Real) and 1e-6 <= float(h) <= _LONGEST_HORIZON for h in given):
+        if not all(isinstance(h, Real) and 1e-6 <= float(h) <= _MAX_HORIZON_S for h in given):
             raise RequestError(
-                f"Horizons are seconds above 0 and up to {_LONGEST_HORIZON}, not {self.horizons!r}."
+                f"Horizons are seconds above 0 and up to {_MAX_HORIZON_S}, not {self.horizons!r}."
             )
         object.__setattr__(self, "horizons", tuple(sorted({round(float(h), 6) for h in given})))
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return ("bus",)
-
-    @property
-    def uses(self) -> tuple[str, ...]:
-        return "bus", "info"
-
-    @property
-    def losses(self) -> tuple[str, ...]:
-        return ("Only the bus is written, at the images' times.",)
-
+    @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> int:
         return sample.required_time_us()
 
+    @override
     def finish(
         self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
     ) -> list[JobFrame]:
@@ -71,10 +67,10 @@ class SteeringTable(Job):
         names = sorted({name for bus in buses.values() for name in bus})
         columns = [(name, 0.0) for name in names]
         columns += [(name, h) for h in self.horizons for name in _CONTROLS if name in names]
-        with output.file(NAME) as path, path.open("w", newline="", encoding="utf-8") as stream:
+        with output.file(_FILE) as path, path.open("w", newline="", encoding="utf-8") as stream:
             table = csv.writer(stream)
             table.writerow(
-                ["key", "scene", "camera", "frame", "timestamp_us", *map(_title, columns)]
+                ["key", "scene", "camera", "frame", "timestamp_us", *map(_column_name, columns)]
             )
             for scene, bus in buses.items():
                 own = [f for f in frames if f.written and f.key.startswith(f"{scene}/")]
@@ -84,8 +80,9 @@ class SteeringTable(Job):
 
 
 def _rows(
-    frames: Sequence[JobFrame], bus: Bus, columns: Sequence[Column]
+    frames: Sequence[JobFrame], bus: Bus, columns: Sequence[_SignalColumn]
 ) -> Iterator[list[object]]:
+    """Yield the table row of each frame, with an empty cell where a signal is unknown."""
     times = np.array([frame.record for frame in frames])
     values: Floats = np.full((len(frames), len(columns)), np.nan)
     for place, (name, horizon) in enumerate(columns):
@@ -93,9 +90,9 @@ def _rows(
             values[:, place] = bus[name].at(times + round(horizon * 1e6))
     for frame, row, known in zip(frames, values.tolist(), np.isfinite(values), strict=True):
         cells = (f"{value:.12g}" if k else "" for value, k in zip(row, known, strict=True))
-        yield [*map(as_text, [frame.key, *frame.key.split("/")]), frame.record, *cells]
+        yield [*map(escape_formula, [frame.key, *frame.key.split("/")]), frame.record, *cells]
 
 
-def _title(column: Column) -> str:
+def _column_name(column: _SignalColumn) -> str:
     name, horizon = column
-    return as_text(f"{name}_in_{horizon:.10g}s" if horizon else name)
+    return escape_formula(f"{name}_in_{horizon:.10g}s" if horizon else name)

@@ -1,8 +1,7 @@
-"""KITTI's object layout, for OpenPCDet and MMDetection3D.
+"""Export to KITTI's object layout, for OpenPCDet and MMDetection3D.
 
-The files that KITTI's object and odometry layouts share. The lidar frame is the camera's.
-
-Boxes and the road as KITTI's object benchmark describes them, in optical axes.
+KITTI's lidar frame is our `camera/<name>`, and its boxes and road planes are in optical axes. The
+public functions encode the files that the SemanticKITTI layout has too.
 """
 
 import csv
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
+from typing_extensions import override
 
 from devkit.arrays import Floats
 from devkit.core.dataset import Dataset
@@ -23,37 +23,57 @@ from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import CAMERA_FROM_OPTICAL, ROAD_Z
 from devkit.geometry.transform import Transform
-from tasnir_a2d2.export.shared import SplitJob, as_text, png_file
+from tasnir_a2d2.export.shared import SplitJob, escape_formula, png_file
 from tasnir_a2d2.jobs import JobFrame, Output
+
+_OPTICAL_FROM_CAMERA = CAMERA_FROM_OPTICAL.T
+LIDAR_TO_CAMERA = np.column_stack([_OPTICAL_FROM_CAMERA, np.zeros(3)])
+SHARED_LOSSES = (
+    "Images are undistorted, since the format knows only pinhole cameras.",
+    "Points lose their time and sensor, and are float32.",
+)
+
+# VanSUV becomes Car, since detectors do not train on KITTI's Van. Unlisted classes become Misc.
+_TYPES = {
+    "Car": "Car",
+    "VanSUV": "Car",
+    "Truck": "Truck",
+    "UtilityVehicle": "Truck",
+    "Pedestrian": "Pedestrian",
+    "Cyclist": "Cyclist",
+}
+_NO_OBJECT = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -10\n"
+_OCCLUSION_UNKNOWN = 3
+_ROAD_RANGE_M = 40.0
+_ROAD_TOLERANCES_M = 0.5, 0.3, 0.2, 0.1, 0.1, 0.05, 0.05
 
 
 @dataclass(frozen=True)
-class Kitti(SplitJob):
+class KittiExport(SplitJob):
+    """The job that writes each frame's image, scan, calibration, boxes and road plane."""
+
     format = "kitti"
+    needs = "image", "lidar"
+    uses = "image", "lidar", "boxes"
 
     a2d2_names: bool = False
-    """Keep A2D2's 14 box classes instead of KITTI's types."""
+    """Whether to keep A2D2's 14 box classes instead of KITTI's types."""
 
     @property
-    def needs(self) -> tuple[str, ...]:
-        return "image", "lidar"
-
-    @property
-    def uses(self) -> tuple[str, ...]:
-        return "image", "lidar", "boxes"
-
-    @property
+    @override
     def losses(self) -> tuple[str, ...]:
         merged = [] if self.a2d2_names else ["Box classes are merged into KITTI's types."]
-        upright = "Boxes keep only their yaw."
-        return UNDISTORTED, BARE_POINTS, upright, *merged
+        return *SHARED_LOSSES, "Boxes keep only their yaw.", *merged
 
+    @override
     def unrecorded_inputs(self, frame: JobFrame, root: Path) -> Sequence[str]:
         return self.uses if any("label_2" in name for name in frame.files) else self.needs
 
+    @override
     def prepare(self, dataset: Dataset) -> Dataset:
         return super().prepare(dataset).undistorted()
 
+    @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
         camera, cloud = sample.camera, sample.lidar()
         mount = sample.rig.transform(target="vehicle", source=camera.frame)
@@ -65,13 +85,14 @@ class Kitti(SplitJob):
         )
         folder, name = "training" if "boxes" in sample.modalities else "testing", f"{index:06}"
         if folder == "training":
-            rows = labels(sample.boxes(), camera.size, self.a2d2_names)
+            rows = _label_text(sample.boxes(), camera.size, self.a2d2_names)
             output.write(f"training/label_2/{name}.txt", rows)
-            output.write(f"training/planes/{name}.txt", road_plane(cloud, mount))
+            output.write(f"training/planes/{name}.txt", _road_plane(cloud, mount))
         output.write(f"{folder}/calib/{name}.txt", calibration)
-        output.write(f"{folder}/velodyne/{name}.bin", scan(cloud))
+        output.write(f"{folder}/velodyne/{name}.bin", encode_scan(cloud))
         output.write(f"{folder}/image_2/{name}.png", png_file(sample))
 
+    @override
     def finish(
         self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
     ) -> list[JobFrame]:
@@ -80,7 +101,7 @@ class Kitti(SplitJob):
         for index, (sample, frame) in enumerate(zip(dataset, frames, strict=True)):
             if frame.written:
                 lists.setdefault(name := self._list_of(sample), []).append(f"{index:06}\n")
-                table.append([f"{index:06}", as_text(name), as_text(frame.key)])
+                table.append([f"{index:06}", escape_formula(name), escape_formula(frame.key)])
         for name, ids in lists.items():
             output.write(f"ImageSets/{name}.txt", "".join(ids))
         with output.file("ids.csv") as path, path.open("w", newline="", encoding="utf-8") as file:
@@ -88,61 +109,43 @@ class Kitti(SplitJob):
         return []
 
     def _list_of(self, sample: Sample) -> str:
-        """Readers look for the frames of `test` in `testing/`, which has no labels."""
+        """Name a frame's list. Readers expect `test` frames in `testing/`, without labels."""
         if "boxes" not in sample.modalities:
             return "test"
         return "test_labelled" if (split := self.split_of(sample)) == "test" else split
 
 
-OPTICAL_FROM_CAMERA = CAMERA_FROM_OPTICAL.T
-LIDAR_TO_CAMERA = np.column_stack([OPTICAL_FROM_CAMERA, np.zeros(3)])
-UNDISTORTED = "Images are undistorted, since the format knows only pinhole cameras."
-BARE_POINTS = "Points lose their time and sensor, and are float32."
-
-
-def scan(cloud: PointCloud) -> bytes:
+def encode_scan(cloud: PointCloud) -> bytes:
+    """Encode a cloud as a KITTI scan: float32 rows of x, y, z and reflectance in 0..1."""
     cloud.require("reflectance", purpose="KITTI's scan format")
     return np.column_stack([cloud.xyz, cloud.reflectance / 255]).astype("<f4").tobytes()
 
 
 def calibration_text(camera: Camera, **transforms: ArrayLike) -> str:
-    """Some readers go by line number, so the order counts. All four cameras are the one."""
+    """Format a calibration file: the camera as P0 to P3, then `transforms` in the given order."""
     projection = np.column_stack([camera.matrix, np.zeros(3)])
     matrices = {f"P{number}": projection for number in range(4)} | transforms
-    return "".join(f"{name}: {line(matrix)}" for name, matrix in matrices.items())
+    # Some readers find a matrix by its line number, so the order matters.
+    return "".join(f"{name}: {number_line(matrix)}" for name, matrix in matrices.items())
 
 
-def line(numbers: ArrayLike) -> str:
+def number_line(numbers: ArrayLike) -> str:
+    """Format the elements of an array as one line of a KITTI text file."""
     return " ".join(f"{number:.12e}" for number in np.ravel(numbers)) + "\n"
 
 
-# VanSUV is no Van, since detectors leave KITTI's vans out of training. All others are Misc.
-_TYPES = {
-    "Car": "Car",
-    "VanSUV": "Car",
-    "Truck": "Truck",
-    "UtilityVehicle": "Truck",
-    "Pedestrian": "Pedestrian",
-    "Cyclist": "Cyclist",
-}
-_NO_OBJECT = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -10\n"
-_OCCLUSION_UNKNOWN = 3
-_ROAD_RANGE = 40.0
-_ROAD_BANDS = 0.5, 0.3, 0.2, 0.1, 0.1, 0.05, 0.05
-
-
-def labels(boxes: list[Box], size: Size, a2d2_names: bool) -> str:
-    """An empty file would crash OpenPCDet."""
+def _label_text(boxes: list[Box], size: Size, a2d2_names: bool) -> str:
+    """Format a label file. Without boxes it has a DontCare row, or OpenPCDet would crash."""
     names = [
         "_".join(box.category.split()) if a2d2_names else _TYPES.get(box.category) for box in boxes
     ]
-    rows = [_row(name or "Misc", box, size) for name, box in zip(names, boxes, strict=True)]
+    rows = [_label_row(name or "Misc", box, size) for name, box in zip(names, boxes, strict=True)]
     return "".join(rows) or _NO_OBJECT
 
 
-def _row(name: str, box: Box, size: Size) -> str:
+def _label_row(name: str, box: Box, size: Size) -> str:
     length, width, height = box.size
-    x, y, z = OPTICAL_FROM_CAMERA @ box.center
+    x, y, z = _OPTICAL_FROM_CAMERA @ box.center
     rotation_y = math.remainder(-box.yaw - math.pi / 2, math.tau)
     alpha = math.remainder(rotation_y - math.atan2(x, z), math.tau)
     box2d, truncated = _clipped(box.box2d, size)
@@ -152,7 +155,7 @@ def _row(name: str, box: Box, size: Size) -> str:
 
 
 def _clipped(box2d: Floats | None, size: Size) -> tuple[Floats, float]:
-    """The part in the image, and the share of the area outside it."""
+    """Return the part of a 2D box inside the image, and the share of its area that is outside."""
     if box2d is None:
         return np.zeros(4), 1.0
     clipped = box2d.clip(0, np.tile(size, 2) - 1)
@@ -160,17 +163,17 @@ def _clipped(box2d: Floats | None, size: Size) -> tuple[Floats, float]:
     return clipped, 1 - inside / whole if whole else 0.0
 
 
-def road_plane(cloud: PointCloud, vehicle_from_camera: Transform) -> str:
-    """Fitted to ever narrower bands of points, starting from where the wheels stand."""
+def _road_plane(cloud: PointCloud, vehicle_from_camera: Transform) -> str:
+    """Fit the road plane to ever closer points, starting under the wheels, and format its file."""
     x, y, z = vehicle_from_camera.apply(cloud.xyz).T
-    near = np.hypot(x, y) < _ROAD_RANGE
+    near = np.hypot(x, y) < _ROAD_RANGE_M
     terms, heights = np.column_stack([x, y, np.ones_like(x)])[near], z[near] - ROAD_Z
     fit = np.zeros(3)
-    for band in _ROAD_BANDS:
-        on_road = np.abs(terms @ fit - heights) < band
+    for tolerance in _ROAD_TOLERANCES_M:
+        on_road = np.abs(terms @ fit - heights) < tolerance
         a, b = terms[on_road], heights[on_road]
-        # The diagonal holds the fit near the start where few points lie on the road.
+        # The diagonal regularises the fit, for frames with few points on the road.
         fit = np.linalg.solve(a.T @ a + np.diag([100.0, 100.0, 10.0]), a.T @ b)
     plane = np.array([-fit[0], -fit[1], 1, -fit[2] - ROAD_Z]) @ vehicle_from_camera.matrix
-    optical = np.append(OPTICAL_FROM_CAMERA @ plane[:3], plane[3]) / np.linalg.norm(plane[:3])
-    return f"# Plane\nWidth 4\nHeight 1\n{line(optical)}"
+    optical = np.append(_OPTICAL_FROM_CAMERA @ plane[:3], plane[3]) / np.linalg.norm(plane[:3])
+    return f"# Plane\nWidth 4\nHeight 1\n{number_line(optical)}"

@@ -1,9 +1,4 @@
-"""ROS 2 bags in MCAP: a folder for each scene, split into files.
-
-MCAP files, and the `metadata.yaml` that joins them into one bag.
-
-All the messages of a stretch of one scene.
-"""
+"""Export to ROS 2 bags. Each scene becomes a folder of MCAP files, joined by `metadata.yaml`."""
 
 import heapq
 import json
@@ -18,23 +13,23 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from typing_extensions import override
 
-from devkit.arrays import Ints
+from devkit.arrays import Bools, Ints
 from devkit.core.dataset import Dataset
 from devkit.core.drive import SWEEP_US, Drive
 from devkit.core.sample import Sample
 from devkit.drive.times import NO_TIME, nearest
 from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
-from tasnir_a2d2.export import ros_messages as sensors
-from tasnir_a2d2.export import ros_messages as vehicle
-from tasnir_a2d2.export.ros_messages import STATIC_TOPIC, TYPES, Message
+from tasnir_a2d2.export import ros_messages
+from tasnir_a2d2.export.ros_messages import POSE_STEP_US, STATIC_TOPIC, TYPES, Message
 from tasnir_a2d2.export.shared import ESTIMATED_POSES, DriveJob
 from tasnir_a2d2.jobs import JobFrame, Output, attempt
 
 with needs_extra("ros"):
     from mcap.writer import CompressionType, Writer
 
-_METADATA_VERSION = 5  # Humble's, which later releases read too
+_METADATA_VERSION = 5  # that of ROS 2 Humble, which later releases read too
 _NO_LIMIT = {"sec": 0, "nsec": 0}
 _TRANSIENT_LOCAL = {
     "history": 1,  # keep the last
@@ -47,18 +42,219 @@ _TRANSIENT_LOCAL = {
 }
 
 
+@dataclass(frozen=True)
+class McapExport(DriveJob):
+    """The job that writes one bag for each scene, with one MCAP file for each task."""
+
+    format = "mcap"
+    uses = "image", "lidar", "bus", "info"
+    losses = (
+        "Labels, boxes and frames without a time are left out.",
+        "The bus is cut to the time of the images.",
+        "Points are float32, and already corrected for the vehicle's motion.",
+        ESTIMATED_POSES,
+    )
+
+    frames_per_file: int = 900
+    """The number of frames in an MCAP file, which is the unit of parallel work and resuming."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self.frames_per_file) is not int or self.frames_per_file < 1:
+            raise RequestError(f"frames_per_file must be 1 or more, not {self.frames_per_file!r}.")
+
+    @property
+    @override
+    def frames_per_task(self) -> int:  # type: ignore[override]
+        return self.frames_per_file
+
+    @override
+    def prepare(self, dataset: Dataset) -> Dataset:
+        # Sort by scene and time. Frames with a damaged time come last, so that they are reported.
+        rows = np.union1d(*(dataset.select(has=name).rows for name in ("image", "lidar")))
+        frames = super().prepare(dataset.with_rows(rows))
+        has_time = frames.readable_timestamps_us() != NO_TIME
+        if not has_time.any():
+            raise MissingError("No frame has an image or lidar, and a time (its camera JSON).")
+        _ = frames.rig  # without a calibration, this fails at once
+        timed, untimed = (frames.with_rows(rows[mask]) for mask in (has_time, ~has_time))
+        scenes = [timed.select(scene=name) for name in timed.scenes]
+        ordered = [
+            scene.rows[np.argsort(scene.readable_timestamps_us(), kind="stable")]
+            for scene in scenes
+        ]
+        damaged = np.array([sample.row for sample in untimed if _time_error(sample)], np.int64)
+        return frames.with_rows(np.concatenate([*ordered, damaged]))
+
+    @override
+    def skip_reasons(self, skipped: Dataset) -> dict[str, Bools]:
+        has_data = skipped.has("image", "lidar")
+        return {"has no image or lidar": ~has_data, "has no time": has_data}
+
+    @override
+    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[JobFrame]:
+        timed = _without_damaged(dataset)
+        frames, number = [], span.start // self.frames_per_file
+        for scene, group in groupby(enumerate(timed[span], span.start), lambda p: p[1].scene):
+            places = [place for place, _ in group]
+            name = f"{scene}/{scene}_{number:05}.mcap"
+            frames += self._write_file(timed, places[0], places[-1] + 1, name, output)
+        damaged = dataset[span][len(frames) :]
+        return frames + [JobFrame(s.key, failed=_time_error(s)) for s in damaged]
+
+    @override
+    def finish(
+        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
+    ) -> list[JobFrame]:
+        bags: dict[str, dict[str, BagSummary]] = {}
+        for frame in frames:
+            if frame.record:
+                scene, name = frame.files[0].split("/")
+                bags.setdefault(scene, {})[name] = msgspec.convert(frame.record, BagSummary)
+        for scene, files in bags.items():
+            output.write(f"{scene}/metadata.yaml", _metadata(files))
+        return []
+
+    def _write_file(
+        self, dataset: Dataset, start: int, stop: int, name: str, output: Output
+    ) -> list[JobFrame]:
+        """Write one MCAP file. Its `BagSummary` becomes the record of the first written frame."""
+        samples, staged = dataset[start:stop], len(output.staged)
+        segment = _BagSegment(samples, self.drive_of(samples[0]), _time_span(dataset, start, stop))
+        result = attempt(name, output, partial(_write_segment, segment, name, output))
+        keys = samples.keys()
+        if not result.written:
+            return [JobFrame(key, skipped=result.skipped, failed=result.failed) for key in keys]
+        causes = map(segment.failed.get, range(len(keys)))
+        frames = [
+            JobFrame(k, [] if c else [name], failed=c) for k, c in zip(keys, causes, strict=True)
+        ]
+        if first := next((frame for frame in frames if frame.written), None):
+            first.record = result.record
+        else:
+            output.discard(keep=staged)
+        return frames
+
+
+def _time_error(sample: Sample) -> str | None:
+    """Return the error message if a frame's time is damaged, and None otherwise."""
+    try:
+        _ = sample.timestamp_us
+    except DataError as error:
+        return str(error)
+    return None
+
+
+def _without_damaged(dataset: Dataset) -> Dataset:
+    """Drop the frames with a damaged time, which `prepare` puts at the end."""
+    count = len(dataset)
+    while count and _time_error(dataset[count - 1]):
+        count -= 1
+    return dataset[:count]
+
+
+def _time_span(dataset: Dataset, start: int, stop: int) -> range:
+    """Return a file's span: up to the next file's first image, or half a sweep past the scene."""
+    scene, last = dataset[start].scene, len(dataset) - 1
+    begin, end, following = (
+        dataset[[start, stop - 1, min(stop, last)]].readable_timestamps_us().tolist()
+    )
+    opens = start == 0 or dataset[start - 1].scene != scene
+    closes = stop > last or dataset[stop].scene != scene
+    return range(begin - opens * SWEEP_US // 2, end + SWEEP_US // 2 if closes else following)
+
+
+@dataclass(frozen=True)
+class _BagSegment:
+    """The part of a scene that goes into one MCAP file."""
+
+    frames: Dataset
+    """The frames, in order of time."""
+    drive: Drive
+    span: range
+    """The time span in microseconds. The next segment starts where this one stops."""
+    failed: dict[int, str] = field(default_factory=dict)
+    """The error messages by position in `frames`. It fills while `messages` is read."""
+
+    def messages(self) -> Iterator[Message]:
+        """Yield all messages in order of time, reading each only shortly before it is due."""
+        streams = [self._frames(), *self._bus()]
+        if self.frames[0].in_drive:
+            streams.append(self._sweeps())
+            if poses := if_present(self.drive.poses):
+                streams.append(ros_messages.odometry(poses, self._ticks(POSE_STEP_US)))
+        yield ros_messages.static_transforms(self.frames.rig, self.span.start)
+        yield from heapq.merge(*streams, key=attrgetter("time_us"))
+
+    @cached_property
+    def _times(self) -> Ints:
+        return self.frames.readable_timestamps_us()
+
+    def _ticks(self, step_us: int) -> Ints:
+        """Return evenly spaced times in the span, on one grid for all segments of the drive."""
+        first = self.span.start + (self.drive.start_us - self.span.start) % step_us
+        return np.arange(first, self.span.stop, step_us)
+
+    def _bus(self) -> list[Iterator[Message]]:
+        if (bus := if_present(lambda: self.drive.bus)) is None:
+            return []
+        streams = [
+            ros_messages.imu(bus, self.span),
+            *(ros_messages.bus_signal(bus, n, self.span) for n in bus),
+        ]
+        track = if_present(self.drive.gps)
+        return [*streams, ros_messages.gps_fixes(track, self.span)] if track else streams
+
+    def _frames(self) -> Iterator[Message]:
+        for place in range(len(self.frames)):
+            yield from self._unless_damaged(place, partial(self._frame, place))
+
+    def _frame(self, place: int) -> list[Message]:
+        sample, time = self.frames[place], int(self._times[place])
+        messages = (
+            ros_messages.camera_messages(sample, time) if "image" in sample.modalities else []
+        )
+        if "lidar" in sample.modalities and not sample.in_drive:
+            messages.append(
+                ros_messages.point_cloud(sample.lidar("vehicle"), time, self.frames.rig)
+            )
+        return messages
+
+    def _sweeps(self) -> Iterator[Message]:
+        ticks = self._ticks(SWEEP_US)
+        for time, place in zip(ticks.tolist(), nearest(self._times, ticks).tolist(), strict=True):
+            yield from self._unless_damaged(place, partial(self._sweep, time))
+
+    def _sweep(self, time_us: int) -> list[Message]:
+        cloud = if_present(lambda: self.drive.sweep(time_us))
+        return [ros_messages.point_cloud(cloud, time_us, self.frames.rig)] if cloud else []
+
+    def _unless_damaged(self, place: int, read: Callable[[], list[Message]]) -> list[Message]:
+        try:
+            return read()
+        except (DataError, RequestError) as error:
+            self.failed.setdefault(place, str(error))
+            return []
+
+
 class BagSummary(msgspec.Struct):
-    """Of one file."""
+    """The time span and the topics of one MCAP file."""
 
     start_ns: int = 0
     end_ns: int = 0
     types: dict[str, str] = {}
-    """By topic, as are `counts`."""
+    """The message type of each topic."""
     counts: dict[str, int] = {}
+    """The number of messages of each topic."""
+
+
+def _write_segment(segment: _BagSegment, name: str, output: Output) -> BagSummary:
+    with output.file(name) as path:
+        return write_file(path, segment.messages())
 
 
 def write_file(path: Path, messages: Iterable[Message]) -> BagSummary:
-    """Not compressed, since nearly all of it is images, which are already."""
+    """Write messages to an MCAP file. It is not compressed, since its images already are."""
     contents, schemas, channels = BagSummary(), dict[str, int](), dict[str, int]()
     with path.open("wb") as file:
         writer = Writer(file, compression=CompressionType.NONE)
@@ -79,8 +275,8 @@ def write_file(path: Path, messages: Iterable[Message]) -> BagSummary:
     return contents
 
 
-def metadata(files: Mapping[str, BagSummary]) -> str:
-    """From files in order of time. JSON is YAML too."""
+def _metadata(files: Mapping[str, BagSummary]) -> str:
+    """Format `metadata.yaml` for files in order of time. It is JSON, which is valid YAML."""
     parts = list(files.values())
     types = {topic: kind for part in parts for topic, kind in part.types.items()}
     counts = sum((Counter(part.counts) for part in parts), Counter[str]())
@@ -110,188 +306,5 @@ def _extent(contents: BagSummary) -> dict[str, object]:
 
 
 def _qos(topic: str) -> dict[str, str]:
-    """Nodes that start late must still get the mounts."""
+    """Return a topic's quality of service. Nodes that start late must still get `/tf_static`."""
     return {"offered_qos_profiles": json.dumps([_TRANSIENT_LOCAL]) if topic == STATIC_TOPIC else ""}
-
-
-@dataclass(frozen=True)
-class Stretch:
-    frames: Dataset
-    """In order of time."""
-    drive: Drive
-    span: range
-    """Microseconds. The next stretch starts where this one stops."""
-    failed: dict[int, str] = field(default_factory=dict)
-    """Fills as the messages are read: the cause, by place in `frames`."""
-
-    def messages(self) -> Iterator[Message]:
-        """In order of time, and each made only when its turn nears."""
-        streams = [self._frames(), *self._bus()]
-        if self.frames[0].in_drive:
-            streams.append(self._sweeps())
-            if poses := if_present(self.drive.poses):
-                streams.append(vehicle.odometry(poses, self._ticks(vehicle.POSE_STEP_US)))
-        yield sensors.mounts(self.frames.rig, self.span.start)
-        yield from heapq.merge(*streams, key=attrgetter("time_us"))
-
-    @cached_property
-    def _times(self) -> Ints:
-        return self.frames.readable_timestamps_us()
-
-    def _ticks(self, step_us: int) -> Ints:
-        """Counted from the start of the drive, so that all stretches keep one beat."""
-        first = self.span.start + (self.drive.start_us - self.span.start) % step_us
-        return np.arange(first, self.span.stop, step_us)
-
-    def _bus(self) -> list[Iterator[Message]]:
-        if (bus := if_present(lambda: self.drive.bus)) is None:
-            return []
-        streams = [vehicle.imu(bus, self.span), *(vehicle.signal(bus, n, self.span) for n in bus)]
-        track = if_present(self.drive.gps)
-        return [*streams, vehicle.fixes(track, self.span)] if track else streams
-
-    def _frames(self) -> Iterator[Message]:
-        for place in range(len(self.frames)):
-            yield from self._unless_damaged(place, partial(self._frame, place))
-
-    def _frame(self, place: int) -> list[Message]:
-        sample, time = self.frames[place], int(self._times[place])
-        messages = sensors.image(sample, time) if "image" in sample.modalities else []
-        if "lidar" in sample.modalities and not sample.in_drive:
-            messages.append(sensors.points(sample.lidar("vehicle"), time, self.frames.rig))
-        return messages
-
-    def _sweeps(self) -> Iterator[Message]:
-        ticks = self._ticks(SWEEP_US)
-        for time, place in zip(ticks.tolist(), nearest(self._times, ticks).tolist(), strict=True):
-            yield from self._unless_damaged(place, partial(self._sweep, time))
-
-    def _sweep(self, time_us: int) -> list[Message]:
-        cloud = if_present(lambda: self.drive.sweep(time_us))
-        return [sensors.points(cloud, time_us, self.frames.rig)] if cloud else []
-
-    def _unless_damaged(self, place: int, read: Callable[[], list[Message]]) -> list[Message]:
-        try:
-            return read()
-        except (DataError, RequestError) as error:
-            self.failed.setdefault(place, str(error))
-            return []
-
-
-@dataclass(frozen=True)
-class Bag(DriveJob):
-    format = "mcap"
-
-    frames_per_file: int = 900
-    """Files are written side by side, and a run that was stopped keeps those that are whole."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if type(self.frames_per_file) is not int or self.frames_per_file < 1:
-            raise RequestError(f"frames_per_file is 1 or more, not {self.frames_per_file!r}.")
-
-    @property
-    def frames_per_task(self) -> int:  # type: ignore[override]
-        return self.frames_per_file
-
-    @property
-    def uses(self) -> tuple[str, ...]:
-        return "image", "lidar", "bus", "info"
-
-    @property
-    def losses(self) -> tuple[str, ...]:
-        return (
-            "Labels, boxes and frames without a time are left out.",
-            "The bus is cut to the time of the images.",
-            "Points are float32, and already corrected for the vehicle's motion.",
-            ESTIMATED_POSES,
-        )
-
-    def prepare(self, dataset: Dataset) -> Dataset:
-        """By scene, and then by time. Frames whose time is damaged come last, to be reported."""
-        rows = np.union1d(*(dataset.select(has=name).rows for name in ("image", "lidar")))
-        frames = super().prepare(dataset.with_rows(rows))
-        has_time = frames.readable_timestamps_us() != NO_TIME
-        if not has_time.any():
-            raise MissingError("No frame has an image or lidar, and a time (its camera JSON).")
-        _ = frames.rig
-        timed, untimed = (frames.with_rows(rows[mask]) for mask in (has_time, ~has_time))
-        scenes = [timed.select(scene=name) for name in timed.scenes]
-        ordered = [
-            scene.rows[np.argsort(scene.readable_timestamps_us(), kind="stable")]
-            for scene in scenes
-        ]
-        damaged = np.array([sample.row for sample in untimed if _damage(sample)], np.int64)
-        return frames.with_rows(np.concatenate([*ordered, damaged]))
-
-    def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[JobFrame]:
-        timed = _without_damaged(dataset)
-        frames, number = [], span.start // self.frames_per_file
-        for scene, group in groupby(enumerate(timed[span], span.start), lambda p: p[1].scene):
-            places = [place for place, _ in group]
-            name = f"{scene}/{scene}_{number:05}.mcap"
-            frames += self._write_file(timed, places[0], places[-1] + 1, name, output)
-        return frames + [JobFrame(s.key, failed=_damage(s)) for s in dataset[span][len(frames) :]]
-
-    def finish(
-        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
-    ) -> list[JobFrame]:
-        bags: dict[str, dict[str, BagSummary]] = {}
-        for frame in frames:
-            if frame.record:
-                scene, name = frame.files[0].split("/")
-                bags.setdefault(scene, {})[name] = msgspec.convert(frame.record, BagSummary)
-        for scene, files in bags.items():
-            output.write(f"{scene}/metadata.yaml", metadata(files))
-        return []
-
-    def _write_file(
-        self, dataset: Dataset, start: int, stop: int, name: str, output: Output
-    ) -> list[JobFrame]:
-        """The first frame that is written has the file's contents as its record."""
-        samples, staged = dataset[start:stop], len(output.staged)
-        stretch = Stretch(samples, self.drive_of(samples[0]), _time_span(dataset, start, stop))
-        whole = attempt(name, output, partial(_write, stretch, name, output))
-        keys = samples.keys()
-        if not whole.written:
-            return [JobFrame(key, skipped=whole.skipped, failed=whole.failed) for key in keys]
-        causes = map(stretch.failed.get, range(len(keys)))
-        frames = [
-            JobFrame(k, [] if c else [name], failed=c) for k, c in zip(keys, causes, strict=True)
-        ]
-        if first := next((frame for frame in frames if frame.written), None):
-            first.record = whole.record
-        else:
-            output.discard(keep=staged)
-        return frames
-
-
-def _damage(sample: Sample) -> str | None:
-    try:
-        _ = sample.timestamp_us
-    except DataError as error:
-        return str(error)
-    return None
-
-
-def _without_damaged(dataset: Dataset) -> Dataset:
-    count = len(dataset)
-    while count and _damage(dataset[count - 1]):
-        count -= 1
-    return dataset[:count]
-
-
-def _write(stretch: Stretch, name: str, output: Output) -> BagSummary:
-    with output.file(name) as path:
-        return write_file(path, stretch.messages())
-
-
-def _time_span(dataset: Dataset, start: int, stop: int) -> range:
-    """Up to the next file's first image, and half a sweep beyond the ends of the scene."""
-    scene, last = dataset[start].scene, len(dataset) - 1
-    begin, end, following = (
-        dataset[[start, stop - 1, min(stop, last)]].readable_timestamps_us().tolist()
-    )
-    opens = start == 0 or dataset[start - 1].scene != scene
-    closes = stop > last or dataset[stop].scene != scene
-    return range(begin - opens * SWEEP_US // 2, end + SWEEP_US // 2 if closes else following)

@@ -1,10 +1,6 @@
-"""ROS 2 messages and bags, written without ROS.
+"""ROS 2 messages for images, lidar, bus signals, GPS and poses, built without ROS.
 
-The parts that ROS messages are made of.
-
-Cameras, lidars and their mounts as ROS messages.
-
-The bus, GPS and poses as ROS messages. Each stream is in order of time.
+Times and spans are in microseconds. Each function that yields messages does so in order of time.
 """
 
 import re
@@ -29,66 +25,55 @@ with needs_extra("ros"):
     from rosbags.typesys import Stores, get_typestore
 
 TYPES = get_typestore(Stores.ROS2_HUMBLE)
-BASE = "base_link"
-"""ROS's name for the vehicle frame."""
-
-
-class Message(NamedTuple):
-    time_us: int
-    topic: str
-    content: Any
-
-
-def make(kind: str, *fields: object, **named: object) -> Any:
-    """A message of a type such as `std_msgs/Float64`."""
-    build: Any = TYPES.types[kind.replace("/", "/msg/")]
-    return build(*fields, **named)
-
-
-def header(time_us: int, frame: str) -> Any:
-    seconds, micros = divmod(time_us, 1_000_000)
-    return make("std_msgs/Header", make("builtin_interfaces/Time", seconds, micros * 1000), frame)
-
-
-def vector(xyz: Floats) -> Any:
-    return make("geometry_msgs/Vector3", *xyz)
-
-
-def quaternion(matrix: Floats) -> Any:
-    return make("geometry_msgs/Quaternion", *to_quaternions(matrix[None, :3, :3])[0])
-
-
-def transforms(time_us: int, parent: str, parent_from: dict[str, Floats]) -> Any:
-    stamped = [
-        make(
-            "geometry_msgs/TransformStamped",
-            header(time_us, parent),
-            child,
-            make("geometry_msgs/Transform", vector(matrix[:3, 3]), quaternion(matrix)),
-        )
-        for child, matrix in parent_from.items()
-    ]
-    return make("tf2_msgs/TFMessage", stamped)
-
-
 STATIC_TOPIC = "/tf_static"
+POSE_STEP_US = 20_000
+_BASE = "base_link"  # the name of the vehicle frame in ROS
+
 # No field is named t, time or timestamp: SLAM systems would correct the motion a second time.
 _FLOATS = "x", "y", "z", "intensity", "time_offset"
 _POINT = np.dtype([*((name, "<f4") for name in _FLOATS), ("lidar", "u1")], align=True)
 _DATATYPES = {"f": 7, "u": 2}
 _UNKNOWN_LIDAR = 255
 
+_ANGULAR_VELOCITIES = [f"angular_velocity_omega_{axis}" for axis in "xyz"]
+_ACCELERATIONS = [f"acceleration_{axis}" for axis in "xyz"]
+_UNKNOWN_3X3, _UNKNOWN_6X6 = np.zeros(9), np.zeros(36)
+_NOT_MEASURED = np.array([-1.0, *[0] * 8])
+_HAS_FIX, _GPS = 0, 1
 
-def mounts(rig: Rig, time_us: int) -> Message:
+
+class Message(NamedTuple):
+    """A ROS message with its time and topic."""
+
+    time_us: int
+    topic: str
+    content: Any
+
+
+def make(kind: str, *fields: object, **named: object) -> Any:
+    """Build a ROS message of a type such as `std_msgs/Float64` from its fields."""
+    build: Any = TYPES.types[kind.replace("/", "/msg/")]
+    return build(*fields, **named)
+
+
+def header(time_us: int, frame: str) -> Any:
+    """Build the `std_msgs/Header` for a time and a coordinate frame."""
+    seconds, micros = divmod(time_us, 1_000_000)
+    return make("std_msgs/Header", make("builtin_interfaces/Time", seconds, micros * 1000), frame)
+
+
+def static_transforms(rig: Rig, time_us: int) -> Message:
+    """Build the `/tf_static` message with the pose of every sensor on the vehicle."""
     frames = [frame for frame in rig.frames if frame != "vehicle"]
     matrices = {frame: rig.transform(target="vehicle", source=frame).matrix for frame in frames}
-    return Message(time_us, STATIC_TOPIC, transforms(time_us, BASE, matrices))
+    return Message(time_us, STATIC_TOPIC, _transforms(time_us, _BASE, matrices))
 
 
-def image(sample: Sample, time_us: int) -> list[Message]:
-    camera, (ending, content) = sample.camera, image_file(sample)
+def camera_messages(sample: Sample, time_us: int) -> list[Message]:
+    """Build the `CameraInfo` and `CompressedImage` messages of a sample."""
+    camera, (extension, content) = sample.camera, image_file(sample)
     head, topic = header(time_us, f"optical/{camera.name}"), f"/camera/{camera.name}"
-    kind, data = ending.replace("jpg", "jpeg"), np.frombuffer(content, np.uint8)
+    kind, data = extension.replace("jpg", "jpeg"), np.frombuffer(content, np.uint8)
     compressed = make("sensor_msgs/CompressedImage", head, kind, data)
     return [
         Message(time_us, f"{topic}/camera_info", _camera_info(camera, head)),
@@ -96,8 +81,8 @@ def image(sample: Sample, time_us: int) -> list[Message]:
     ]
 
 
-def points(cloud: PointCloud, time_us: int, rig: Rig) -> Message:
-    """A cloud in the vehicle frame. `lidar` counts the sensors' names in alphabetical order."""
+def point_cloud(cloud: PointCloud, time_us: int, rig: Rig) -> Message:
+    """Build a `PointCloud2` from a cloud in `vehicle`. Lidars are numbered alphabetically."""
     cloud.require("reflectance", "timestamp_us", purpose="a bag's point cloud")
     numbers = {name: number for number, name in enumerate(sorted(rig.lidars))}
     lidars = np.array([numbers.get(name, _UNKNOWN_LIDAR) for name in cloud.sensor_names], np.uint8)
@@ -110,7 +95,7 @@ def points(cloud: PointCloud, time_us: int, rig: Rig) -> Message:
         fields.append(make("sensor_msgs/PointField", name, 4 * len(fields), datatype, 1))
     content = make(
         "sensor_msgs/PointCloud2",
-        header(time_us, BASE),
+        header(time_us, _BASE),
         height=1,
         width=len(table),
         fields=fields,
@@ -121,6 +106,85 @@ def points(cloud: PointCloud, time_us: int, rig: Rig) -> Message:
         is_dense=True,
     )
     return Message(time_us, "/lidar/points", content)
+
+
+def bus_signal(bus: Bus, name: str, span: range) -> Iterator[Message]:
+    """Yield a `Float64` message for each value of one bus signal in a time span."""
+    topic = "/bus/" + re.sub(r"\W+", "_", name, flags=re.ASCII)
+    times, values = bus[name].timestamps_us, bus[name].values
+    during = _during(times, span)
+    for time, value in zip(times[during], values[during], strict=True):
+        yield Message(int(time), topic, make("std_msgs/Float64", value))
+
+
+def imu(bus: Bus, span: range) -> Iterator[Message]:
+    """Yield an `Imu` message at each time of the yaw rate at which all six values are known."""
+    if not all(name in bus for name in _ANGULAR_VELOCITIES + _ACCELERATIONS):
+        return
+    times = bus[_ANGULAR_VELOCITIES[2]].timestamps_us
+    times = times[_during(times, span)]
+    rows = np.column_stack([bus[name].at(times) for name in _ANGULAR_VELOCITIES + _ACCELERATIONS])
+    known, identity = ~np.isnan(rows).any(axis=1), _quaternion(np.eye(3))
+    for time, row in zip(times[known].tolist(), rows[known], strict=True):
+        motion = _vector(row[:3]), _UNKNOWN_3X3, _vector(row[3:]), _UNKNOWN_3X3
+        content = make("sensor_msgs/Imu", header(time, _BASE), identity, _NOT_MEASURED, *motion)
+        yield Message(time, "/imu", content)
+
+
+def gps_fixes(track: Track, span: range) -> Iterator[Message]:
+    """Yield a `NavSatFix` message, without altitude, for each GPS position in a time span."""
+    status = make("sensor_msgs/NavSatStatus", _HAS_FIX, _GPS)
+    for place in range(len(track))[_during(track.timestamps_us, span)]:
+        time = int(track.timestamps_us[place])
+        where = track.latitude[place], track.longitude[place], np.nan
+        fix = make("sensor_msgs/NavSatFix", header(time, _BASE), status, *where, _UNKNOWN_3X3, 0)
+        yield Message(time, "/gps/fix", fix)
+
+
+def odometry(poses: Trajectory, times: Ints) -> Iterator[Message]:
+    """Yield `/tf` and `/odom` at these times. Velocities are central differences of the poses."""
+    times = times[poses.covers(times)]
+    sides = times - POSE_STEP_US // 2, times + POSE_STEP_US // 2
+    before, after = (np.where(poses.covers(side), side, times) for side in sides)
+    steps = np.linalg.inv(poses.matrices_at(before)) @ poses.matrices_at(after)
+    per_second = 1e6 / np.maximum(after - before, 1)[:, None]
+    linear = steps[:, :3, 3] * per_second
+    angular = 2 * to_quaternions(steps[:, :3, :3])[:, :3] * per_second
+    for place, (time, matrix) in enumerate(
+        zip(times.tolist(), poses.matrices_at(times), strict=True)
+    ):
+        position = make("geometry_msgs/Point", *matrix[:3, 3])
+        pose = make("geometry_msgs/Pose", position, _quaternion(matrix))
+        twist = make("geometry_msgs/Twist", _vector(linear[place]), _vector(angular[place]))
+        state = (
+            make("geometry_msgs/PoseWithCovariance", pose, _UNKNOWN_6X6),
+            make("geometry_msgs/TwistWithCovariance", twist, _UNKNOWN_6X6),
+        )
+        yield Message(time, "/tf", _transforms(time, "world", {_BASE: matrix}))
+        yield Message(
+            time, "/odom", make("nav_msgs/Odometry", header(time, "world"), _BASE, *state)
+        )
+
+
+def _vector(xyz: Floats) -> Any:
+    return make("geometry_msgs/Vector3", *xyz)
+
+
+def _quaternion(matrix: Floats) -> Any:
+    return make("geometry_msgs/Quaternion", *to_quaternions(matrix[None, :3, :3])[0])
+
+
+def _transforms(time_us: int, parent: str, parent_from: dict[str, Floats]) -> Any:
+    stamped = [
+        make(
+            "geometry_msgs/TransformStamped",
+            header(time_us, parent),
+            child,
+            make("geometry_msgs/Transform", _vector(matrix[:3, 3]), _quaternion(matrix)),
+        )
+        for child, matrix in parent_from.items()
+    ]
+    return make("tf2_msgs/TFMessage", stamped)
 
 
 def _camera_info(camera: Camera, head: Any) -> Any:
@@ -140,67 +204,6 @@ def _camera_info(camera: Camera, head: Any) -> Any:
     )
 
 
-POSE_STEP_US = 20_000
-_TURN_RATES = [f"angular_velocity_omega_{axis}" for axis in "xyz"]
-_ACCELERATIONS = [f"acceleration_{axis}" for axis in "xyz"]
-_UNKNOWN_3X3, _UNKNOWN_6X6 = np.zeros(9), np.zeros(36)
-_NOT_MEASURED = np.array([-1.0, *[0] * 8])
-_HAS_FIX, _GPS = 0, 1
-
-
-def signal(bus: Bus, name: str, span: range) -> Iterator[Message]:
-    topic = "/bus/" + re.sub(r"\W+", "_", name, flags=re.ASCII)
-    times, values = bus[name].timestamps_us, bus[name].values
-    during = _during(times, span)
-    for time, value in zip(times[during], values[during], strict=True):
-        yield Message(int(time), topic, make("std_msgs/Float64", value))
-
-
-def imu(bus: Bus, span: range) -> Iterator[Message]:
-    """At the times of the yaw rate, where all six values are known."""
-    if not all(name in bus for name in _TURN_RATES + _ACCELERATIONS):
-        return
-    times = bus[_TURN_RATES[2]].timestamps_us
-    times = times[_during(times, span)]
-    rows = np.column_stack([bus[name].at(times) for name in _TURN_RATES + _ACCELERATIONS])
-    known, unturned = ~np.isnan(rows).any(axis=1), quaternion(np.eye(3))
-    for time, row in zip(times[known].tolist(), rows[known], strict=True):
-        motion = vector(row[:3]), _UNKNOWN_3X3, vector(row[3:]), _UNKNOWN_3X3
-        content = make("sensor_msgs/Imu", header(time, BASE), unturned, _NOT_MEASURED, *motion)
-        yield Message(time, "/imu", content)
-
-
-def fixes(track: Track, span: range) -> Iterator[Message]:
-    status = make("sensor_msgs/NavSatStatus", _HAS_FIX, _GPS)
-    for place in range(len(track))[_during(track.timestamps_us, span)]:
-        time = int(track.timestamps_us[place])
-        where = track.latitude[place], track.longitude[place], np.nan
-        fix = make("sensor_msgs/NavSatFix", header(time, BASE), status, *where, _UNKNOWN_3X3, 0)
-        yield Message(time, "/gps/fix", fix)
-
-
-def odometry(poses: Trajectory, times: Ints) -> Iterator[Message]:
-    """Velocities are the poses' own, over the step around each time."""
-    times = times[poses.covers(times)]
-    sides = times - POSE_STEP_US // 2, times + POSE_STEP_US // 2
-    before, after = (np.where(poses.covers(side), side, times) for side in sides)
-    steps = np.linalg.inv(poses.matrices_at(before)) @ poses.matrices_at(after)
-    per_second = 1e6 / np.maximum(after - before, 1)[:, None]
-    linear = steps[:, :3, 3] * per_second
-    angular = 2 * to_quaternions(steps[:, :3, :3])[:, :3] * per_second
-    for place, (time, matrix) in enumerate(
-        zip(times.tolist(), poses.matrices_at(times), strict=True)
-    ):
-        position = make("geometry_msgs/Point", *matrix[:3, 3])
-        pose = make("geometry_msgs/Pose", position, quaternion(matrix))
-        twist = make("geometry_msgs/Twist", vector(linear[place]), vector(angular[place]))
-        state = (
-            make("geometry_msgs/PoseWithCovariance", pose, _UNKNOWN_6X6),
-            make("geometry_msgs/TwistWithCovariance", twist, _UNKNOWN_6X6),
-        )
-        yield Message(time, "/tf", transforms(time, "world", {BASE: matrix}))
-        yield Message(time, "/odom", make("nav_msgs/Odometry", header(time, "world"), BASE, *state))
-
-
 def _during(times: Ints, span: range) -> slice:
+    """Return the slice of sorted times that lie in a span."""
     return slice(*times.searchsorted([span.start, span.stop]))

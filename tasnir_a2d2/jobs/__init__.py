@@ -1,15 +1,11 @@
-"""The runner that every command with many outputs shares."""
+"""Resumable jobs, which write files for each frame of a dataset.
 
-from tasnir_a2d2.jobs.job import (
-    FramesFailedError,
-    Job,
-    JobFrame,
-    Output,
-    Report,
-    RunOptions,
-    attempt,
-)
-from tasnir_a2d2.jobs.runner import run
+`job` has the base class, and `runner` runs it. `plan` divides a job into tasks, `workers` runs them
+in parallel, and `manifest` records which of them are finished.
+"""
+
+from tasnir_a2d2.jobs.job import FramesFailedError, Job, JobFrame, Output, Report, attempt
+from tasnir_a2d2.jobs.runner import RunOptions, run
 
 __all__ = [
     "FramesFailedError",

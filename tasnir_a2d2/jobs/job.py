@@ -1,72 +1,59 @@
-"""Base class of resumable jobs.
+"""The base class of jobs, and the types that a job and its caller work with.
 
-How a job is run. None of it changes what a frame's files hold.
-
-The files that a task writes.
-
-How a job went.
+To add an export format, subclass `Job`. `runner.run` then adds parallel workers, atomic writes and
+resuming.
 """
 
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import starmap
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar
 
 import msgspec
 
-from devkit.arrays import Ints
+from devkit.arrays import Bools, Ints
 from devkit.core.catalog import MODALITIES
 from devkit.core.dataset import Dataset
 from devkit.core.sample import Sample
-from devkit.errors import Error, MissingError, RequestError, unknown
+from devkit.errors import Error, MissingError, RequestError
 from devkit.writing import WriteError, writing
 
-
-class RunOptions(TypedDict, total=False):
-    """What every job takes."""
-
-    limit: int | None
-    """At most this many of the frames that the job can use."""
-    workers: int | None
-    """Processes; by default one for each core. The output is the same for any number."""
-    scheduler: str | None
-    """The address of a Dask scheduler, whose workers then do the work."""
-    shard: str | tuple[int, int] | None
-    """`"I/N"` or `(I, N)`: do only the I-th of N shares. The last share to end completes it."""
-
-
-def check(options: RunOptions) -> None:
-    for name in options.keys() - RunOptions.__annotations__.keys():
-        raise RequestError(unknown("option", name, RunOptions.__annotations__))
-    for name, count in ("limit", options.get("limit")), ("workers", options.get("workers")):
-        if count is not None and count < 1:
-            raise RequestError(f"{name} must be 1 or more.")
-    if options.get("scheduler") is not None and options.get("workers"):
-        raise RequestError("Give workers or a scheduler, not both: a cluster has its own workers.")
-    share(options)
-
-
-def share(options: RunOptions) -> slice:
-    """The tasks of this shard. Shard N is shard 0, so that arrays can count from 0 or from 1."""
-    if (shard := options.get("shard")) is None:
-        return slice(None)
-    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
-    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
-    index, count = map(int, match.groups()) if match else (0, 0)
-    if not count or index > count:
-        raise RequestError(f"A shard is I/N with I from 0 to N-1 (or 1 to N), not {text!r}.")
-    return slice(index % count, None, count)
-
-
 WORK_FOLDER = ".unfinished"
+"""The subfolder of the output that holds temporary files while a job runs."""
+_LISTED_FAILURES = 20
+
+
+class JobFrame(msgspec.Struct, omit_defaults=True):
+    """The result of one frame in a job, as the manifest records it."""
+
+    key: str
+    """The frame's key, or the name of another input, such as `<scene>/bus`."""
+    files: list[str] = []
+    """The files that were written for the frame, relative to the output folder."""
+    record: Any = None
+    """The value that `write_frame` returned, converted to plain JSON values."""
+    skipped: str | None = None
+    """The error message, if the frame lacks something that the job needs."""
+    failed: str | None = None
+    """The error message, if the frame's data is damaged or invalid."""
+
+    @property
+    def written(self) -> bool:
+        """Whether the frame was written, rather than skipped or failed."""
+        return self.skipped is None and self.failed is None
 
 
 class Output:
-    """The files of one task. They appear together, when it commits."""
+    """The files of one task. They have temporary names until the runner commits the task.
+
+    Attributes:
+        root: The output folder.
+        staged: The temporary path of each uncommitted file, by its final name.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -74,7 +61,17 @@ class Output:
 
     @contextmanager
     def file(self, name: str) -> Iterator[Path]:
-        """A temporary path for the file that `name` gives, relative to the output folder."""
+        """Stage a file that is too large for `write`, or that a library writes by its path.
+
+        Args:
+            name: The final path, relative to the output folder. Subfolders are created as needed.
+
+        Yields:
+            The temporary path to write to.
+
+        Raises:
+            RequestError: The name leads outside the output folder.
+        """
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise RequestError(f"{name} would lie outside {self.root}.")
         self.staged[name] = self.root / WORK_FOLDER / f"{uuid.uuid4().hex}.part"
@@ -82,16 +79,17 @@ class Output:
             yield self.staged[name]
 
     def write(self, name: str, content: bytes | str) -> None:
+        """Stage a file under a name relative to the output folder. Text is encoded as UTF-8."""
         with self.file(name) as path:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
 
     def discard(self, keep: int = 0) -> None:
-        """Drop all staged files but the first `keep`."""
+        """Delete the staged files, except for the first `keep` of them."""
         for name in list(self.staged)[keep:]:
             self.staged.pop(name).unlink(missing_ok=True)
 
     def commit(self) -> None:
-        """Give the files their names."""
+        """Move the staged files to their final names."""
         for name in list(self.staged):
             with writing(path := self.root / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,122 +97,64 @@ class Output:
             del self.staged[name]
 
 
-_LISTED = 20
-
-
-@dataclass(frozen=True)
-class Report:
-    """How many frames a job wrote, skipped and failed on."""
-
-    out: Path
-    written: int
-    """Frames in the output, of which an earlier run had finished `resumed`."""
-    resumed: int
-    skipped: int
-    """Frames that lack what the job needs."""
-    failed: dict[str, str]
-    """The cause by key."""
-    awaited: int = 0
-    """Frames that other shards have yet to do. Until then the output is not complete."""
-
-    def __str__(self) -> str:
-        counts = {"done before": self.resumed, "skipped": self.skipped, "failed": len(self.failed)}
-        counts["left to other shards"] = self.awaited
-        details = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-        frames = f"{self.written:,} frame{'s' * (self.written != 1)} in {self.out}"
-        return f"{frames} ({details})" if details else frames
-
-
-class FramesFailedError(Error):
-    """Some frames failed. All others were finished, and `report` lists both."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
-
-    def __str__(self) -> str:
-        failed = self.report.failed
-        lines = [f"  {key}: {cause}" for key, cause in list(failed.items())[:_LISTED]]
-        if len(failed) > _LISTED:
-            lines.append(f"  ... manifest.json lists all {len(failed):,}")
-        advice = (
-            "Mend or restore the files and run the same command again; finished frames are kept. "
-            "To write only what the source has now, choose a new folder."
-        )
-        return "\n".join([f"{len(failed):,} failed:", *lines, advice])
-
-
-class JobFrame(msgspec.Struct, omit_defaults=True):
-    """What became of one frame."""
-
-    key: str
-    files: list[str] = []
-    record: Any = None
-    """What `write_frame` returned for `finish`, as plain JSON values."""
-    skipped: str | None = None
-    failed: str | None = None
-
-    @property
-    def written(self) -> bool:
-        return self.skipped is None and self.failed is None
-
-
 @dataclass(frozen=True)
 class Job:
-    """A job's fields are its settings. It is pickled to the workers, and must be deterministic."""
+    """Base class of resumable jobs, which write files for each frame of a dataset.
+
+    A subclass is a frozen dataclass whose fields are its options. It sets `format`, `needs` and
+    `uses`, and implements `write_frame`. `needs`, `uses` and `losses` can be plain class
+    attributes, or properties if they depend on the options.
+
+    The runner calls `prepare` once, then `write_frame` for each frame, and `finish` at the end.
+    Frames are written in any order, by pickled copies of the job in other processes, and a rerun
+    leaves out those that are finished. So a job must be deterministic, and cannot collect results
+    in its attributes: `write_frame` returns what `finish` needs.
+    """
 
     format: ClassVar[str]
+    """The name of the format, as `--to` and the manifest give it."""
     frames_per_task: ClassVar[int] = 1
+    """The number of frames in a task, which is the unit of parallel work and of resuming."""
     revision: ClassVar[int] = 0
-    """Raise it when a release corrects the output, so that a rerun writes older output anew."""
+    """The version of the output. Raise it after a correction, so that reruns rewrite old files."""
 
     def __post_init__(self) -> None:
-        """Check and normalise the settings."""
+        """Check and normalise the options. An override raises `RequestError` for a wrong one."""
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """The modalities without which a frame is skipped."""
+        """The modalities that a frame must have. Other frames are skipped."""
         return ()
 
     @property
     def uses(self) -> tuple[str, ...]:
-        """The parts of a frame that go into its output: modalities, and `info` for its JSON.
+        """All inputs that can go into a frame's output: modalities, and `info` for its time.
 
-        A rerun keeps the earlier output of a frame that has lost one of them.
+        If a frame has lost one of them since the last run, a rerun keeps the earlier output and
+        reports a failure. The default is every input.
         """
         return *MODALITIES, "info"
 
     @property
     def losses(self) -> tuple[str, ...]:
-        """What the output cannot hold, for the manifest."""
+        """Sentences for the manifest that say which information the format cannot hold."""
         return ()
-
-    def notes(self, dataset: Dataset) -> tuple[str, ...]:
-        """Say what users should know about the output for these frames."""
-        return ()
-
-    def inputs(self, sample: Sample) -> list[str]:
-        """List the parts of a frame that the source has and that go into its output."""
-        uses = self.uses
-        return [part for part in sample.parts if part in uses]
-
-    def count_neighbours(self, samples: Dataset) -> int:
-        """Count the frames whose files can add to a task's output, if it draws on others."""
-        return 0
-
-    def unrecorded_inputs(self, frame: JobFrame, root: Path) -> Sequence[str] | None:
-        """Tell a frame's inputs from its output, if possible. Release 0.1 did not record them."""
-        return None
-
-    def is_intact(self, frames: Sequence[JobFrame], path: Path) -> bool:
-        """Check a file of these frames. Release 0.1 recorded only its size, and no checksum."""
-        return True
-
-    def settings(self) -> dict[str, Any]:
-        return asdict(self)
 
     def prepare(self, dataset: Dataset) -> Dataset:
-        """The frames to work on, in the view that the job needs."""
+        """Select the frames to write, and apply any view that the format requires.
+
+        This runs before anything is written, so it is the place to reject an unsuitable dataset.
+
+        Args:
+            dataset: The user's selection, in the user's view.
+
+        Returns:
+            The prepared dataset, which the other methods receive. By default it holds the frames
+            that have all modalities in `needs`.
+
+        Raises:
+            MissingError: No frame has all of these modalities.
+        """
         usable = dataset.select(has=self.needs)
         if not usable and dataset:
             counts = ", ".join(f"{len(dataset.select(has=n)):,} with {n}" for n in self.needs)
@@ -223,38 +163,117 @@ class Job:
             )
         return usable
 
-    def rows_read(self, samples: Dataset) -> Ints:
-        """The frames whose files a task draws on. It is done again when one of them changes."""
-        return samples.rows
-
     def write_frame(self, sample: Sample, index: int, output: Output) -> object:
-        """Write one frame's files. `index` is its place in the prepared dataset."""
+        """Write the files of one frame.
+
+        If this raises `MissingError`, the frame is skipped. With another `ta.Error`, such as
+        `DataError`, the frame fails. In both cases its files are discarded, and the job continues.
+
+        Args:
+            sample: The frame.
+            index: The frame's position in the prepared dataset, for formats that number files.
+            output: Takes the files. All of them must be written through it.
+
+        Returns:
+            None, or a small value that can be stored as JSON. The manifest keeps it, and `finish`
+            receives it as `JobFrame.record`.
+        """
         raise NotImplementedError
 
+    def finish(
+        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
+    ) -> list[JobFrame]:
+        """Write the files that describe the whole output, such as an index or a list of splits.
+
+        This runs once all tasks are done, and again on each rerun. The frames' files are then in
+        `output.root`.
+
+        Args:
+            dataset: The prepared dataset.
+            frames: The result of each frame of `dataset`, in the same order. It includes the frames
+                that failed or were skipped, so check `written`.
+            output: Takes the files.
+
+        Returns:
+            The results of `attempt` for other inputs that can fail on their own, such as a scene's
+            bus file. Most jobs return an empty list.
+        """
+        return []
+
+    # Most jobs need none of the methods below.
+
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        """Return warnings about the output of these frames, which are shown and recorded."""
+        return ()
+
+    def settings(self) -> dict[str, Any]:
+        """Return the options as JSON values. A folder is resumed only if they are unchanged."""
+        return asdict(self)
+
+    def skip_reasons(self, skipped: Dataset) -> dict[str, Bools]:
+        """Explain why `prepare` left frames out. Extend this if it drops more than `needs` does.
+
+        Args:
+            skipped: The N frames that were left out.
+
+        Returns:
+            An (N,) mask for each reason. A reason describes one frame and starts with `has` or
+            `is`. The report counts a frame under the first reason that applies.
+        """
+        return {f"has no {modality}": ~skipped.has(modality) for modality in self.needs}
+
     def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[JobFrame]:
-        """Write a span of the prepared dataset. Override this where frames depend on each other."""
+        """Write the frames of one task. Override this if several frames share a file.
+
+        Args:
+            dataset: The prepared dataset.
+            span: The positions of the task's frames in `dataset`.
+            output: Takes the files.
+
+        Returns:
+            One result for each frame of the task, in order. `attempt` makes such a result.
+        """
         return [
             attempt(sample.key, output, partial(self.write_frame, sample, index, output))
             for index, sample in enumerate(dataset[span], span.start)
         ]
 
-    def finish(
-        self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
-    ) -> list[JobFrame]:
-        """Write what describes the whole. `frames` are in the order of `dataset`.
+    def inputs(self, sample: Sample) -> list[str]:
+        """List the inputs in `uses` that this frame has."""
+        uses = self.uses
+        return [part for part in sample.parts if part in uses]
 
-        Returns what became of anything else that could fail on its own.
-        """
-        return []
+    def rows_read(self, samples: Dataset) -> Ints:
+        """Return the catalog rows that a task reads. It is redone when their files change."""
+        return samples.rows
 
+    def count_neighbours(self, samples: Dataset) -> int:
+        """Count the nearby frames that a task reads. If some go missing, old output is kept."""
+        return 0
 
-def failures(frames: Iterable[JobFrame]) -> dict[str, str]:
-    """The cause by key."""
-    return {frame.key: frame.failed for frame in frames if frame.failed}
+    def unrecorded_inputs(self, frame: JobFrame, root: Path) -> Sequence[str] | None:
+        """Infer a frame's inputs from output of release 0.1, or return None if they are unknown."""
+        return None
+
+    def is_intact(self, frames: Sequence[JobFrame], path: Path) -> bool:
+        """Check an output file of release 0.1, whose manifest has sizes but no checksums."""
+        return True
 
 
 def attempt(key: str, output: Output, write: Callable[[], object]) -> JobFrame:
-    """Bad data costs one frame, and leaves none of its files."""
+    """Write one frame, so that missing or damaged data affects only that frame.
+
+    Args:
+        key: The frame's key.
+        output: The output that `write` uses. After an error, the files that it added are discarded.
+        write: The function that writes the frame and returns its record.
+
+    Returns:
+        The frame's result. It is skipped after a `MissingError`, and failed after another `Error`.
+
+    Raises:
+        WriteError: The output cannot be written, which stops the whole job.
+    """
     before = len(output.staged)
     try:
         record = msgspec.json.decode(msgspec.json.encode(write()))
@@ -266,3 +285,67 @@ def attempt(key: str, output: Output, write: Callable[[], object]) -> JobFrame:
             return JobFrame(key, skipped=str(error))
         return JobFrame(key, failed=str(error))
     return JobFrame(key, list(output.staged)[before:], record)
+
+
+def failures(frames: Iterable[JobFrame]) -> dict[str, str]:
+    """Return the error message of each failed frame, by its key."""
+    return {frame.key: frame.failed for frame in frames if frame.failed}
+
+
+@dataclass(frozen=True)
+class Report:
+    """The numbers of frames that a job wrote, skipped and failed on. It prints as one line."""
+
+    out: Path
+    """The output folder or file."""
+    written: int
+    """The number of frames in the output, including the `resumed` ones."""
+    resumed: int
+    """The number of frames that an earlier run had already finished."""
+    skipped: int
+    """The number of frames that the job could not use, usually because they lack a modality."""
+    failed: dict[str, str]
+    """The error message of each frame that failed, by its key."""
+    awaited: int = 0
+    """The number of frames that other shards must still write to complete the output."""
+    skip_reasons: dict[str, int] = field(default_factory=dict)
+    """The number of skipped frames by reason, such as `{"has no lidar": 3}`."""
+
+    def __str__(self) -> str:
+        counts = {"done before": self.resumed, "failed": len(self.failed)}
+        counts |= {"left to other shards": self.awaited, "skipped": self.skipped}
+        details = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        if self.skip_reasons:
+            details += ": " + ", ".join(starmap(_with_count, self.skip_reasons.items()))
+        frames = f"{self.written:,} frame{'s' * (self.written != 1)} in {self.out}"
+        return f"{frames} ({details})" if details else frames
+
+
+def _with_count(reason: str, count: int) -> str:
+    """Turn `has no lidar` into `1 has no lidar` or `3 have no lidar`."""
+    verb, _, rest = reason.partition(" ")
+    plural = {"has": "have", "is": "are"}.get(verb, verb)
+    return f"{count:,} {verb if count == 1 else plural} {rest}"
+
+
+class FramesFailedError(Error):
+    """Some frames of a job failed, and all the others were finished.
+
+    Attributes:
+        report: The job's `Report`, whose `failed` gives the cause for each frame.
+    """
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        failed = self.report.failed
+        lines = [f"  {key}: {cause}" for key, cause in list(failed.items())[:_LISTED_FAILURES]]
+        if len(failed) > _LISTED_FAILURES:
+            lines.append(f"  ... manifest.json lists all {len(failed):,}")
+        advice = (
+            "Repair or restore the files and run the same command again. Finished frames are kept. "
+            "To write only what the source has now, choose a new folder."
+        )
+        return "\n".join([f"{len(failed):,} failed:", *lines, advice])

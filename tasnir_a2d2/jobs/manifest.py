@@ -1,9 +1,8 @@
-"""`manifest.json`: what an output folder holds, and with which settings it was made.
+"""The record of an output folder: its settings, and which of its tasks are finished.
 
-Which tasks are done, as all the runs that share an output folder know it.
-
-`manifest.json` claims the folder from the start. Each worker adds its finished tasks to a journal
-of its own, which survives a kill. A run moves all journals into the manifest as it comes and goes.
+`manifest.json` is written first, to claim the folder. Each worker appends its finished tasks to its
+own journal, which survives a kill. A run merges all journals into the manifest when it starts and
+when it ends, so several runs can share one folder.
 """
 
 import shutil
@@ -20,71 +19,83 @@ from devkit.errors import RequestError
 from devkit.writing import writing
 from tasnir_a2d2.jobs.job import WORK_FOLDER, JobFrame, Output
 
-MANIFEST = "manifest.json"
-LOCK = ".lock"
-VERSION = 1
-_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", WORK_FOLDER, LOCK}
+_MANIFEST = "manifest.json"
+_LOCK = ".lock"
+_VERSION = 1
+_IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", WORK_FOLDER, _LOCK}
 
 
 class Task(msgspec.Struct, omit_defaults=True):
-    """The record of a span of frames, whose files were written together."""
+    """The record of some consecutive frames whose files were written together."""
 
     number: int
     stamp: str
-    """A digest of the state of its source files."""
+    """A digest of the state of the task's source files."""
     sizes: dict[str, int]
+    """The size of each output file in bytes, by its name."""
     frames: list[JobFrame]
     checksums: dict[str, int] = {}
     """The CRC-32 of each file. Release 0.1 recorded none."""
     frames_checksum: int | None = None
-    """The CRC-32 of `frames` as JSON, since the files about the whole are made from them."""
+    """The CRC-32 of `frames` as JSON, since `Job.finish` builds its files from them."""
     inputs: list[str] | None = None
-    """For each frame, the parts of the source that it was written from. Release 0.1 has None."""
+    """The inputs of each frame, separated by spaces. Release 0.1 did not record them."""
     shared_inputs: dict[str, int] = {}
-    """How much it drew on besides: `neighbours` in frames, and each `<scene>/bus` in values."""
+    """The amounts of other input: `neighbours` counts frames, and `<scene>/bus` counts values."""
     revision: int = 0
     withdrawn: dict[str, str] = {}
-    """The causes by key, if a rerun would have written less and so left these files alone."""
+    """Error messages by key, if a rerun kept these files because it would have written less."""
 
     def has_sizes_in(self, root: Path) -> bool:
+        """Check that all files of the task exist in the folder `root`, with the recorded sizes."""
         paths = {root / name: size for name, size in self.sizes.items()}
         return all(path.is_file() and path.stat().st_size == size for path, size in paths.items())
 
 
 class Manifest(msgspec.Struct):
+    """The content of `manifest.json`."""
+
     format: str
     settings: dict[str, Any]
     losses: tuple[str, ...]
     notes: tuple[str, ...] = ()
-    version: int = VERSION
+    version: int = _VERSION
     complete: bool = False
     failed: dict[str, str] = {}
     summaries: list[str] = []
-    """The files that describe the whole, and belong to no task."""
+    """The files that `Job.finish` wrote, which belong to no task."""
     tasks: list[Task] = []
 
     def save(self, root: Path) -> None:
+        """Write the manifest atomically into the folder `root`."""
         output = Output(root)
         try:
-            output.write(MANIFEST, msgspec.json.format(msgspec.json.encode(self), indent=1))
+            output.write(_MANIFEST, msgspec.json.format(msgspec.json.encode(self), indent=1))
             output.commit()
         finally:
             output.discard()
 
     def earlier_in(self, root: Path) -> "Manifest | None":
-        """What the same job left there, or None if the folder is free. Any other is refused."""
+        """Read the manifest that an earlier run of the same job left in the folder `root`.
+
+        Returns:
+            That manifest, or None if the folder holds no output.
+
+        Raises:
+            RequestError: The folder holds other files, or output with other settings.
+        """
         if root.exists() and not root.is_dir():
             raise RequestError(f"{root} is a file, but the output is a folder.")
-        if not (names := {path.name for path in root.glob("*")} - _CLUTTER):
+        if not (names := {path.name for path in root.glob("*")} - _IGNORED_FILES):
             return None
-        earlier = _read(root, example=min(names))
+        earlier = _read_manifest(root, example=min(names))
         if "keep_hidden" in self.settings:  # release 0.1 lacks it, and its tasks are redone anyway
             earlier.settings.setdefault("keep_hidden", self.settings["keep_hidden"])
         old, new = ({"format": m.format, **m.settings} for m in (earlier, self))
         if old == new:
             return earlier
-        if names == {MANIFEST} and earlier.tasks and not (root / WORK_FOLDER).exists():
-            return None  # it ended with nothing to show
+        if names == {_MANIFEST} and earlier.tasks and not (root / WORK_FOLDER).exists():
+            return None  # the earlier run ended without any output
         changed = ", ".join(name for name in old | new if old.get(name) != new.get(name))
         if changed == "selection":
             raise RequestError(
@@ -93,14 +104,15 @@ class Manifest(msgspec.Struct):
                 "same selection on the source as it was."
             )
         raise RequestError(
-            f"{root} was written with other settings ({changed}; see its {MANIFEST}). "
+            f"{root} was written with other settings ({changed}; see its {_MANIFEST}). "
             "Choose a new folder, or delete this one."
         )
 
 
-def _read(root: Path, example: str) -> Manifest:
+def _read_manifest(root: Path, example: str) -> Manifest:
+    """Read a folder's manifest. `example` is a file to name in the error if there is none."""
     try:
-        manifest = msgspec.json.decode((root / MANIFEST).read_bytes(), type=Manifest)
+        manifest = msgspec.json.decode((root / _MANIFEST).read_bytes(), type=Manifest)
     except FileNotFoundError:
         raise RequestError(
             f"{root} holds files that this command did not write, such as {example}. "
@@ -108,54 +120,64 @@ def _read(root: Path, example: str) -> Manifest:
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(
-            f"{root / MANIFEST} is damaged, or this command did not write it ({error}). "
+            f"{root / _MANIFEST} is damaged, or this command did not write it ({error}). "
             "Choose a new or empty folder."
         ) from None
-    if manifest.version > VERSION:
+    if manifest.version > _VERSION:
         raise RequestError(f"{root} is from a later release of tasnir-a2d2. Upgrade to resume it.")
     return manifest
 
 
 class Journal:
-    """The tasks that one worker has finished, a line for each."""
+    """A file with one line for each task that one worker has finished."""
 
     def __init__(self, root: Path) -> None:
         self._path = root / WORK_FOLDER / f"{uuid.uuid4().hex}.journal"
 
     def add(self, task: Task) -> None:
+        """Append a finished task to the file."""
         with writing(self._path), self._path.open("ab") as journal:
             journal.write(msgspec.json.encode(task) + b"\n")
 
 
 class Ledger:
+    """One run's access to the manifest and journals of a folder that other runs may share.
+
+    Attributes:
+        root: The output folder.
+        tasks: The finished tasks by number, as last read or recorded.
+        summaries: The files that `Job.finish` wrote.
+        notes: The job's warnings about the output.
+    """
+
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self.root, self._manifest = root, manifest
         self.tasks: dict[int, Task] = {}
         self.summaries: list[str] = []
         self.notes: tuple[str, ...] = ()
         self._work = root / WORK_FOLDER
-        # Held while this run lives; the system frees it even after a kill.
-        self._presence = FileLock(self._work / f"{uuid.uuid4().hex}.running")
+        # This lock shows that the run is alive. The system releases it even after a kill.
+        self._running_lock = FileLock(self._work / f"{uuid.uuid4().hex}.running")
 
     def __enter__(self) -> Self:
-        """Claim an empty folder, or take up one that the same job began."""
+        """Claim an empty folder, or resume one that the same job started."""
         with writing(self.root):
             self._manifest.earlier_in(self.root)  # a folder that is refused gets no lock file
-        with self.up_to_date(), writing(self.root):
+        with self.locked(), writing(self.root):
             self.save()
-            if self._is_alone():  # a killed run can leave large parts
+            if self._is_alone():  # a killed run can leave large temporary files
                 shutil.rmtree(self._work, ignore_errors=True)
                 self._work.mkdir(exist_ok=True)
-            self._presence.acquire()
+            self._running_lock.acquire()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._presence.release()
+        self._running_lock.release()
 
     @contextmanager
-    def up_to_date(self) -> Iterator[None]:
-        """Keep other runs waiting, and learn what they have done."""
-        lock = FileLock(self.root / LOCK)
+    def locked(self) -> Iterator[None]:
+        """Lock the folder against other runs, and read which tasks they have finished."""
+        lock = FileLock(self.root / _LOCK)
         with writing(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -167,26 +189,28 @@ class Ledger:
             lock.release()
 
     def record(self, task: Task) -> None:
-        """Take note of a task that is in a journal, and remove the files that it no longer has."""
+        """Add a task that a worker finished, and delete the files that only its old version had."""
         if earlier := self.tasks.get(task.number):
             self.remove(earlier.sizes.keys() - task.sizes.keys())
         self.tasks[task.number] = task
 
     def save(self, **state: object) -> None:
+        """Write the manifest with all known tasks. `state` sets its other fields."""
         tasks = [self.tasks[number] for number in sorted(self.tasks)]
         state |= {"tasks": tasks, "summaries": self.summaries, "notes": self.notes}
         msgspec.structs.replace(self._manifest, **state).save(self.root)
 
     def leave(self) -> None:
-        """After `save`, and within `up_to_date`. The last run to go tidies up."""
-        self._presence.release()
+        """End this run, after `save` and inside `locked`. The last run deletes the work files."""
+        self._running_lock.release()
         with writing(self.root):
             if self._is_alone():
                 shutil.rmtree(self._work, ignore_errors=True)
                 with suppress(PermissionError):  # Windows removes it on release instead
-                    (self.root / LOCK).unlink(missing_ok=True)
+                    (self.root / _LOCK).unlink(missing_ok=True)
 
     def remove(self, names: Iterable[str]) -> None:
+        """Delete output files by name, but never a file outside the folder."""
         for path in (self.root / name for name in names):
             if path.resolve().is_relative_to(self.root.resolve()):
                 with writing(path):
@@ -206,6 +230,7 @@ class Ledger:
                     self.tasks[task.number] = task
 
     def _is_alone(self) -> bool:
+        """Check that no other run is working in the folder."""
         try:
             for path in self._work.glob("*.running"):
                 with FileLock(path, timeout=0):

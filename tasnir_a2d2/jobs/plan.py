@@ -1,4 +1,4 @@
-"""A job over a dataset, cut into numbered tasks, and the rule for running a task again.
+"""The division of a job into numbered tasks, and the rules for running a task again.
 
 A rerun never replaces output with less, since the earlier output may be the last good copy.
 """
@@ -24,24 +24,30 @@ from devkit.writing import WriteError, writing
 from tasnir_a2d2.jobs.job import WORK_FOLDER, Job, Output, failures
 from tasnir_a2d2.jobs.manifest import Journal, Task
 
-KEPT = "(earlier output is kept)"
+_KEPT = "(earlier output is kept)"
 _REMEMBERED_STAMPS = 8192  # more than the frames of all cameras in the longest accumulation
 _CHUNK_BYTES = 1 << 18
 
 
 class Assignment(NamedTuple):
+    """A task to run, with its record from an earlier run if there is one."""
+
     number: int
     earlier: Task | None
 
 
 class Outcome(NamedTuple):
+    """The record of a task that a worker has handled."""
+
     task: Task
     resumed: bool
-    """Whether the earlier output was still good."""
+    """Whether the earlier output was still valid, so that nothing was written."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A job, its prepared dataset and its output folder. Workers call it to run one task."""
+
     job: Job
     dataset: Dataset
     root: Path
@@ -50,17 +56,17 @@ class Plan:
         return -(-len(self.dataset) // self.job.frames_per_task)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Plan, (self.job, self.dataset, self.root)  # without its journal and its caches
+        return Plan, (self.job, self.dataset, self.root)  # omits the journal and the caches
 
     def __call__(self, assignment: Assignment) -> Outcome:
-        """Do a task, unless its earlier output is still good or holds more than the new would."""
+        """Run a task, unless its earlier output is valid or holds more than the new one would."""
         if not (self.root / WORK_FOLDER).is_dir():
             raise WriteError(
                 f"A worker cannot see {self.root}. The data and the output must be at the same "
                 "paths on every machine, and stay there during the run."
             )
         task, earlier = self._describe(assignment.number), assignment.earlier
-        if earlier and (checksums := self._checksums_if_good(earlier, task)) is not None:
+        if earlier and (checksums := self._checksums_if_valid(earlier, task)) is not None:
             task.sizes, task.frames, task.checksums = earlier.sizes, earlier.frames, checksums
             task.frames_checksum = _frames_checksum(task)
             return Outcome(task if task == earlier else self._recorded(task), resumed=True)
@@ -76,29 +82,31 @@ class Plan:
             task.sizes = {name: path.stat().st_size for name, path in output.staged.items()}
             task.checksums = {name: _checksum(path) for name, path in output.staged.items()}
             task.frames_checksum = _frames_checksum(task)
-            self._recorded(task)  # first, so that a kill leaves no file whose inputs are unknown
+            self._recorded(task)  # before the commit, so a kill leaves no unrecorded file
             output.commit()
             return Outcome(task, resumed=False)
         finally:
             output.discard()
 
     def stamp(self, number: int) -> str:
-        """Return a digest that changes with the files that a task draws on."""
+        """Compute a digest that changes when the source files of a task change."""
         samples = self.dataset[self.span(number)]
-        with suppress(DataError):  # a file that is gone fails its frame
-            extents = [self._extents[name] for name in samples.drives]
-            return digest([extents, *map(self._stamp_of, self.job.rows_read(samples).tolist())])
+        with suppress(DataError):  # the frame of a missing file fails later
+            drives = [self._drive_checksums[name] for name in samples.drives]
+            return digest([drives, *map(self._stamp_of, self.job.rows_read(samples).tolist())])
         return ""
 
     def span(self, number: int) -> slice:
+        """Return the positions in the dataset of a task's frames."""
         size = self.job.frames_per_task
         return slice(number * size, min((number + 1) * size, len(self.dataset)))
 
     def frame_count(self, numbers: list[int]) -> int:
+        """Count the frames of the tasks with these numbers."""
         return sum(span.stop - span.start for span in map(self.span, numbers))
 
     def settings(self) -> dict[str, Any]:
-        """All that the output depends on, apart from the state of the frames' files."""
+        """Collect all that the output depends on, except for the state of the frames' files."""
         dataset, view = self.dataset, self.dataset.view
         taxonomy = if_present(lambda: dataset.taxonomy)
         roots = [r if "://" in r else str(Path(r).resolve()) for r in dataset.roots]
@@ -118,12 +126,12 @@ class Plan:
 
     @cached_property
     def _stamp_of(self) -> Callable[[int], str]:
-        """Neighbouring tasks draw on the same frames, whose files are asked after only once."""
+        """A cached `Dataset.stamp`, since neighbouring tasks read the same frames."""
         return lru_cache(_REMEMBERED_STAMPS)(self.dataset.stamp)
 
     @cached_property
-    def _extents(self) -> dict[str, int]:
-        """A drive's frames share their lidar, so all stamps change when the drive grows."""
+    def _drive_checksums(self) -> dict[str, int]:
+        """A checksum of each drive's modalities, so that new lidar files renew all its tasks."""
         whole = self.dataset.whole()
         parts = {name: whole.select(scene=name).modality_bits for name in self.dataset.drives}
         return {name: zlib.crc32(part.tobytes()) for name, part in parts.items()}
@@ -133,8 +141,8 @@ class Plan:
         return Journal(self.root)
 
     @cached_property
-    def _bus_of(self) -> Callable[[str], int | DataError]:
-        """Count the values of a scene's bus, or say why they cannot be read."""
+    def _bus_size(self) -> Callable[[str], int | DataError]:
+        """A cached function that gives the number of values in a scene's bus, or its error."""
 
         def count(scene: str) -> int | DataError:
             try:
@@ -145,18 +153,19 @@ class Plan:
         return cache(count)
 
     def _recorded(self, task: Task) -> Task:
+        """Add a task to this worker's journal, and return it."""
         self._journal.add(task)
         return task
 
     def _describe(self, number: int) -> Task:
-        """Return a task's record with the present state of its sources, and no output yet."""
+        """Make a task's record from the present state of its sources, without any output."""
         samples, task = self.dataset[self.span(number)], Task(number, self.stamp(number), {}, [])
         task.inputs, task.revision = [], self.job.revision
         if neighbours := self.job.count_neighbours(samples):
             task.shared_inputs["neighbours"] = neighbours
         for sample in samples:
             parts = self.job.inputs(sample)
-            if "bus" in parts and isinstance(values := self._bus_of(str(sample.scene)), int):
+            if "bus" in parts and isinstance(values := self._bus_size(str(sample.scene)), int):
                 task.shared_inputs[f"{sample.scene}/bus"] = values
             elif "bus" in parts:
                 parts.remove("bus")
@@ -164,7 +173,7 @@ class Plan:
         return task
 
     def _lost_inputs(self, earlier: Task, now: Task) -> dict[str, str]:
-        """Return the causes by key, if the source has lost some of what a task was written from."""
+        """Return error messages by key, if the source has lost inputs of the earlier output."""
         if earlier.inputs is None and earlier.stamp == now.stamp:
             return {}
         causes, samples = {}, self.dataset[self.span(now.number)]
@@ -174,20 +183,20 @@ class Plan:
             if not (frame.written and lost):
                 continue
             names = " and ".join("camera JSON" if part == "info" else part for part in lost)
-            causes[frame.key] = f"{verb} from its {names}, which the source lacks {KEPT}"
+            causes[frame.key] = f"{verb} from its {names}, which the source lacks {_KEPT}"
             if lost == ["bus"] and "bus" in sample.modalities:
-                causes[frame.key] = f"{self._bus_of(str(sample.scene))} {KEPT}"
+                causes[frame.key] = f"{self._bus_size(str(sample.scene))} {_KEPT}"
         for name, amount in earlier.shared_inputs.items():
             if not causes and (left := now.shared_inputs.get(name, 0)) < amount:
                 what = (
                     "frames with lidar and a time" if name == "neighbours" else f"values of {name}"
                 )
-                cause = f"was written from {amount:,} {what}, but the source has {left:,} {KEPT}"
+                cause = f"was written from {amount:,} {what}, but the source has {left:,} {_KEPT}"
                 causes = {frame.key: cause for frame in earlier.frames if frame.written}
         return causes
 
     def _inputs_before(self, task: Task, place: int, sample: Sample) -> tuple[Sequence[str], str]:
-        """Return a frame's earlier inputs, and words that say how well they are known."""
+        """Return a frame's earlier inputs, and a verb for messages that says how sure they are."""
         if task.inputs is not None:
             return task.inputs[place].split(), "was written"
         if (found := self.job.unrecorded_inputs(task.frames[place], self.root)) is not None:
@@ -197,7 +206,7 @@ class Plan:
             possible |= {"label", "instances", "boxes"}
         return [part for part in self.job.uses if part in possible], "may have been written"
 
-    def _checksums_if_good(self, earlier: Task, now: Task) -> dict[str, int] | None:
+    def _checksums_if_valid(self, earlier: Task, now: Task) -> dict[str, int] | None:
         """Return the checksums of a task's files if they are complete, current and undamaged."""
         is_current = (earlier.stamp, earlier.revision) == (now.stamp, now.revision)
         is_complete = not earlier.withdrawn and all(frame.written for frame in earlier.frames)
@@ -214,12 +223,12 @@ class Plan:
         return checksums if earlier.checksums.items() <= checksums.items() else None
 
     def _has_output(self, task: Task) -> bool:
-        """A damaged file still counts, since most of what it holds may be intact."""
+        """Check whether any file of a task exists. A damaged one may still be mostly intact."""
         return not task.sizes or any((self.root / name).is_file() for name in task.sizes)
 
 
 def _lost_frames(earlier: Task, now: Task) -> dict[str, str]:
-    """Return the causes by key, if a frame that was written before could not be written now."""
+    """Return error messages by key, if a frame that was written before has not been this time."""
     before = {frame.key for frame in earlier.frames if frame.written}
     if not (lost := [frame for frame in now.frames if frame.key in before and not frame.written]):
         return {}
@@ -227,7 +236,7 @@ def _lost_frames(earlier: Task, now: Task) -> dict[str, str]:
     causes = dict.fromkeys(
         waiting, f"was not written, because {lost[0].key} in the same file failed"
     )
-    return causes | failures(now.frames) | {f.key: f"{f.failed or f.skipped} {KEPT}" for f in lost}
+    return causes | failures(now.frames) | {f.key: f"{f.failed or f.skipped} {_KEPT}" for f in lost}
 
 
 def _frames_checksum(task: Task) -> int:
@@ -243,4 +252,5 @@ def _checksum(path: Path) -> int:
 
 
 def digest(value: object) -> str:
+    """Compute a hash of 16 hexadecimal digits from a value's JSON."""
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]

@@ -28,7 +28,7 @@ def test_depth_maps_hold_metres_times_256(a2d2, real_data, npz, tmp_path):
         "-o",
         tmp_path,
     )
-    assert "1 frame" in result.stdout and "4 skipped" in result.stdout
+    assert "1 frame" in result.stdout and "(4 skipped: 4 have no lidar)" in result.stdout
     depth = read(tmp_path / f"{LIDAR_KEY}.png")
     assert depth.dtype == np.uint16
     assert (abs(depth[stored_pixels(npz)] / 256 - npz["depth"]) < 0.002).mean() > 0.99

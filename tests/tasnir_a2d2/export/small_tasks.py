@@ -13,19 +13,24 @@ from tasnir_a2d2.jobs import run
 from tasnir_a2d2.jobs.manifest import Ledger
 
 
-class Pack(hdf5.Pack):
+class Pack(hdf5.PackExport):
     frames_per_task = 2
 
 
-class SemanticKitti(semantic_kitti.SemanticKitti):
+class SemanticKitti(semantic_kitti.SemanticKittiExport):
     frames_per_task = 2
 
 
-class SteeringTable(csv.SteeringTable):
+class SteeringTable(csv.SteeringExport):
     frames_per_task = 2
 
 
-_OTHERS = kitti.Kitti(), cityscapes.Cityscapes(), coco.Coco(), mcap.Bag(frames_per_file=2)
+_OTHERS = (
+    kitti.KittiExport(),
+    cityscapes.CityscapesExport(),
+    coco.CocoExport(),
+    mcap.McapExport(frames_per_file=2),
+)
 JOBS = {job.format: job for job in (Pack(), SemanticKitti(), SteeringTable(), *_OTHERS)}
 
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import tasnir_a2d2 as ta
-from tasnir_a2d2.export.coco import Coco, masks
+from tasnir_a2d2.export.coco import CocoExport, encode_masks
 from tasnir_a2d2.jobs import run
 from tests.support import file_of
 from tests.tasnir_a2d2.export.outputs import files_of
@@ -115,7 +115,7 @@ def test_run_lengths_area_and_box_are_those_of_pycocotools(shape):
     ids = np.zeros(shape, np.uint8)
     ids[-30:, -20:] = np.random.default_rng(0).integers(1, 4, ids[-30:, -20:].shape)
     ids[2:5, 3:9] = 7
-    found = dict(masks(ids, background=255))
+    found = dict(encode_masks(ids, background=255))
     assert list(found) == np.unique(ids).tolist()
     for value, ours in found.items():
         theirs = rle.encode(np.asfortranarray(ids == value, np.uint8))
@@ -160,7 +160,7 @@ def test_no_annotations_outlive_their_images(labelled_folder, tmp_path):
 def test_a_scheme_file_is_found_from_a_workers_folder(labelled, tmp_path, monkeypatch):
     (tmp_path / "mine.toml").write_text("[everything]\nrest = true\n")
     monkeypatch.chdir(tmp_path)
-    job = Coco(scheme="mine.toml")
+    job = CocoExport(scheme="mine.toml")
     monkeypatch.chdir(tmp_path.parent)
     assert (
         run(job, labelled[:1], tmp_path / "a").out / "annotations/stuff_everything.json"

@@ -116,7 +116,7 @@ def test_a_full_disk_leaves_nothing_half_written(job, labelled, expected, tmp_pa
     assert contents(run(job, labelled, tmp_path).out) == expected
 
 
-def test_a_bad_frame_costs_only_itself_until_it_is_mended(job, labelled_folder, expected, tmp_path):
+def test_a_bad_frame_costs_only_itself_until_its_repair(job, labelled_folder, expected, tmp_path):
     folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
     key, ending = "20181016_125231/front_center/730", "json" if job.format == "csv" else "png"
     path = next(folder.rglob(f"*_camera_frontcenter_000000730.{ending}"))
@@ -259,7 +259,7 @@ def test_a_cut_off_tar_gives_no_complete_output(job, small_folder, tmp_path):
     assert not manifest(tmp_path / "out")["complete"]
 
 
-def test_a_mended_frame_is_no_longer_called_broken(labelled_folder, tmp_path):
+def test_a_repaired_frame_is_no_longer_called_broken(labelled_folder, tmp_path):
     folder = shutil.copytree(labelled_folder, tmp_path / "data")
     keys = ta.open(folder).select(has="image").keys()[:2]
     for key in keys:

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from tasnir_a2d2.export.kitti import Kitti
+from tasnir_a2d2.export.kitti import KittiExport
 from tasnir_a2d2.jobs import Job
 
 
@@ -28,7 +28,7 @@ class Images(Keys):
 
 
 @dataclass(frozen=True)
-class FatalKitti(Kitti):
+class FatalKitti(KittiExport):
     """The first process to stage frame 2 is killed, if it was given a file to sign."""
 
     def write_frame(self, sample, index, output):
