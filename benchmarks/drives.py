@@ -23,7 +23,7 @@ SIGNALS, BYTES_A_PAIR, ROUNDS = 22, 86, 3
 
 
 def write_bus(path: Path, megabytes: float) -> None:
-    """Indented, with whole numbers in every third signal."""
+    """Write an indented bus file, with whole numbers in every third signal."""
     rng, count = np.random.default_rng(0), int(megabytes * 1e6 / BYTES_A_PAIR / SIGNALS)
     content = {}
     for number in range(SIGNALS):
@@ -49,7 +49,7 @@ def time_and_memory(load: Callable[[Path], object], path: Path, cache: Path) -> 
 
 
 def sweeps(folder: Path, quick: bool) -> tuple[float, float, float]:
-    """Mean milliseconds a sweep after the first, and the peak memory half-way and at the end."""
+    """Return the mean milliseconds of later sweeps, and peak memory half-way and at the end."""
     drive = ta.open(folder).drive()
     first, *others = range(drive.start_us + 800_000, drive.end_us - 150_000, 100_000)
     drive.sweep(first, quick=quick)

@@ -1,4 +1,4 @@
-"""`a2d2 calibrate intrinsics` beside OpenCV's usual recipe, on synthetic full-size pictures."""
+"""`a2d2 calibrate intrinsics` beside OpenCV's usual recipe, on synthetic full-size images."""
 
 import tempfile
 from collections.abc import Iterator
@@ -19,4 +19,4 @@ def rows(scratch: Path) -> Iterator[Row]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        report("By number of pictures, with both sides' peak memory", rows(Path(name)))
+        report("By number of images, with both sides' peak memory", rows(Path(name)))

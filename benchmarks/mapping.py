@@ -28,7 +28,7 @@ COLUMNS = "world", "from the start (%)", "over half the way (%)", "jump (m)", "b
 
 
 def kiss_icp_poses(drive: Drive, times: Ints) -> Floats:
-    """With its defaults, on the drive's sweeps, which are motion-compensated already.
+    """Run KISS-ICP with its defaults on the drive's sweeps, which are motion-compensated.
 
     It gets the first step from the bus. Otherwise it expects a car that stands, and is often lost.
     """
@@ -51,7 +51,7 @@ def steps(poses: Floats) -> Floats:
 
 
 def drift(truth: Floats, estimate: Floats) -> dict[str, float]:
-    """Per cent of the distance. The second measure forgives a bad start."""
+    """Measure the drift in per cent of the distance. The second measure forgives a bad start."""
     from evo.core import metrics
     from evo.core.trajectory import PosePath3D
 
@@ -71,12 +71,12 @@ def drift(truth: Floats, estimate: Floats) -> dict[str, float]:
 
 
 def largest_jump(truth: Floats, estimate: Floats) -> float:
-    """The largest position error of one step from a pose to the next, in metres."""
+    """Return the largest position error of a step from one pose to the next, in metres."""
     return float(np.linalg.norm((steps(truth) - steps(estimate))[:, :3, 3], axis=1).max())
 
 
 def mapped(folder: Path, seconds: float) -> tuple[float, float, int]:
-    """Seconds from opening to written files, peak megabytes and points. For a fresh process."""
+    """Map a drive in a fresh process, and return the seconds, peak megabytes and points."""
     with TemporaryDirectory() as out:
         start = time.perf_counter()
         result = ta.map(ta.open(folder).select(end=seconds), out, color=False)

@@ -1,11 +1,9 @@
-"""Finding a checkerboard in a picture.
-
-A lens from the corners of a checkerboard, through OpenCV.
-"""
+"""Lens calibration from images of a checkerboard, with OpenCV."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import cv2
 import numpy as np
@@ -17,26 +15,30 @@ from devkit.geometry.camera import Camera, Model
 from devkit.geometry.rig import CAMERA_FROM_OPTICAL
 
 Board = tuple[int, int]
-"""Inner corners along and across."""
+"""The number of inner corners in each row and in each column of a checkerboard."""
 
-_GLANCE_SIDE, _LEAST_SIDE = 1000, 32  # pixels
-_WORST_KINK = 0.15  # of a square; sound corners of real boards stay near 0.1
+_QUICK_SIDE, _LEAST_SIDE = 1000, 32  # pixels
+_WORST_KINK = 0.15  # of a square; correct corners of real boards stay near 0.1
 _SETTLED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-3)
 
+_LEAST_VIEWS, _FOLDS, _SAME_POSE = 6, 4, 0.005
+_LEAST_TILT, _LEAST_COVER, _WORST_SHARE, _WORST_FOCAL = np.radians(5), 0.5, 1e-3, 0.005
+_CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-9)
 
-def find_corners(picture: Array, board: Board) -> Floats | None:
-    """(N, 2) pixels, row by row, if the whole board is in the picture."""
-    grey = as_8_bits(picture if picture.ndim == 2 else cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY))
-    if (grid := _at_a_glance(grey, board)) is None:
-        # Far slower, but it copes with small and unevenly lit boards.
+
+def find_corners(image: Array, board: Board) -> Floats | None:
+    """Find the (N, 2) pixels of the inner corners, row by row, or None without a whole board."""
+    grey = as_8_bits(image if image.ndim == 2 else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))
+    if (grid := _find_quickly(grey, board)) is None:
+        # This detector is far slower, but it copes with small and unevenly lit boards.
         found, rough = cv2.findChessboardCornersSB(grey, board, flags=cv2.CALIB_CB_EXHAUSTIVE)
         grid = _refined(grey, rough, board) if found else None
     return None if grid is None else grid.reshape(-1, 2)
 
 
-def _at_a_glance(grey: Array, board: Board) -> Floats | None:
-    """From a shrunk picture. This detector may misplace a corner, which kinks its row of four."""
-    step = math.ceil(max(grey.shape) / _GLANCE_SIDE)
+def _find_quickly(grey: Array, board: Board) -> Floats | None:
+    """Search a downscaled image, and reject the result if a misplaced corner bends its row."""
+    step = math.ceil(max(grey.shape) / _QUICK_SIDE)
     if min(board) < 4 or min(grey.shape) < step * _LEAST_SIDE:
         return None
     small = cv2.resize(grey, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA)
@@ -48,7 +50,7 @@ def _at_a_glance(grey: Array, board: Board) -> Floats | None:
 
 
 def _refined(grey: Array, rough: Array, board: Board) -> Floats:
-    """(across, along, 2). A detector's own corners are biased, by up to 2% of focal length."""
+    """Refine corners to a (rows, columns, 2) grid. Raw ones bias the focal length by up to 2%."""
     shape = board[1], board[0], 2
     reach = int(np.clip(0.4 * _differences(rough.reshape(shape), 1).min(), 2, 15))
     corners = cv2.cornerSubPix(grey, rough, (reach, reach), (-1, -1), _SETTLED)
@@ -56,20 +58,15 @@ def _refined(grey: Array, rough: Array, board: Board) -> Floats:
 
 
 def _differences(grid: Array, order: int) -> Floats:
-    """Their lengths, along both the rows and the columns."""
+    """Return the lengths of the finite differences along a grid's rows and columns."""
     steps = np.concatenate([np.diff(grid, order, axis).reshape(-1, 2) for axis in (0, 1)])
     return np.asarray(np.linalg.norm(steps, axis=1))
-
-
-_LEAST_VIEWS, _FOLDS, _SAME_POSE = 6, 4, 0.005
-_LEAST_TILT, _LEAST_COVER, _WORST_SHARE, _WORST_FOCAL = np.radians(5), 0.5, 1e-3, 0.005
-_CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-9)
 
 
 def fit_camera(
     name: str, model: Model, size: Size, board: Board, views: Sequence[Floats]
 ) -> Camera:
-    """K and d from each view's corners. M is K. Views that do not determine them are refused."""
+    """Fit a lens to each view's corners, or raise `UndeterminedError` if they do not suffice."""
     if len(views) < _LEAST_VIEWS:
         raise UndeterminedError(
             f"Too few views: {len(views)} show a whole board of {board[0]}x{board[1]} inner "
@@ -77,9 +74,9 @@ def fit_camera(
         )
     if len(views := _distinct(views, size)) < _LEAST_VIEWS:
         raise _too_similar(f"the board is in {len(views)} of the {_LEAST_VIEWS} poses needed")
-    blank = Camera(name, model, *size, np.eye(3), np.zeros(5), np.eye(3))
-    plain, rich = _fit(blank, board, views, False), _fit(blank, board, views, True)
-    # High orders swing wildly outside the views, so they have to earn their place.
+    fit = partial(_fit, name, model, size, board)
+    plain, rich = fit(views, False), fit(views, True)
+    # High-order terms extrapolate badly outside the views, so they must clearly lower the error.
     all_terms = rich[1] < 0.9 * plain[1]
     camera, error = rich if all_terms else plain
     _require_variety(camera, board, views)
@@ -87,26 +84,31 @@ def fit_camera(
         raise UndeterminedError(
             f"No {model} lens fits: the corners stay {error:.1f} px off. Check that the board "
             f"has {board[0]}x{board[1]} inner corners (--board) and is flat, that the lens type is "
-            "right, and that the pictures are sharp and from one camera."
+            "right, and that the images are sharp and from one camera."
         )
-    _require_steady(camera, board, views, all_terms)
+    # The jackknife estimates the uncertainty from fits that each leave out some of the views.
+    parts = ([v for n, v in enumerate(views) if n % _FOLDS != fold] for fold in range(_FOLDS))
+    focals = np.array([fit(part, all_terms)[0].matrix.diagonal()[:2] for part in parts])
+    uncertainty = (focals.std(axis=0) / focals.mean(axis=0)).max() * (_FOLDS - 1) ** 0.5
+    if not uncertainty < _WORST_FOCAL:
+        raise _too_similar(f"they leave the focal length uncertain by {uncertainty:.1%}")
     return camera
 
 
 def reprojected(camera: Camera, board: Board, corners: Floats) -> Floats:
-    """(N, 2) where a camera puts the corners of the board that fits them best."""
-    return camera.project(_placed(camera, board, corners)).uv
+    """Fit the board's pose to detected corners, and project its corners to (N, 2) pixels."""
+    return camera.project(_locate_board(camera, board, corners)).uv
 
 
-def keeping_field(camera: Camera, old: Camera) -> Camera:
-    """With the M that shows the old field, and so still fits images that were undistorted by it."""
+def keep_field_of_view(camera: Camera, old: Camera) -> Camera:
+    """Give a new lens the undistorted matrix that fits images undistorted with the old lens."""
     matrix = old.undistorted_matrix @ np.linalg.inv(old.matrix) @ camera.matrix
     (fx, _, cx), (_, fy, cy), _ = matrix
     return replace(camera, undistorted_matrix=np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]))
 
 
 def _distinct(views: Sequence[Floats], size: Size) -> list[Floats]:
-    """One of each burst. Repeats add no knowledge, but would make the fit look certain."""
+    """Drop repeated views of one pose, which add no information but make the fit look certain."""
     kept: list[Floats] = []
     for view in views:
         # The detector may start at either end of the board.
@@ -116,31 +118,27 @@ def _distinct(views: Sequence[Floats], size: Size) -> list[Floats]:
     return kept
 
 
-def _squares(board: Board) -> Floats:
-    """The size of a square changes no intrinsic, so it is the unit."""
+def _board_points(board: Board) -> Floats:
+    """Return the (N, 3) corners on the board in units of squares, whose size does not matter."""
     return np.mgrid[:1, : board[1], : board[0]][::-1].reshape(3, -1).T.astype(np.float64, order="C")
 
 
 def _fit(
-    blank: Camera, board: Board, views: Sequence[Floats], all_terms: bool
+    name: str, model: Model, size: Size, board: Board, views: Sequence[Floats], all_terms: bool
 ) -> tuple[Camera, float]:
-    solve = _fisheye if blank.model == "fisheye" else _telecam
+    """Calibrate with or without the highest radial terms. Return the camera and its RMS error."""
+    boards = [_board_points(board)] * len(views)
     try:
-        error, matrix, distortion = solve(
-            [_squares(board)] * len(views), views, blank.size, all_terms
-        )
+        if model == "fisheye":
+            error, matrix, distortion = _fisheye(boards, views, size, all_terms)
+        else:
+            points = ([part.astype(np.float32) for part in parts] for parts in (boards, views))
+            flags = 0 if all_terms else cv2.CALIB_FIX_K3
+            fit = cv2.calibrateCamera(*points, size, None, None, flags=flags, criteria=_CONVERGED)  # type: ignore[call-overload]
+            error, matrix, distortion = fit[:3]
     except cv2.error:
         raise _too_similar("OpenCV finds no solution") from None
-    distortion = np.ravel(distortion)
-    return replace(blank, matrix=matrix, distortion=distortion, undistorted_matrix=matrix), error
-
-
-def _telecam(
-    boards: list[Floats], views: Sequence[Floats], size: Size, all_terms: bool
-) -> tuple[float, Array, Array]:
-    points = ([part.astype(np.float32) for part in parts] for parts in (boards, views))
-    flags = 0 if all_terms else cv2.CALIB_FIX_K3
-    return cv2.calibrateCamera(*points, size, None, None, flags=flags, criteria=_CONVERGED)[:3]  # type: ignore[call-overload, no-any-return]
+    return Camera(name, model, *size, matrix, np.ravel(distortion), matrix), error
 
 
 def _fisheye(
@@ -158,9 +156,9 @@ def _fisheye(
     )[:3]
 
 
-def _placed(camera: Camera, board: Board, corners: Floats) -> Floats:
-    """(N, 3) the board's corners in the camera's frame; NaN if the lens passes too few."""
-    rays, squares = (camera.unproject(corners) @ CAMERA_FROM_OPTICAL)[:, :2], _squares(board)
+def _locate_board(camera: Camera, board: Board, corners: Floats) -> Floats:
+    """Return the board's (N, 3) corners in the camera's frame, or NaN if few are in its field."""
+    rays, squares = (camera.unproject(corners) @ CAMERA_FROM_OPTICAL)[:, :2], _board_points(board)
     if (passed := np.isfinite(rays[:, 0])).mean() < 0.75:
         return squares * np.nan
     _, turn, shift = cv2.solvePnP(squares[passed], rays[passed], np.eye(3), np.zeros(4))
@@ -168,29 +166,19 @@ def _placed(camera: Camera, board: Board, corners: Floats) -> Floats:
 
 
 def _require_variety(camera: Camera, board: Board, views: Sequence[Floats]) -> None:
+    """Raise `UndeterminedError` unless the boards cover enough of the image, and are tilted."""
     if (cover := (np.ptp(np.concatenate(views), axis=0) / camera.size).min()) < _LEAST_COVER:
-        raise _too_similar(f"together they reach across only {cover:.0%} of the picture")
-    placed = np.array([_placed(camera, board, corners) for corners in views])
+        raise _too_similar(f"together they reach across only {cover:.0%} of the image")
+    placed = np.array([_locate_board(camera, board, corners) for corners in views])
     normals = np.cross(placed[:, 1] - placed[:, 0], placed[:, board[0]] - placed[:, 0])
     normals = normals[np.isfinite(normals[:, 0])]
     scatter = normals.T @ normals / len(views)
     if np.linalg.eigvalsh(scatter)[0] < _LEAST_TILT**2:
-        raise _too_similar("the board is not tilted both ways")
-
-
-def _require_steady(camera: Camera, board: Board, views: Sequence[Floats], all_terms: bool) -> None:
-    """By the jackknife: fits that each leave some of the views out."""
-    parts = ([v for n, v in enumerate(views) if n % _FOLDS != fold] for fold in range(_FOLDS))
-    focals = np.array(
-        [_fit(camera, board, part, all_terms)[0].matrix.diagonal()[:2] for part in parts]
-    )
-    doubt = (focals.std(axis=0) / focals.mean(axis=0)).max() * (_FOLDS - 1) ** 0.5
-    if not doubt < _WORST_FOCAL:
-        raise _too_similar(f"they leave the focal length uncertain by {doubt:.1%}")
+        raise _too_similar("the board is not tilted about both axes")
 
 
 def _too_similar(cause: str) -> UndeterminedError:
     return UndeterminedError(
         f"The views are too similar: {cause}. Add some with the board near, tilted by about 30 "
-        "degrees in different directions, and in the corners of the picture."
+        "degrees in different directions, and in the corners of the image."
     )

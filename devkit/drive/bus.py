@@ -1,7 +1,4 @@
-"""The vehicle's signals, signed and in SI units.
-
-One quantity over time.
-"""
+"""The vehicle's bus signals, converted to signed values in SI units."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,10 +13,67 @@ from devkit.arrays import Array, Floats, Ints, frozen
 from devkit.drive.times import as_time, as_times, nearest
 from devkit.errors import UnknownKeyError, unknown
 
+_GAP_IN_STEPS, _SHORTEST_GAP_US, _LONGEST_GAP_US = 8, 250_000, 2_000_000
+_SLACK_US = 10_000, 100_000  # the bounds on how far apart two values of one message can be stamped
+
+_ANGLE, _TURN_RATE = "Unit_DegreOfArc", "Unit_DegreOfArcPerSecon"
+_SI_UNITS = {
+    _ANGLE: ("rad", math.pi / 180),
+    _TURN_RATE: ("rad/s", math.pi / 180),
+    "Unit_MeterPerSeconSquar": ("m/s^2", 1.0),
+    "Unit_KiloMeterPerHour": ("m/s", 1 / 3.6),
+    "Unit_PerCent": ("1", 0.01),
+    "Unit_Bar": ("Pa", 1e5),
+}
+
+
+@dataclass(frozen=True)
+class _SignalSpec:
+    """The rule that converts one of A2D2's documented signals."""
+
+    unit: str | None = None
+    """The file's usual unit, for the signals that are converted."""
+    shown_unit: str | None = None
+    """The unit to report for a signal that is not converted."""
+    discrete: bool = False
+    largest: float = np.inf
+    """Larger values are codes for start-up and errors."""
+    sign: tuple[str, int] | None = None
+    """The name of another signal, and the value of it that makes this signal negative."""
+    renamed: str | None = None
+    """The name of the signed signal, which replaces both the unsigned signal and its sign."""
+
+
+_SPECS = {
+    **{f"acceleration_{axis}": _SignalSpec("Unit_MeterPerSeconSquar") for axis in "xyz"},
+    **{f"angular_velocity_omega_{axis}": _SignalSpec(_TURN_RATE) for axis in "xyz"},
+    **{
+        f"distance_pulse_{axle}_{side}": _SignalSpec(discrete=True, largest=1020)
+        for axle in ("front", "rear")
+        for side in ("left", "right")
+    },
+    "accelerator_pedal": _SignalSpec("Unit_PerCent"),
+    "brake_pressure": _SignalSpec("Unit_Bar"),
+    "pitch_angle": _SignalSpec(_ANGLE),
+    "roll_angle": _SignalSpec(_ANGLE),
+    "vehicle_speed": _SignalSpec("Unit_KiloMeterPerHour", sign=("driving_direction", 2)),
+    "latitude_degree": _SignalSpec(shown_unit="deg", largest=90, sign=("latitude_direction", 1)),
+    "longitude_degree": _SignalSpec(shown_unit="deg", largest=180, sign=("longitude_direction", 1)),
+    "steering_angle_calculated": _SignalSpec(
+        _ANGLE,
+        largest=614.05,
+        sign=("steering_angle_calculated_sign", 1),
+        renamed="steering_wheel_angle",
+    ),
+    "steering_angle": _SignalSpec(
+        sign=("steering_angle_sign", 1), renamed="steering_link_position"
+    ),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class RawSignal:
-    """A bus signal as the file has it."""
+    """A bus signal with the order, values and unit of its file."""
 
     timestamps_us: Ints
     values: Floats
@@ -28,15 +82,11 @@ class RawSignal:
 
 @dataclass(frozen=True, eq=False)
 class RawBus:
-    """The signals of a scene as its bus file has them."""
+    """The unconverted content of a scene's bus file."""
 
     signals: Mapping[str, RawSignal]
     frame_times_us: Mapping[str, int] = field(default_factory=dict)
     """The image times by key, if the file lists frames."""
-
-
-_GAP_IN_STEPS, _SHORTEST_GAP_US, _LONGEST_GAP_US = 8, 250_000, 2_000_000
-_SLACK_US = 10_000, 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,10 +94,11 @@ class Signal:
     """One bus signal over time."""
 
     timestamps_us: Ints
-    """(N,) strictly ascending."""
+    """(N,) the times in microseconds, in strictly ascending order."""
     values: Floats
-    """(N,) NaN where the sensor reported its start-up or an error."""
+    """(N,) the values, with NaN where the sensor reported its start-up or an error."""
     unit: str | None
+    """The unit of the values, such as `m/s`, or None if they have no unit."""
     discrete: bool = False
     """Whether a value holds until the next, instead of being interpolated."""
 
@@ -57,7 +108,14 @@ class Signal:
 
     @classmethod
     def of(cls, raw: RawSignal) -> Self:
-        """In order of time. Of values with one time, the last in the file counts."""
+        """Sort a raw signal by time. Of several values with one time, the last one is kept.
+
+        Args:
+            raw: A signal from `bus.raw`.
+
+        Returns:
+            The signal in the file's unit. It is discrete if it has no unit.
+        """
         times, values = raw.timestamps_us, raw.values
         if (times[1:] <= times[:-1]).any():
             times, last = np.unique(times[::-1], return_index=True)
@@ -72,7 +130,7 @@ class Signal:
 
     @cached_property
     def max_gap_us(self) -> int:
-        """A longer pause is a gap: 8 of the usual steps, but from 0.25 to 2 seconds."""
+        """The longest pause that is interpolated: 8 median steps, limited to 0.25 to 2 seconds."""
         return min(max(_GAP_IN_STEPS * self._usual_step_us, _SHORTEST_GAP_US), _LONGEST_GAP_US)
 
     @overload
@@ -80,13 +138,32 @@ class Signal:
     @overload
     def at(self, t_us: Array | list[int]) -> Floats: ...
     def at(self, t_us: ArrayLike) -> float | Floats:
-        """The value at one time, or at an array of them. NaN outside the recording and in gaps."""
+        """Interpolate the signal linearly or, if it is discrete, take its last value.
+
+        Args:
+            t_us: One time or an array of times, in microseconds on the cameras' clock.
+
+        Returns:
+            A value or an array of the same shape, with NaN outside the recording and in gaps.
+
+        Raises:
+            RequestError: The times are not integers or float64.
+        """
         times = as_times(t_us)
         values = self._between_samples(times) if len(self) else np.full(times.shape, np.nan)
         return values if times.ndim else float(values)
 
     def sent_with(self, other: "Signal") -> Floats:
-        """The values that belong to another signal's, such as signs. Stamps may differ a little."""
+        """Pair this signal with another one from the same bus message, such as its sign.
+
+        The timestamps of the two may differ a little. Without a close one, `at` gives the value.
+
+        Args:
+            other: A signal with N values.
+
+        Returns:
+            (N,) this signal's value for each value of the other.
+        """
         times = other.timestamps_us
         if not len(self):
             return self.at(times)
@@ -112,69 +189,23 @@ class Signal:
         return np.where(passed == 0, last, np.where(bridged, between, np.nan))
 
 
-_ANGLE, _TURN_RATE = "Unit_DegreOfArc", "Unit_DegreOfArcPerSecon"
-_SI = {
-    _ANGLE: ("rad", math.pi / 180),
-    _TURN_RATE: ("rad/s", math.pi / 180),
-    "Unit_MeterPerSeconSquar": ("m/s^2", 1.0),
-    "Unit_KiloMeterPerHour": ("m/s", 1 / 3.6),
-    "Unit_PerCent": ("1", 0.01),
-    "Unit_Bar": ("Pa", 1e5),
-}
-
-
-@dataclass(frozen=True)
-class _Meaning:
-    unit: str | None = None
-    """The file's usual unit, for the signals that are converted."""
-    shown_unit: str | None = None
-    discrete: bool = False
-    largest: float = np.inf
-    """Larger values are codes for start-up and errors."""
-    sign: tuple[str, int] | None = None
-    """Another signal, and its value that makes this one negative."""
-    renamed: str | None = None
-    """The new name. Such a signal replaces its sign too, and is unknown without it."""
-
-
-_MEANINGS = {
-    **{f"acceleration_{axis}": _Meaning("Unit_MeterPerSeconSquar") for axis in "xyz"},
-    **{f"angular_velocity_omega_{axis}": _Meaning(_TURN_RATE) for axis in "xyz"},
-    **{
-        f"distance_pulse_{axle}_{side}": _Meaning(discrete=True, largest=1020)
-        for axle in ("front", "rear")
-        for side in ("left", "right")
-    },
-    "accelerator_pedal": _Meaning("Unit_PerCent"),
-    "brake_pressure": _Meaning("Unit_Bar"),
-    "pitch_angle": _Meaning(_ANGLE),
-    "roll_angle": _Meaning(_ANGLE),
-    "vehicle_speed": _Meaning("Unit_KiloMeterPerHour", sign=("driving_direction", 2)),
-    "latitude_degree": _Meaning(shown_unit="deg", largest=90, sign=("latitude_direction", 1)),
-    "longitude_degree": _Meaning(shown_unit="deg", largest=180, sign=("longitude_direction", 1)),
-    "steering_angle_calculated": _Meaning(
-        _ANGLE,
-        largest=614.05,
-        sign=("steering_angle_calculated_sign", 1),
-        renamed="steering_wheel_angle",
-    ),
-    "steering_angle": _Meaning(sign=("steering_angle_sign", 1), renamed="steering_link_position"),
-}
-
-
 class Bus(Mapping[str, Signal]):
-    """Signals by name. One that A2D2 does not document keeps its values and its unit."""
+    """A read-only mapping from names to the vehicle's signals, signed and in SI units.
+
+    A signal that A2D2 does not document keeps its values and its unit. An unknown name raises an
+    error that is both a `KeyError` and a `MissingError`.
+    """
 
     def __init__(self, raw: Mapping[str, RawSignal]) -> None:
         self.raw = raw
-        """The file's own signals: its names, order, units and codes."""
+        """The unconverted signals, with the file's names, order, units and error codes."""
         self._origins = {name: name for name in raw}
         self._signals: dict[str, Signal] = {}
-        for name, meaning in _MEANINGS.items():
-            if meaning.renamed and meaning.sign and name in raw:
+        for name, spec in _SPECS.items():
+            if spec.renamed and spec.sign and name in raw:
                 del self._origins[name]
-                if self._origins.pop(meaning.sign[0], None):
-                    self._origins[meaning.renamed] = name
+                if self._origins.pop(spec.sign[0], None):
+                    self._origins[spec.renamed] = name
 
     def __repr__(self) -> str:
         return f"<Bus: {', '.join(self)}>"
@@ -187,28 +218,38 @@ class Bus(Mapping[str, Signal]):
 
     def __getitem__(self, name: str) -> Signal:
         if name not in self._origins:
-            hint = " The file's own is under bus.raw." * (name in self.raw)
+            hint = " The unconverted signal is under bus.raw." * (name in self.raw)
             raise UnknownKeyError(f"{unknown('signal', name, self)}{hint}")
         if name not in self._signals:
             self._signals[name] = self._converted(self._origins[name])
         return self._signals[name]
 
     def at(self, t_us: int) -> dict[str, float]:
-        """Every signal at one time; NaN where it is unknown."""
+        """Interpolate every signal at one time.
+
+        Args:
+            t_us: The time in microseconds, on the cameras' clock.
+
+        Returns:
+            Each signal's value by name, or NaN where it is unknown.
+
+        Raises:
+            RequestError: `t_us` is not a single number.
+        """
         time = as_time(t_us)
         return {name: signal.at(time) for name, signal in self.items()}
 
     def _converted(self, name: str) -> Signal:
         signal = Signal.of(self.raw[name])
-        if (meaning := _MEANINGS.get(name)) is None:
+        if (spec := _SPECS.get(name)) is None:
             return signal
-        unit, factor = meaning.shown_unit, 1.0
-        if meaning.unit:
-            unit, factor = _SI.get(signal.unit or meaning.unit, (signal.unit, 1.0))
-        values = np.where(signal.values <= meaning.largest, signal.values * factor, np.nan)
-        if meaning.sign and meaning.sign[0] in self.raw:
-            flags = replace(Signal.of(self.raw[meaning.sign[0]]), discrete=True).sent_with(signal)
-            values = np.where(flags == meaning.sign[1], 0.0 - np.abs(values), values)
-            if meaning.renamed:
+        unit, factor = spec.shown_unit, 1.0
+        if spec.unit:
+            unit, factor = _SI_UNITS.get(signal.unit or spec.unit, (signal.unit, 1.0))
+        values = np.where(signal.values <= spec.largest, signal.values * factor, np.nan)
+        if spec.sign and spec.sign[0] in self.raw:
+            flags = replace(Signal.of(self.raw[spec.sign[0]]), discrete=True).sent_with(signal)
+            values = np.where(flags == spec.sign[1], 0.0 - np.abs(values), values)
+            if spec.renamed:
                 values[~np.isin(flags, (0, 1))] = np.nan
-        return replace(signal, values=values, unit=unit, discrete=meaning.discrete)
+        return replace(signal, values=values, unit=unit, discrete=spec.discrete)

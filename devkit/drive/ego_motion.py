@@ -1,11 +1,10 @@
-"""Poses on a plane, from speed and yaw rate. Positions are complex: east + i north.
+"""The vehicle's poses on a plane, estimated from the speed, the yaw rate and GPS.
 
-Bends a dead-reckoned course onto the GPS fixes, with a Kalman smoother.
+Dead reckoning gives a first path. A Kalman smoother then estimates the errors of the heading, the
+wheel scale and the gyro from GPS, and the path is integrated again with these corrections. It
+therefore has no jumps, and nearby poses stay as exact as the wheels and the gyro are.
 
-GPS corrects the heading, the wheels' scale and the gyro's bias, and the course is then driven
-again. So it has no jumps, and nearby poses stay as exact as the wheels and the gyro are.
-
-A scene's trajectory, estimated from its bus.
+Positions are complex numbers: east + i north.
 """
 
 from collections.abc import Sequence
@@ -22,57 +21,98 @@ from devkit.drive.trajectory import Trajectory
 from devkit.errors import MissingError, if_present
 from devkit.geometry.transform import rigid, to_rotations
 
-STEP_US = 10_000
+_STEP_US = 10_000
 _NEEDED = {"vehicle_speed": "m/s", "angular_velocity_omega_z": "rad/s"}
 _STANDING_STEPS_FOR_BIAS = 100
 
+# The smoother's state is east, north (m), heading correction (rad), scale and gyro bias (rad/s).
+_INITIAL_COVARIANCE = np.diag([10.0, 10.0, 0.3, 0.02, 0.003]) ** 2
+_PROCESS_NOISE_PER_SECOND = np.diag([0.05, 0.05, 0.001, 1e-4, 2e-5]) ** 2
+_GPS_VARIANCE = 2.0**2
+_OUTLIER_SIGMAS = 3
+_SPREAD_SECONDS = 10
+_LEAST_TRAVEL, _TRAVEL_FOR_FIRST_HEADING = 5.0, 60.0  # metres
+
+_WITH_GPS = "speed, yaw rate and GPS; x is east and y is north of the first fix"
+_WITHOUT_GPS = "speed and yaw rate alone; the world is the vehicle frame at the first pose"
+_CROSSABLE_GAP_US = 2_000_000
+
+
+@dataclass(frozen=True)
+class Poses:
+    """The two trajectories that are estimated from a scene's bus."""
+
+    world: Trajectory
+    """The poses that can be placed in one world frame."""
+    local: Trajectory
+    """The poses of all stretches, including unplaced ones. Use it only for relative motion."""
+
 
 @dataclass(frozen=True, eq=False)
-class Course:
+class _Course:
+    """A path on the plane, with one complex position and one heading for each time."""
+
     times: Ints
     position: Array
     heading: Floats
     moving_time: Floats
-    """Seconds on the move so far. Errors grow with it, so a standing vehicle stays put."""
+    """The seconds in motion so far. Errors grow with it, so a standing vehicle does not drift."""
 
     def __getitem__(self, which: slice) -> Self:
         return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
 
-    def stretches(self, gap_us: int = STEP_US) -> list[Self]:
-        """The parts between the gaps in the bus that are longer than `gap_us`."""
+    def stretches(self, gap_us: int = _STEP_US) -> list[Self]:
+        """Split the path at each gap in the bus that is longer than `gap_us`."""
         edges = (np.flatnonzero(np.diff(self.times) > gap_us) + 1).tolist()
         return [self[a:b] for a, b in zip([0, *edges], [*edges, None], strict=True)]
 
     def from_origin(self) -> Self:
-        """Starting at the origin, heading along x."""
+        """Move and rotate the path so that it starts at the origin, heading along x."""
         position = (self.position - self.position[0]) * np.exp(-1j * self.heading[0])
         return replace(self, position=position, heading=self.heading - self.heading[0])
 
 
-def dead_reckoning(bus: Bus, scene: str) -> Course:
-    """From the origin, heading along x. A gap is crossed at the mean of the rates at its ends."""
+def estimate_poses(bus: Bus, scene: str) -> Poses:
+    """Estimate a scene's poses from its bus, or raise `MissingError` without speed and yaw rate."""
+    reckoned = _dead_reckoning(bus, scene)
+    stretches, track = reckoned.stretches(), if_present(partial(Track.of, bus, scene))
+    fitted: list[_Course | None] = []
+    if track:
+        times, fixes = track.timestamps_us, track.east_north() @ np.array([1, 1j])
+        for stretch in stretches:
+            during = slice(*times.searchsorted([stretch.times[0], stretch.times[-1] + 1]))
+            fitted.append(_fit_to_gps(stretch, times[during], fixes[during]))
+    if not any(fitted):
+        longest = max(reckoned.stretches(_CROSSABLE_GAP_US), key=lambda part: len(part.times))
+        return Poses(*(_trajectory([c], _WITHOUT_GPS) for c in (longest.from_origin(), reckoned)))
+    world = _trajectory([course for course in fitted if course], _WITH_GPS)
+    best = [fit or stretch for fit, stretch in zip(fitted, stretches, strict=True)]
+    return Poses(world, world if all(fitted) else _trajectory(best, _WITH_GPS))
+
+
+def _dead_reckoning(bus: Bus, scene: str) -> _Course:
+    """Integrate speed and yaw rate. A gap is crossed at the mean of the rates at its ends."""
     for name, unit in _NEEDED.items():
         if name not in bus or bus[name].unit != unit:
             raise MissingError(f"Poses need {name} in A2D2's unit, which the bus of {scene} lacks.")
     times = _ticks(bus["vehicle_speed"])
     speed, yaw_rate = (bus[name].at(times) for name in _NEEDED)
     if not (known := np.isfinite(speed + yaw_rate)).any():
-        raise MissingError(f"Poses need speed and yaw rate, which {scene} never has together.")
+        raise MissingError(f"Poses need speed and yaw rate, but {scene} never has both.")
     times, speed, yaw_rate = times[known], speed[known], yaw_rate[known]
     moving = speed != 0
-    if (~moving).sum() >= _STANDING_STEPS_FOR_BIAS:  # whatever it reads then is its bias
+    if (~moving).sum() >= _STANDING_STEPS_FOR_BIAS:  # a standing gyro reads only its bias
         yaw_rate = yaw_rate - yaw_rate[~moving].mean()
     heading = _integral(yaw_rate * moving, times)
     position = _integral(speed * np.exp(1j * heading), times)
-    return Course(times, position, heading, _integral(1.0 * moving, times))
+    return _Course(times, position, heading, _integral(1.0 * moving, times))
 
 
 def _ticks(signal: Signal) -> Ints:
-    """Even times over each part of a recording, and none in its gaps."""
-    parts = np.split(
-        signal.timestamps_us, np.flatnonzero(np.diff(signal.timestamps_us) > signal.max_gap_us) + 1
-    )
-    ticks = [np.append(np.arange(p[0], p[-1], STEP_US), p[-1]) for p in parts if len(p)]
+    """Return evenly spaced times over each part of a recording, and none in its gaps."""
+    times = signal.timestamps_us
+    parts = np.split(times, np.flatnonzero(np.diff(times) > signal.max_gap_us) + 1)
+    ticks = [np.append(np.arange(p[0], p[-1], _STEP_US), p[-1]) for p in parts if len(p)]
     return np.concatenate([np.empty(0, np.int64), *ticks])
 
 
@@ -80,25 +120,16 @@ def _integral(rate: Array, times: Ints) -> Array:
     return np.append(0, np.cumsum((rate[1:] + rate[:-1]) / 2 * np.diff(times) / 1e6))
 
 
-# The state: east and north (m), heading correction (rad), scale, and gyro bias (rad/s).
-_INITIAL_COVARIANCE = np.diag([10.0, 10.0, 0.3, 0.02, 0.003]) ** 2
-_DRIFT_A_SECOND = np.diag([0.05, 0.05, 0.001, 1e-4, 2e-5]) ** 2
-_GPS_VARIANCE = 2.0**2
-_OUTLIER_SIGMAS = 3
-_SPREAD_SECONDS = 10
-_LEAST_TRAVEL, _TRAVEL_FOR_FIRST_HEADING = 5.0, 60.0
-
-
-def fitted_to_gps(course: Course, fix_times: Ints, fixes: Array) -> Course | None:
-    """None if the vehicle moves too little between the fixes to tell its heading."""
+def _fit_to_gps(course: _Course, fix_times: Ints, fixes: Array) -> _Course | None:
+    """Correct a path by GPS fixes, or return None if it is too short to give a heading."""
     clock = np.interp(fix_times, course.times, course.moving_time)
-    # While the vehicle stands, or the receiver repeats itself, a fix says nothing new.
-    news = (np.diff(clock, prepend=-1) > 0) & (np.diff(fixes, prepend=np.inf) != 0)
-    fix_times, fixes, clock = fix_times[news], fixes[news], clock[news]
+    # A fix adds no information while the vehicle stands, or if it repeats the previous fix.
+    informative = (np.diff(clock, prepend=-1) > 0) & (np.diff(fixes, prepend=np.inf) != 0)
+    fix_times, fixes, clock = fix_times[informative], fixes[informative], clock[informative]
     reckoned = np.interp(fix_times, course.times, course.position)
     if not len(fixes) or np.abs(reckoned - reckoned[0]).max() < _LEAST_TRAVEL:
         return None
-    east, north, turn, scale, bias = _smoothed(reckoned, fixes, clock).T
+    east, north, turn, scale, bias = _smooth(reckoned, fixes, clock).T
     beyond_fixes = course.moving_time - course.moving_time.clip(clock[0], clock[-1])
     turn, scale, bias = (np.interp(course.moving_time, clock, v) for v in (turn, scale, bias))
     turn -= bias * beyond_fixes
@@ -109,23 +140,23 @@ def fitted_to_gps(course: Course, fix_times: Ints, fixes: Array) -> Course | Non
 
 
 def _block_means(clock: Floats, values: Array) -> tuple[Floats, Array]:
-    """What is left between the fixes and the course is spread thinly, so that it bends no step."""
+    """Average the residuals over long blocks, so that removing them bends no single step."""
     count = max(1, min(len(clock), int((clock[-1] - clock[0]) / _SPREAD_SECONDS)))
     times, means = ([block.mean() for block in np.array_split(v, count)] for v in (clock, values))
     return np.array(times), np.array(means)
 
 
-def _smoothed(reckoned: Array, fixes: Array, clock: Floats) -> Floats:
-    """(N, 5) the state at each fix: filtered forwards, then corrected backwards."""
+def _smooth(reckoned: Array, fixes: Array, clock: Floats) -> Floats:
+    """Estimate the (N, 5) state at each fix with a Rauch-Tung-Striebel smoother."""
     state, covariance = _first_state(reckoned, fixes), _INITIAL_COVARIANCE
     steps, durations = np.diff(reckoned, prepend=reckoned[0]), np.diff(clock, prepend=clock[0])
     expected, states = np.empty((2, len(fixes), 5))
     carried, spread = np.empty((2, len(fixes), 5, 5))
     for k, (step, seconds, fix) in enumerate(zip(steps, durations, fixes, strict=True)):
-        expected[k], jacobian = _advanced(state, step, seconds)
+        expected[k], jacobian = _predict(state, step, seconds)
         carried[k] = jacobian @ covariance
-        spread[k] = carried[k] @ jacobian.T + _DRIFT_A_SECOND * seconds
-        state, covariance = _corrected(expected[k], spread[k], fix)
+        spread[k] = carried[k] @ jacobian.T + _PROCESS_NOISE_PER_SECOND * seconds
+        state, covariance = _update(expected[k], spread[k], fix)
         states[k] = state
     gains = np.linalg.solve(spread, carried).transpose(0, 2, 1)
     for k in range(len(fixes) - 1, 0, -1):
@@ -134,7 +165,7 @@ def _smoothed(reckoned: Array, fixes: Array, clock: Floats) -> Floats:
 
 
 def _first_state(reckoned: Array, fixes: Array) -> Floats:
-    """Medians over the first metres, so that a wild fix does no harm."""
+    """Estimate the initial state from medians over the first metres, which ignore outliers."""
     count = max(2, int(np.abs(np.diff(reckoned)).cumsum().searchsorted(_TRAVEL_FOR_FIRST_HEADING)))
     ours, theirs, half = reckoned[: count + 2] - reckoned[0], fixes[: count + 2], count // 2
     turns = (theirs[half:] - theirs[:-half]) * (ours[half:] - ours[:-half]).conj()
@@ -147,64 +178,38 @@ def _median(values: Array) -> complex:
     return complex(np.median(values.real), np.median(values.imag))
 
 
-def _advanced(state: Floats, step: complex, seconds: float) -> tuple[Floats, Floats]:
+def _predict(state: Floats, step: complex, seconds: float) -> tuple[Floats, Floats]:
+    """Advance the state by one dead-reckoned step, and return it with its Jacobian."""
     east, north, turn, scale, bias = state.tolist()
-    way = step * np.exp(1j * (turn - bias * seconds / 2))
+    travel = step * np.exp(1j * (turn - bias * seconds / 2))
     jacobian = np.eye(5)
-    jacobian[:2, 2:4] = (-scale * way.imag, way.real), (scale * way.real, way.imag)
+    jacobian[:2, 2:4] = (-scale * travel.imag, travel.real), (scale * travel.real, travel.imag)
     jacobian[2, 4] = -seconds
-    moved = east + scale * way.real, north + scale * way.imag, turn - bias * seconds, scale, bias
+    moved = (
+        east + scale * travel.real,
+        north + scale * travel.imag,
+        turn - bias * seconds,
+        scale,
+        bias,
+    )
     return np.array(moved), jacobian
 
 
-def _corrected(state: Floats, covariance: Floats, fix: complex) -> tuple[Floats, Floats]:
-    miss = np.array([fix.real, fix.imag]) - state[:2]
+def _update(state: Floats, covariance: Floats, fix: complex) -> tuple[Floats, Floats]:
+    """Update the state and its covariance with one fix, giving less weight to an outlier."""
+    innovation = np.array([fix.real, fix.imag]) - state[:2]
     usual = _GPS_VARIANCE + (covariance[0, 0] + covariance[1, 1]) / 2
-    doubt = max(1, miss @ miss / (usual * _OUTLIER_SIGMAS**2))
-    noise = np.eye(2) * (_GPS_VARIANCE + usual * (doubt - 1))
+    inflation = max(1, innovation @ innovation / (usual * _OUTLIER_SIGMAS**2))
+    noise = np.eye(2) * (_GPS_VARIANCE + usual * (inflation - 1))
     gain = covariance[:, :2] @ np.linalg.inv(covariance[:2, :2] + noise)
     narrowed = covariance - gain @ covariance[:2]
-    return state + gain @ miss, (narrowed + narrowed.T) / 2
+    return state + gain @ innovation, (narrowed + narrowed.T) / 2
 
 
-_WITH_GPS = "speed, yaw rate and GPS; x is east and y is north of the first fix"
-_WITHOUT_GPS = "speed and yaw rate alone; the world is the vehicle frame at the first pose"
-_CROSSABLE_GAP_US = 2_000_000
-
-
-@dataclass(frozen=True)
-class Poses:
-    world: Trajectory
-    local: Trajectory
-    """Also has the stretches that cannot be placed, so it is good for relative poses only."""
-
-
-def estimate_poses(bus: Bus, scene: str) -> Poses:
-    reckoned = dead_reckoning(bus, scene)
-    stretches, track = reckoned.stretches(), if_present(partial(Track.of, bus, scene))
-    fitted = _fitted(stretches, track) if track else []
-    if not any(fitted):
-        longest = max(reckoned.stretches(_CROSSABLE_GAP_US), key=lambda part: len(part.times))
-        return Poses(*(_trajectory([c], _WITHOUT_GPS) for c in (longest.from_origin(), reckoned)))
-    world = _trajectory([course for course in fitted if course], _WITH_GPS)
-    if all(fitted):
-        return Poses(world, world)
-    best = [fit or stretch for fit, stretch in zip(fitted, stretches, strict=True)]
-    return Poses(world, _trajectory(best, _WITH_GPS))
-
-
-def _fitted(stretches: Sequence[Course], track: Track) -> list[Course | None]:
-    times, fixes = track.timestamps_us, track.east_north() @ np.array([1, 1j])
-    during = [slice(*times.searchsorted([s.times[0], s.times[-1] + 1])) for s in stretches]
-    return [fitted_to_gps(s, times[d], fixes[d]) for s, d in zip(stretches, during, strict=True)]
-
-
-def _trajectory(courses: Sequence[Course], method: str) -> Trajectory:
-    times, position, heading = (
-        np.concatenate([getattr(course, name) for course in courses])
-        for name in ("times", "position", "heading")
-    )
+def _trajectory(courses: Sequence[_Course], method: str) -> Trajectory:
+    parts = ((course.times, course.position, course.heading) for course in courses)
+    times, position, heading = map(np.concatenate, zip(*parts, strict=True))
     level = np.zeros(len(times))
     turns = np.column_stack([level, level, np.sin(heading / 2), np.cos(heading / 2)])
     matrices = rigid(to_rotations(turns), np.column_stack([position.real, position.imag, level]))
-    return Trajectory(times, matrices, method, max_gap_us=STEP_US)
+    return Trajectory(times, matrices, method, max_gap_us=_STEP_US)

@@ -1,7 +1,4 @@
-"""The vehicle's pose over time.
-
-Trajectories as text, in the formats of the TUM and KITTI benchmarks.
-"""
+"""The vehicle's poses over time, and the text formats of the TUM and KITTI benchmarks."""
 
 import json
 import math
@@ -22,21 +19,26 @@ from devkit.geometry.transform import Transform, rigid, slerp, to_quaternions, t
 from devkit.storage.folder import file_at
 from devkit.writing import write_file
 
+_TUM_COLUMNS = "timestamp tx ty tz qx qy qz qw"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trajectory:
-    """The vehicle's poses over time."""
+    """The vehicle's poses over time, in six degrees of freedom.
+
+    The constructor raises `RequestError` if the times do not ascend, or a matrix is not rigid.
+    """
 
     timestamps_us: Ints
-    """(N,) strictly ascending."""
+    """(N,) the times in microseconds on the cameras' clock, in strictly ascending order."""
     matrices: Floats
-    """(N, 4, 4) `world_from_vehicle`."""
+    """(N, 4, 4) the poses `world_from_vehicle`, in metres."""
     method: str = "given"
     """How the poses were found, in words."""
     estimated: bool = True
-    """A2D2 ships no poses, so only a simulation's are not."""
+    """Whether the poses are estimates. A2D2 has no ground truth, so only simulated ones are not."""
     max_gap_us: int | None = None
-    """Between poses that are further apart, the motion is unknown."""
+    """The longest interval between poses that is interpolated, or None for no limit."""
 
     def __post_init__(self) -> None:
         times, matrices = frozen(as_times(self.timestamps_us), np.int64), frozen(self.matrices)
@@ -52,8 +54,21 @@ class Trajectory:
 
     @classmethod
     def read_tum(cls, path: str | Path) -> Self:
-        """Lines of `seconds x y z qx qy qz qw`, with the seconds on the cameras' clock."""
-        return cls(*read_tum(path), method=f"read from {Path(path).name}")
+        """Read a trajectory in the TUM format.
+
+        Args:
+            path: A text file with lines of `seconds x y z qx qy qz qw`, in any order. The seconds
+                are on the cameras' clock, and the poses are `world_from_vehicle` in metres.
+
+        Returns:
+            The trajectory, sorted by time.
+
+        Raises:
+            DataError: The file is unreadable or invalid.
+        """
+        with reading(file := file_at(path), "a TUM trajectory"):
+            times, matrices = _parse_tum(file.read(MAX_TRAJECTORY_BYTES))
+        return cls(times, matrices, method=f"read from {Path(path).name}")
 
     def __len__(self) -> int:
         return len(self.timestamps_us)
@@ -63,21 +78,48 @@ class Trajectory:
 
     @property
     def positions(self) -> Floats:
-        """(N, 3) the vehicle's origin in the world."""
+        """(N, 3) the positions of the vehicle's origin in the world, in metres."""
         return self.matrices[:, :3, 3]
 
     def covers(self, t_us: ArrayLike) -> Bools:
-        """Which times have a pose."""
+        """Find out which times have a pose.
+
+        Args:
+            t_us: One time or an array of times, in microseconds.
+
+        Returns:
+            A mask of the same shape, which is False outside the trajectory and in its gaps.
+        """
         times = as_times(t_us)
         first, last = self._stretch(times)
         return (self.timestamps_us[first] <= times) & (times <= self.timestamps_us[last])
 
     def at(self, t_us: int) -> Transform:
-        """`world_from_vehicle`, moving straight and turning evenly from one pose to the next."""
+        """Interpolate the pose at one time: linearly in position, and by slerp in rotation.
+
+        Args:
+            t_us: The time in microseconds.
+
+        Returns:
+            The transform `world_from_vehicle`.
+
+        Raises:
+            MissingError: The trajectory does not cover the time.
+        """
         return Transform(self.matrices_at(as_time(t_us)), "world", "vehicle")
 
     def matrices_at(self, t_us: ArrayLike) -> Floats:
-        """(..., 4, 4) for an array of times, all of which the trajectory must cover."""
+        """Interpolate the poses at many times, as `at` does for one.
+
+        Args:
+            t_us: An array of times, in microseconds.
+
+        Returns:
+            (..., 4, 4) matrices `world_from_vehicle`, one for each time.
+
+        Raises:
+            MissingError: The trajectory does not cover one of the times.
+        """
         times = as_times(t_us)
         for time in times[~self.covers(times)][:1]:
             first, last = self.timestamps_us[[0, -1]]
@@ -90,33 +132,49 @@ class Trajectory:
         return self._interpolated(flat, *self._stretch(flat)).reshape(*times.shape, 4, 4)
 
     def relative(self, times: Ints, *, to: int, reach_us: int = 0) -> Floats:
-        """(N, 4, 4) into the vehicle frame at `to` from that at each time; NaN across a gap.
+        """Compute the vehicle's motion from several times to one other time.
 
-        The motion is continued for `reach_us` beyond the first and the last pose around `to`.
+        Args:
+            times: (N,) times in microseconds.
+            to: The reference time in microseconds.
+            reach_us: How far the motion may be extrapolated beyond the poses around `to`.
+
+        Returns:
+            (N, 4, 4) transforms from the vehicle frame at each time into the vehicle frame at `to`.
+            They are NaN across a gap and beyond the reach.
         """
         wanted, (first, last) = np.append(times, to), self._stretch(np.array(to))
         start, end = self.timestamps_us[[first, last]]
-        reach_us = min(reach_us, 4 * (end - start))  # a short look says little about the speed
+        reach_us = min(reach_us, 4 * (end - start))  # a short stretch gives a poor velocity
         known = (start - reach_us <= wanted) & (wanted <= end + reach_us)
         poses = self._interpolated(np.where(known, wanted, start), first, last)
         steps = np.linalg.inv(poses[-1]) @ poses[:-1]
         return np.where((known[:-1] & known[-1])[:, None, None], steps, np.nan)
 
     def write_tum(self, path: str | Path) -> None:
-        write(path, tum_text(self.timestamps_us, self.matrices))
+        """Write the poses in the TUM format, which `read_tum` describes.
+
+        Args:
+            path: The file to write.
+        """
+        write_file(Path(path).expanduser(), encode_tum(self))
 
     def write_kitti(self, path: str | Path) -> None:
-        """The top three rows of each matrix on a line. The format has no times."""
-        write(path, kitti_text(self.matrices))
+        """Write the top three rows of each matrix on one line. The KITTI format has no times.
+
+        Args:
+            path: The file to write.
+        """
+        write_file(Path(path).expanduser(), encode_kitti(self))
 
     @cached_property
     def _edges(self) -> Ints:
-        """The first pose of each stretch without a gap, and then the number of poses."""
+        """The index of the first pose of each stretch without a gap, followed by the length."""
         gaps = np.diff(self.timestamps_us) > (self.max_gap_us or np.inf)
         return np.array([0, *np.flatnonzero(gaps) + 1, len(self)])
 
     def _stretch(self, times: Ints) -> tuple[Ints, Ints]:
-        """The first and last pose of the stretch that is nearest to each time."""
+        """Return the indices of the first and last pose of the stretch nearest to each time."""
         number = self._edges.searchsorted(nearest(self.timestamps_us, times), "right")
         return self._edges[number - 1], self._edges[number] - 1
 
@@ -130,47 +188,33 @@ class Trajectory:
         return rigid(slerp(one[..., :3], other[..., :3], share), positions)
 
 
-def _are_rotations(matrices: Floats) -> bool:
-    x, y, z = matrices.transpose(1, 0, 2)
-    products = (x * x).sum(axis=1) - 1, (y * y).sum(axis=1) - 1, (x * y).sum(axis=1)
-    errors = *products, np.cross(x, y) - z
-    return all(np.abs(error).max() < 1e-3 for error in errors)
+def encode_tum(poses: Trajectory) -> bytes:
+    """Encode a trajectory as the content of a TUM file."""
+    table = np.hstack([poses.positions, to_quaternions(poses.matrices[:, :3, :3])])
+    pairs = zip(poses.timestamps_us.tolist(), table.tolist(), strict=True)
+    return "".join(f"{time / 1e6:.6f} {_line(pose)}" for time, pose in pairs).encode()
 
 
-_TUM_COLUMNS = "timestamp tx ty tz qx qy qz qw"
-
-
-def read_tum(path: str | Path) -> tuple[Ints, Floats]:
-    """Times and matrices. Lines may be in any order, and a line may be repeated."""
-    with reading(file := file_at(path), "a TUM trajectory"):
-        content = file.read(MAX_TRAJECTORY_BYTES)
-        lines = TextIOWrapper(BytesIO(content), json.detect_encoding(content), "replace")
-        rows = (row for number, line in enumerate(lines, 1) if (row := _tum_row(number, line)))
-        table = np.unique(np.fromiter(chain.from_iterable(rows), float).reshape(-1, 8), axis=0)
-        if not len(table):
-            raise ValueError("it has no poses")
-        times = np.round(table[:, 0] * 1e6).astype(np.int64)
-        for time in table[1:, 0][np.diff(times) == 0][:1]:
-            raise ValueError(f"it has two different poses for the time {time:.6f}")
-    return times, rigid(to_rotations(table[:, 4:]), table[:, 1:4])
-
-
-def tum_text(times: Ints, matrices: Floats) -> str:
-    poses = np.hstack([matrices[:, :3, 3], to_quaternions(matrices[:, :3, :3])])
-    pairs = zip(times.tolist(), poses.tolist(), strict=True)
-    return "".join(f"{time / 1e6:.6f} {_line(pose)}" for time, pose in pairs)
-
-
-def kitti_text(matrices: Floats) -> str:
-    return "".join(map(_line, matrices[:, :3].reshape(-1, 12).tolist()))
-
-
-def write(path: str | Path, text: str) -> None:
-    write_file(Path(path).expanduser(), text.encode())
+def encode_kitti(poses: Trajectory) -> bytes:
+    """Encode a trajectory as the content of a KITTI pose file."""
+    return "".join(map(_line, poses.matrices[:, :3].reshape(-1, 12).tolist())).encode()
 
 
 def _line(numbers: list[float]) -> str:
     return " ".join(f"{number:.9f}" for number in numbers) + "\n"
+
+
+def _parse_tum(content: bytes) -> tuple[Ints, Floats]:
+    """Parse the times and matrices of a TUM file, whose lines may be unsorted or repeated."""
+    lines = TextIOWrapper(BytesIO(content), json.detect_encoding(content), "replace")
+    rows = (row for number, line in enumerate(lines, 1) if (row := _tum_row(number, line)))
+    table = np.unique(np.fromiter(chain.from_iterable(rows), float).reshape(-1, 8), axis=0)
+    if not len(table):
+        raise ValueError("it has no poses")
+    times = np.round(table[:, 0] * 1e6).astype(np.int64)
+    for time in table[1:, 0][np.diff(times) == 0][:1]:
+        raise ValueError(f"it has two different poses for the time {time:.6f}")
+    return times, rigid(to_rotations(table[:, 4:]), table[:, 1:4])
 
 
 def _tum_row(number: int, line: str) -> list[float]:
@@ -189,3 +233,10 @@ def _tum_row(number: int, line: str) -> list[float]:
     if abs(math.hypot(*row[4:]) - 1) > 0.02:
         raise ValueError(f"line {number} has a quaternion whose length is not 1")
     return row
+
+
+def _are_rotations(matrices: Floats) -> bool:
+    x, y, z = matrices.transpose(1, 0, 2)
+    products = (x * x).sum(axis=1) - 1, (y * y).sum(axis=1) - 1, (x * y).sum(axis=1)
+    errors = *products, np.cross(x, y) - z
+    return all(np.abs(error).max() < 1e-3 for error in errors)

@@ -1,1 +1,1 @@
-"""Transforms, cameras, point clouds and boxes, each of which knows its frame."""
+"""Transforms, cameras, point clouds and boxes, each of which names its coordinate frame."""

@@ -1,9 +1,8 @@
-"""A camera: the link between points in space and one grid of pixels.
+"""Cameras, which project 3D points to pixels and turn pixels back into rays.
 
-Lens models: between rays and the normalised image plane.
-
-A ray is (x / z, y / z) in optical axes. `telecam` is OpenCV's plain model (k1, k2, p1, p2, k3),
-`fisheye` is OpenCV's equidistant one (k1..k4), and `pinhole` has no distortion.
+There are three lens models. `telecam` is OpenCV's standard model (k1, k2, p1, p2, k3), `fisheye` is
+OpenCV's equidistant model (k1 to k4), and `pinhole` has no distortion. They map a ray, which is (x
+/ z, y / z) in optical axes, to a point on the normalised image plane.
 """
 
 from dataclasses import dataclass, replace
@@ -15,18 +14,159 @@ import numpy as np
 from numpy.polynomial import Polynomial
 from numpy.typing import ArrayLike
 
-from devkit.arrays import Bools, Floats, frozen
-from devkit.errors import RequestError
+from devkit.arrays import Bools, Floats
+from devkit.errors import RequestError, unknown
 from devkit.geometry.cloud import PointCloud
-from devkit.geometry.transform import as_points, require_frame
+from devkit.geometry.transform import as_points, freeze_field, require_frame
 from devkit.geometry.window import Window
 
 Model = Literal["pinhole", "telecam", "fisheye"]
+_COEFFICIENT_COUNTS = {"pinhole": None, "telecam": 5, "fisheye": 4}
 _CONVERGED = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 200, 1e-12)
 
 
-def distort(model: Model, d: Floats, x: Floats, y: Floats) -> tuple[Floats, Floats]:
-    """Where rays land. OpenCV's own call also builds Jacobians, and is many times slower."""
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """The image positions of N points, in the order of the points."""
+
+    uv: Floats
+    """(N, 2) pixel coordinates, with the first pixel's centre at (0, 0). NaN outside the field."""
+    depth: Floats
+    """(N,) distances along the optical axis, in metres."""
+    visible: Bools
+    """(N,) True for points that fall inside the image. Occlusion is not tested."""
+
+    def pixels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Round the visible points to pixels, for use as `image[projection.pixels()]`.
+
+        Returns:
+            The row indices and the column indices, with one entry for each visible point.
+        """
+        columns, rows = np.floor(self.uv[self.visible] + 0.5).astype(np.intp).T
+        return rows, columns
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """The intrinsics of one image: its size, its camera matrix and its lens distortion.
+
+    The constructor raises `RequestError` for an unknown model, or for an array of a wrong shape.
+    """
+
+    name: str
+    """The camera's name, such as `front_center`."""
+    model: Model
+    """The lens model: `pinhole`, `telecam` (OpenCV's standard model) or `fisheye`."""
+    width: int
+    """The width of the image in pixels."""
+    height: int
+    """The height of the image in pixels."""
+    matrix: Floats
+    """The (3, 3) intrinsic matrix of this image, for points in `optical/<name>`."""
+    distortion: Floats
+    """OpenCV's coefficients: (5,) for `telecam`, (4,) for `fisheye`, and zeros for `pinhole`."""
+    undistorted_matrix: Floats
+    """The (3, 3) intrinsic matrix of the undistorted image, which A2D2 calls M."""
+
+    def __post_init__(self) -> None:
+        if self.model not in _COEFFICIENT_COUNTS:
+            raise RequestError(unknown("lens model", self.model, _COEFFICIENT_COUNTS))
+        count = _COEFFICIENT_COUNTS[self.model] or np.size(self.distortion)
+        freeze_field(self, "distortion", (count,), f"({count},) for a {self.model} lens")
+        for name in "matrix", "undistorted_matrix":
+            freeze_field(self, name, (3, 3), "a 3x3 intrinsic matrix")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Camera) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        numbers = (*self.matrix.flat, *self.distortion, *self.undistorted_matrix.flat)
+        return self.name, self.model, self.size, numbers
+
+    @property
+    def frame(self) -> str:
+        """The name of the camera's coordinate frame, in which x is forward, y left and z up."""
+        return f"camera/{self.name}"
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of the image, in pixels."""
+        return self.width, self.height
+
+    def undistorted(self) -> "Camera":
+        """Describe the undistorted image.
+
+        Returns:
+            A pinhole camera of the same size, whose matrix is `undistorted_matrix`.
+        """
+        matrix = self.undistorted_matrix
+        return replace(self, model="pinhole", matrix=matrix, distortion=np.zeros(5))
+
+    def through(self, window: Window) -> "Camera":
+        """Describe a cropped and resized image.
+
+        Args:
+            window: The crop and the new size, relative to this camera's pixels.
+
+        Returns:
+            The camera of the new pixels, with the same lens.
+        """
+        (width, height), step = (window.width, window.height), window.matrix
+        matrix, undistorted = step @ self.matrix, step @ self.undistorted_matrix
+        return Camera(self.name, self.model, width, height, matrix, self.distortion, undistorted)
+
+    def project(self, points: PointCloud | ArrayLike) -> Projection:
+        """Project 3D points into the image.
+
+        Args:
+            points: A cloud or (N, 3) points, in metres in `camera/<name>`.
+
+        Returns:
+            The pixel coordinates, depth and visibility of each point.
+
+        Raises:
+            RequestError: The cloud is in another frame, or the points have a wrong shape.
+        """
+        if isinstance(points, PointCloud):
+            require_frame(points.frame, self.frame)
+            points = points.xyz
+        depth, left, up = as_points(points).reshape(-1, 3).T
+        with np.errstate(all="ignore"):
+            x, y = -left / depth, -up / depth
+            passed = (depth > 0) & _in_field(self.model, self.distortion, x, y)
+            x, y = _distort(self.model, self.distortion, np.where(passed, x, np.nan), y)
+            (fx, skew, cx), (_, fy, cy), _ = self.matrix
+            u, v = fx * x + skew * y + cx, np.where(passed, fy * y + cy, np.nan)
+        inside = (u >= -0.5) & (u < self.width - 0.5) & (v >= -0.5) & (v < self.height - 0.5)
+        return Projection(np.stack([u, v], axis=1), depth.copy(), inside)
+
+    def unproject(self, uv: ArrayLike, depth: ArrayLike = 1.0) -> Floats:
+        """Turn pixels and their depths into 3D points.
+
+        Args:
+            uv: (N, 2) pixel coordinates, as column and row.
+            depth: One depth or (N,) depths along the optical axis, in metres.
+
+        Returns:
+            (N, 3) points in `camera/<name>`, with NaN for pixels outside the lens's field.
+
+        Raises:
+            RequestError: The pixels have a wrong shape, or the number of depths does not match.
+        """
+        pixels = as_points(uv, 2).reshape(-1, 2)
+        if np.size(depth) not in (1, len(pixels)) and len(pixels) != 1:
+            raise RequestError(f"There are {len(pixels)} pixels, but {np.size(depth)} depths.")
+        plane = (pixels - self.matrix[:2, 2]) @ np.linalg.inv(self.matrix[:2, :2]).T
+        x, y = _undistort(self.model, self.distortion, plane).T
+        rays = np.stack([np.where(np.isnan(x), np.nan, 1.0), -x, -y], axis=1)
+        return np.asarray(rays * np.reshape(depth, (-1, 1)))
+
+
+def _distort(model: Model, d: Floats, x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """Map rays to the normalised image plane. OpenCV is far slower, as it also builds Jacobians."""
     if model == "pinhole":
         return x, y
     r2 = x * x + y * y
@@ -41,8 +181,8 @@ def distort(model: Model, d: Floats, x: Floats, y: Floats) -> tuple[Floats, Floa
     return x * gain + p2 * r2, y * gain + p1 * r2
 
 
-def undistort(model: Model, d: Floats, plane: Floats) -> Floats:
-    """The (N, 2) rays that land on these points, and NaN where none does."""
+def _undistort(model: Model, d: Floats, plane: Floats) -> Floats:
+    """Find the (N, 2) rays of points on the normalised image plane, or NaN where there is none."""
     if model == "pinhole" or not len(plane):
         return plane
     points, eye = np.ascontiguousarray(plane[:, None]), np.eye(3)
@@ -53,21 +193,19 @@ def undistort(model: Model, d: Floats, plane: Floats) -> Floats:
         found = solve(points, eye, d, R=eye, P=eye, criteria=_CONVERGED)
     rays = np.array(found, np.float64).reshape(-1, 2)
     x, y = rays.T
-    error = np.abs(np.stack(distort(model, d, x, y), axis=1) - plane).max(axis=1)
-    rays[~((error < 1e-6) & in_field(model, d, x, y))] = np.nan
+    error = np.abs(np.stack(_distort(model, d, x, y), axis=1) - plane).max(axis=1)
+    rays[~((error < 1e-6) & _in_field(model, d, x, y))] = np.nan
     return rays
 
 
-def in_field(model: Model, d: Floats, x: Floats, y: Floats) -> Bools:
-    """Which rays the lens really passes.
-
-    Far off the axis the polynomial turns back, and would put unseen points inside the image.
-    """
+def _in_field(model: Model, d: Floats, x: Floats, y: Floats) -> Bools:
+    """Find the rays inside the lens's field of view, where the distortion is monotonic."""
     return x * x + y * y < _widest_ray(model, tuple(d)) ** 2
 
 
 @lru_cache(maxsize=64)
 def _widest_ray(model: Model, d: tuple[float, ...]) -> float:
+    """Find the radius at which the polynomial turns back, and maps unseen rays into the image."""
     if model == "pinhole":
         return np.inf
     radial = d if model == "fisheye" else (d[0], d[1], d[4])
@@ -77,98 +215,3 @@ def _widest_ray(model: Model, d: tuple[float, ...]) -> float:
     if model == "telecam":
         return float(turn)
     return float(np.tan(turn)) if turn < np.pi / 2 else np.inf
-
-
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """Where points fall in a picture, in their own order."""
-
-    uv: Floats
-    """(N, 2) pixels, with the centre of the first at (0, 0). NaN where the lens passes no ray."""
-    depth: Floats
-    """(N,) metres along the optical axis."""
-    visible: Bools
-    """(N,) in front, within the lens's field and inside the image. Occlusion is not tested."""
-
-    def pixels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Index of the visible points' pixels, for `picture[projection.pixels()]`."""
-        columns, rows = np.floor(self.uv[self.visible] + 0.5).astype(np.intp).T
-        return rows, columns
-
-
-@dataclass(frozen=True, eq=False)
-class Camera:
-    """The lens and pixels of one picture. It projects points, and turns pixels into rays."""
-
-    name: str
-    model: Model
-    width: int
-    height: int
-    matrix: Floats
-    """3x3 intrinsics of these pixels, for points in `optical/<name>`."""
-    distortion: Floats
-    """OpenCV's coefficients for the model; zeros for a pinhole."""
-    undistorted_matrix: Floats
-    """The intrinsics that `undistorted()` gives (A2D2's M)."""
-
-    def __post_init__(self) -> None:
-        for name in ("matrix", "distortion", "undistorted_matrix"):
-            object.__setattr__(self, name, frozen(getattr(self, name)))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Camera) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def _identity(self) -> tuple[object, ...]:
-        numbers = (*self.matrix.flat, *self.distortion, *self.undistorted_matrix.flat)
-        return self.name, self.model, self.size, numbers
-
-    @property
-    def frame(self) -> str:
-        return f"camera/{self.name}"
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.width, self.height
-
-    def undistorted(self) -> "Camera":
-        return replace(
-            self, model="pinhole", matrix=self.undistorted_matrix, distortion=np.zeros(5)
-        )
-
-    def through(self, window: Window) -> "Camera":
-        """The camera of the cropped and resized pixels."""
-        return replace(
-            self,
-            width=window.width,
-            height=window.height,
-            matrix=window.matrix @ self.matrix,
-            undistorted_matrix=window.matrix @ self.undistorted_matrix,
-        )
-
-    def project(self, points: PointCloud | ArrayLike) -> Projection:
-        """Project a cloud, or (N, 3) points, given in `camera/<name>`."""
-        if isinstance(points, PointCloud):
-            require_frame(points.frame, self.frame)
-            points = points.xyz
-        depth, left, up = as_points(points).reshape(-1, 3).T
-        with np.errstate(all="ignore"):
-            x, y = -left / depth, -up / depth
-            passed = (depth > 0) & in_field(self.model, self.distortion, x, y)
-            x, y = distort(self.model, self.distortion, np.where(passed, x, np.nan), y)
-            (fx, skew, cx), (_, fy, cy), _ = self.matrix
-            u, v = fx * x + skew * y + cx, np.where(passed, fy * y + cy, np.nan)
-        inside = (u >= -0.5) & (u < self.width - 0.5) & (v >= -0.5) & (v < self.height - 0.5)
-        return Projection(np.stack([u, v], axis=1), depth.copy(), inside)
-
-    def unproject(self, uv: ArrayLike, depth: ArrayLike = 1.0) -> Floats:
-        """(N, 3) points in `camera/<name>` from (N, 2) pixels and their depths along the axis."""
-        pixels = as_points(uv, 2).reshape(-1, 2)
-        if np.size(depth) not in (1, len(pixels)) and len(pixels) != 1:
-            raise RequestError(f"There are {len(pixels)} pixels, but {np.size(depth)} depths.")
-        plane = (pixels - self.matrix[:2, 2]) @ np.linalg.inv(self.matrix[:2, :2]).T
-        x, y = undistort(self.model, self.distortion, plane).T
-        rays = np.stack([np.where(np.isnan(x), np.nan, 1.0), -x, -y], axis=1)
-        return np.asarray(rays * np.reshape(depth, (-1, 1)))

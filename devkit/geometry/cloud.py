@@ -1,4 +1,4 @@
-"""Lidar returns in a named frame."""
+"""Lidar point clouds in a named coordinate frame."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,16 +44,17 @@ class PointCloud:
 
     Using reflectance or times that the cloud lacks raises a `DataError`, which names the file if
     there is one. Without sensors, each point's `sensor` is `unknown`. `missing` lists both cases.
+    The constructor raises `RequestError` for an array of a wrong shape.
     """
 
     xyz: Floats
-    """(N, 3) metres in `frame`."""
+    """(N, 3) positions in `frame`, in metres."""
     reflectance: _Column[UInt8s] = _Column()
-    """(N,) values in 0..255."""
+    """(N,) reflectance values in 0..255."""
     timestamp_us: _Column[Ints] = _Column()
     """(N,) the time of each return in microseconds, on the clock of the cameras and the bus."""
     lidar_clock_us: _Column[Ints] = _Column()
-    """(N,) the same on the lidars' own clock, if they have one, and otherwise `timestamp_us`."""
+    """(N,) the times on the lidars' own clock, or `timestamp_us` if they have no such clock."""
     sensor_id: _Column[UInt8s] = _Column()
     """(N,) indices into `sensor_names`. Their order differs between files, so compare names."""
     sensor_names: tuple[str, ...] = ()
@@ -67,6 +68,12 @@ class PointCloud:
         if not self.frame:
             raise RequestError("A point cloud needs its coordinate frame, such as frame='vehicle'.")
         values = vars(self)
+        values["xyz"] = xyz = np.asanyarray(self.xyz)
+        if xyz.shape[1:] != (3,):
+            raise RequestError(f"PointCloud.xyz has the shape {xyz.shape}, but must be (N, 3).")
+        for name in COLUMNS[1:]:
+            if values[name] is not None and (shape := np.shape(values[name])) != (len(xyz),):
+                raise RequestError(f"PointCloud.{name} has the shape {shape}, not ({len(xyz)},).")
         if values["lidar_clock_us"] is None and "lidar_clock_us" not in self.missing:
             values["lidar_clock_us"] = values["timestamp_us"]
         has_one_sensor = len(self.sensor_names) == 1 and "sensor_id" not in self.missing
@@ -84,36 +91,76 @@ class PointCloud:
         return f"<PointCloud of {len(self):,} points in {self.frame}>"
 
     def __getitem__(self, which: Array | slice) -> "PointCloud":
-        """The points that a mask, an index array or a slice picks."""
+        """Select points by a mask, an index array or a slice."""
         return self.replaced(**{name: values[which] for name, values in self.columns().items()})
 
     @property
     def sensor(self) -> NDArray[np.str_]:
-        """(N,) names such as `front_left`; `unknown_<id>` where the frame's JSON is absent."""
+        """(N,) the name of each point's lidar, or `unknown_<id>` if the frame's JSON is absent."""
         return np.array(self.sensor_names, np.str_)[self.sensor_id]
 
     def columns(self) -> dict[str, Array]:
-        """Return the arrays that have stored values, by their attribute names."""
+        """Collect the per-point arrays that the cloud has.
+
+        Returns:
+            The arrays by attribute name, without those that are `missing`.
+        """
         return {name: getattr(self, name) for name in COLUMNS if name not in self.missing}
 
     def require(self, *names: str, purpose: str = "this") -> None:
-        """Raise a `DataError` if one of these attributes is `missing`."""
+        """Check that the cloud has some of its optional attributes.
+
+        Args:
+            *names: Attribute names, such as `timestamp_us`.
+            purpose: What needs them, for the error message.
+
+        Raises:
+            DataError: One of the attributes is `missing`.
+        """
         for name in filter(self.missing.__contains__, names):
             cause = f"has no {_DESCRIPTIONS[name]}, which {purpose} needs. Use the original file"
             raise DataError(self.missing[name], cause)
 
     def replaced(self, **changes: Any) -> "PointCloud":
-        """Return a changed copy. Unlike `dataclasses.replace`, this reads no missing attribute."""
+        """Copy the cloud with changes. Unlike `dataclasses.replace`, it allows missing attributes.
+
+        Args:
+            **changes: New values by attribute name.
+
+        Returns:
+            A cloud that shares its other arrays with this one.
+        """
         values: dict[str, Any] = vars(self) | dict.fromkeys(self.missing) | changes
         return PointCloud(**values)
 
     def transformed(self, transform: Transform) -> "PointCloud":
+        """Move the points into another coordinate frame.
+
+        Args:
+            transform: A transform whose source is the cloud's frame.
+
+        Returns:
+            The cloud in the transform's target frame.
+
+        Raises:
+            RequestError: The transform starts from another frame.
+        """
         require_frame(self.frame, transform.source)
         return self.replaced(xyz=transform.apply(self.xyz), frame=transform.target)
 
     @staticmethod
     def concatenate(clouds: Sequence["PointCloud"]) -> "PointCloud":
-        """Join clouds of one frame, matching their sensors by name. What one lacks, all lack."""
+        """Join clouds, and match their sensors by name.
+
+        Args:
+            clouds: One or more clouds in the same coordinate frame.
+
+        Returns:
+            All points, in order. An attribute that one cloud lacks is missing from the result.
+
+        Raises:
+            RequestError: There are no clouds, or their frames differ.
+        """
         if not clouds:
             raise RequestError("There are no clouds to join.")
         for cloud in clouds:

@@ -1,13 +1,9 @@
-"""Depth maps from projected points.
-
-Find the lidar points that are hidden from a camera.
+"""Occlusion of lidar points, and sparse and dense depth maps.
 
 A lidar is mounted away from the camera, so it sees some points behind the edges of nearer objects.
 How far it sees behind an edge is the parallax: its distance from the camera's ray, times the
 difference of the two inverse ranges. A point counts as hidden if a nearer point lies next to it in
 the camera's view, and the parallax between the two is large enough to bridge their gap.
-
-Dense depth from sparse depth.
 """
 
 from typing import NamedTuple
@@ -20,10 +16,12 @@ from devkit.geometry.camera import Camera, Projection
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import Rig
 
-_CELL = np.float32(np.radians(0.15))
+_CELL = np.float32(np.radians(0.15))  # the angle that one cell of the range image covers
 _UNKNOWN_BASELINE_M = 0.6  # the distance of A2D2's corner lidars from its front camera's axis
 _USUAL_FILL = 0.1, 0.22  # the share of cells with a point after one and two turns of five lidars
 _RING_GAP_CELLS = 15
+
+_WIDEST_GAP = np.radians(6)  # between the returns that a dense depth map interpolates
 
 
 class _Neighbourhood(NamedTuple):
@@ -37,7 +35,7 @@ class _Neighbourhood(NamedTuple):
     parallax_cells: float
 
 
-# They are narrow and tall. Returns lie close together along a ring but rings lie far apart, and
+# The windows are narrow and tall. Returns are dense along a ring but rings lie far apart, and
 # most things stand upright, so a return well above or below a point tells more than one beside it.
 _NEIGHBOURHOODS = (
     _Neighbourhood(beside=1, below=1, above=2, range_ratio=1.1, parallax_cells=0.47),
@@ -125,7 +123,7 @@ def _fill(image: Floats32) -> float:
 
 
 def depth_map(camera: Camera, projection: Projection) -> Floats32:
-    """(H, W) metres along the optical axis. The nearest return in a pixel wins; 0 is none."""
+    """Build an (H, W) map of the nearest return's depth in metres, with 0 where there is none."""
     rows, columns = projection.pixels()
     flat, depths = rows * camera.width + columns, projection.depth[projection.visible]
     depth = np.zeros(camera.height * camera.width, np.float32)
@@ -134,11 +132,8 @@ def depth_map(camera: Camera, projection: Projection) -> Floats32:
     return depth.reshape(camera.height, camera.width)
 
 
-_WIDEST_GAP = np.radians(6)
-
-
 def interpolated(depth: Floats32, camera: Camera) -> Floats32:
-    """Fills the triangles between returns with planes. Gaps wider than 6 degrees stay 0."""
+    """Fill a sparse depth map with planar triangles between returns under 6 degrees apart."""
     corners = _triangles(depth)
     rays = camera.unproject(corners.reshape(-1, 2)).reshape(-1, 3, 3)
     rays /= np.linalg.norm(rays, axis=2, keepdims=True)
@@ -148,7 +143,7 @@ def interpolated(depth: Floats32, camera: Camera) -> Floats32:
     corners, owner = corners[kept], np.full(depth.shape, -1, np.int32)
     for number, triangle in enumerate(corners):
         cv2.fillConvexPoly(owner, triangle, (number,))
-    # On a plane, it is the inverse of depth that is linear in the pixels.
+    # On a plane, inverse depth is a linear function of the pixel coordinates.
     inverse = 1 / depth[corners[..., 1], corners[..., 0]].astype(np.float64)
     planes = np.linalg.solve(homogeneous[kept], inverse[..., None])[..., 0]
     rows, columns = np.nonzero((owner >= 0) & (depth == 0))
@@ -160,10 +155,10 @@ def interpolated(depth: Floats32, camera: Camera) -> Floats32:
 
 
 def _triangles(depth: Floats32) -> Array:
-    """(N, 3, 2) the Delaunay triangles of the pixels that have a depth."""
+    """Return the (N, 3, 2) Delaunay triangles of the pixels that have a depth."""
     height, width = depth.shape
     mesh = cv2.Subdiv2D((0, 0, width, height))
-    # In bands, since each insertion walks from the last one.
+    # Each insertion searches from the previous point, so a zigzag through bands of rows is fast.
     rows, columns = np.nonzero(depth)
     order = np.lexsort([np.where(rows // 16 % 2, -columns, columns), rows // 16])
     if len(order):

@@ -1,4 +1,4 @@
-"""Bringing an unaligned NIR image into the visible camera's pixels."""
+"""Homographies that register an unaligned NIR image to the visible camera's pixels."""
 
 from functools import lru_cache
 
@@ -25,23 +25,30 @@ def ground_homography(
     distance: float,
     rotation: ArrayLike = _IDENTITY,
 ) -> Floats:
-    """(3, 3) `vis_from_nir` for pixels that show flat ground: equation 1 of the TAS-NIR paper.
+    """Compute the homography of flat ground, by equation 1 of the TAS-NIR paper.
 
-    Axes are OpenCV's: x right, y down, z forward.
+    The axes are OpenCV's: x is right, y is down and z is forward.
 
     Args:
-        vis_matrix: K of the visible camera.
-        nir_matrix: K of the NIR camera.
-        translation: In metres, with `X_vis = rotation @ X_nir + translation`.
-        normal: From the NIR camera towards the ground; (0, 1, 0) if the camera is level.
+        vis_matrix: The (3, 3) intrinsic matrix of the visible camera.
+        nir_matrix: The (3, 3) intrinsic matrix of the NIR camera.
+        translation: (3,) metres, such that `X_vis = rotation @ X_nir + translation`.
+        normal: (3,) the ground's normal in the NIR camera's frame, pointing towards the ground. It
+            is (0, 1, 0) if the camera is level.
         distance: The NIR camera's height above the ground, in metres.
-        rotation: (3, 3); none by default.
+        rotation: The (3, 3) rotation between the cameras. The default is the identity.
+
+    Returns:
+        The (3, 3) homography `vis_from_nir`, which maps NIR pixels to visible pixels.
+
+    Raises:
+        RequestError: An argument has a wrong shape or an impossible value.
     """
     turn, down = _matrix("rotation", rotation), _numbers("normal", normal, (3,))
     if not np.allclose(turn @ turn.T, _IDENTITY, atol=1e-2) or np.linalg.det(turn) < 0:
-        raise RequestError("rotation is no rotation matrix.")
+        raise RequestError("rotation is not a rotation matrix.")
     if not (0 < distance < np.inf and down[1] >= 0 and down.any()):
-        raise RequestError("normal must point down (y is down), and distance be above 0.")
+        raise RequestError("normal must point down (y is down), and distance must be above 0.")
     shift = _numbers("translation", translation, (3,))
     plane = turn + np.outer(shift, down / np.linalg.norm(down)) / distance
     vis, nir = _matrix("vis_matrix", vis_matrix), _matrix("nir_matrix", nir_matrix)
@@ -51,7 +58,20 @@ def ground_homography(
 def warp_nir(
     nir: Array, vis_from_nir: ArrayLike, *, width: int, height: int
 ) -> tuple[Array, Bools]:
-    """(height, width) NIR in the visible image's pixels, and the mask outside which it is 0."""
+    """Warp a NIR image into the pixels of the visible image.
+
+    Args:
+        nir: The (h, w) NIR image.
+        vis_from_nir: The (3, 3) homography that maps NIR pixels to visible pixels.
+        width: The width of the visible image in pixels.
+        height: The height of the visible image in pixels.
+
+    Returns:
+        The (height, width) NIR image, and a mask of the pixels that it covers. The others are 0.
+
+    Raises:
+        RequestError: The homography is not an invertible 3x3 matrix.
+    """
     homography = _matrix("homography", vis_from_nir)
     mask = overlap(homography, (nir.shape[1], nir.shape[0]), (width, height))
     warped = cv2.warpPerspective(nir, homography, (width, height), borderMode=cv2.BORDER_REPLICATE)
@@ -60,7 +80,7 @@ def warp_nir(
 
 
 def overlap(vis_from_nir: Floats, nir_size: Size, size: Size) -> Bools:
-    """Read-only (H, W): the visible pixels whose centre falls on the NIR image."""
+    """Return a read-only (H, W) mask of the visible pixels whose centre lies in the NIR image."""
     return _overlap(tuple(np.linalg.inv(vis_from_nir).flat), nir_size, size)
 
 
@@ -88,6 +108,7 @@ class Registration(msgspec.Struct, frozen=True, omit_defaults=True):
         self.vis_from_nir()
 
     def vis_from_nir(self) -> Floats:
+        """Return the (3, 3) homography, or raise `RequestError` if the table is incomplete."""
         given = msgspec.to_builtins(self)
         if list(given) == ["homography"]:
             return _matrix("homography", given["homography"])

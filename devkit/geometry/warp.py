@@ -1,4 +1,4 @@
-"""Resampling from stored pixels to a view's, in one step."""
+"""Undistortion, cropping and resizing of an image in one resampling step."""
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -14,13 +14,13 @@ from devkit.geometry.window import Window
 
 @dataclass(frozen=True)
 class Warp:
-    """Undo the lens of `distorted`, if there is one, and look through `window`."""
+    """A resampling that removes the lens distortion of `distorted`, and then applies `window`."""
 
     window: Window
     distorted: Camera | None = None
 
     def bilinear(self, image: Array, fill: float = 0) -> Array:
-        """Resample intensities."""
+        """Resample an image of intensities, with `fill` outside the recorded pixels."""
         shrink = max(self.window.step_u, self.window.step_v)
         if whole := self._whole_pixels():
             return self._resize(image[whole], cv2.INTER_AREA if shrink > 1 else cv2.INTER_LINEAR)
@@ -30,13 +30,13 @@ class Warp:
         return self._remap(image, cv2.INTER_LINEAR, fill)
 
     def nearest(self, ids: Array, fill: int) -> Array:
-        """Resample ids, which must never be blended."""
+        """Resample an image of ids without blending, with `fill` outside the recorded pixels."""
         if whole := self._whole_pixels():
             return self._resize(ids[whole], cv2.INTER_NEAREST_EXACT)
         return self._remap(ids, cv2.INTER_NEAREST, fill)
 
     def band(self) -> tuple[slice, "Warp"]:
-        """The stored rows that are needed, and the warp that takes those rows alone."""
+        """Return the stored rows that are needed, and the warp to apply to only those rows."""
         if whole := self._whole_pixels():
             return whole[0], Warp(replace(self.window, top=Fraction(0)))
         return slice(None), self
@@ -59,7 +59,7 @@ class Warp:
 
 @lru_cache(maxsize=24)  # six cameras, two kinds of table, two views: at most 280 MB
 def _tables(warp: Warp, nearest: bool) -> tuple[Array, Array]:
-    """Fixed-point remap tables, which OpenCV applies almost twice as fast as floats."""
+    """Build fixed-point remap tables, which OpenCV applies much faster than float tables."""
     camera, window = warp.distorted, warp.window
     stored = camera.matrix if camera else np.eye(3)
     wanted = window.matrix @ camera.undistorted_matrix if camera else window.matrix
@@ -68,7 +68,7 @@ def _tables(warp: Warp, nearest: bool) -> tuple[Array, Array]:
     u, v = lens.initUndistortRectifyMap(
         stored, distortion, np.eye(3), wanted, (window.width, window.height), cv2.CV_32FC1
     )
-    if nearest and camera:  # an id is known wherever the image has any light
+    if nearest and camera:  # a pixel that gets any intensity from the image also gets an id
         for values, length in (u, camera.width), (v, camera.height):
             np.clip(values, 0, length - 1, out=values, where=(values > -1) & (values < length))
     return cv2.convertMaps(u, v, cv2.CV_16SC2, nninterpolation=nearest)

@@ -1,4 +1,4 @@
-"""Any chain of crops and resizes, collapsed into one step."""
+"""A chain of crops and resizes, combined into one step."""
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -13,8 +13,8 @@ from devkit.errors import RequestError
 class Window:
     """A grid of `width` x `height` pixels laid over a source image.
 
-    `left` and `top` are its outer corner, and the steps its pixel size, all in source pixels.
-    They are fractions, so that a chain that ends on whole source pixels is known to.
+    `left` and `top` are its outer corner, and the steps are its pixel size, all in source pixels.
+    They are exact fractions, so that rounding cannot hide that a window ends on whole pixels.
     """
 
     width: int
@@ -25,6 +25,7 @@ class Window:
     step_v: Fraction = Fraction(1)
 
     def cropped(self, left: int, top: int, width: int, height: int) -> "Window":
+        """Crop the window to a rectangle of its own pixels, or raise `RequestError`."""
         if left + width > self.width or top + height > self.height:
             raise RequestError(
                 f"A crop of {width}x{height} at ({left}, {top}) does not fit "
@@ -34,23 +35,19 @@ class Window:
         return Window(width, height, *corner, self.step_u, self.step_v)
 
     def resized(self, width: int, height: int) -> "Window":
+        """Return a window that covers the same area with another number of pixels."""
         step_u, step_v = self.step_u * self.width / width, self.step_v * self.height / height
         return replace(self, width=width, height=height, step_u=step_u, step_v=step_v)
 
     @property
     def matrix(self) -> Floats:
-        """3x3, from source pixels to these."""
-        scale_u, scale_v = 1 / self.step_u, 1 / self.step_v
-        half = Fraction(1, 2)
-        rows = [
-            [scale_u, 0, (half - self.left) * scale_u - half],
-            [0, scale_v, (half - self.top) * scale_v - half],
-            [0, 0, 1],
-        ]
-        return np.array(rows, np.float64)
+        """The (3, 3) matrix that maps source pixel coordinates to those of the window."""
+        half = Fraction(1, 2)  # pixel coordinates refer to centres, but `left` and `top` to corners
+        u, v = (half - self.left) / self.step_u - half, (half - self.top) / self.step_v - half
+        return np.array([[1 / self.step_u, 0, u], [0, 1 / self.step_v, v], [0, 0, 1]], np.float64)
 
     def slices(self) -> tuple[slice, slice] | None:
-        """The source rows and columns that it covers, if they are whole."""
+        """Return the source rows and columns that are covered, or None if an edge cuts a pixel."""
         right, bottom = self.left + self.width * self.step_u, self.top + self.height * self.step_v
         if any(edge.denominator != 1 for edge in (self.left, self.top, right, bottom)):
             return None

@@ -1,1 +1,1 @@
-"""Lidar odometry, maps and the refinement of a calibration."""
+"""Lidar odometry, and the map that is built from the registered sweeps."""

@@ -1,4 +1,4 @@
-"""A drive's trajectory and map, made in one pass over its sweeps."""
+"""Builds a drive's trajectory and map in one pass over its sweeps."""
 
 from dataclasses import dataclass
 
@@ -16,24 +16,27 @@ from devkit.mapping.odometry import Step, odometry, sweep_times
 from devkit.mapping.voxels import VoxelMap, one_per_voxel
 from devkit.reporting import progress_bar
 
-_SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0
-_FINEST, _COARSEST = 0.02, 10.0
+_SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0  # the map keeps points up to 50 m from the car
+_FINEST, _COARSEST = 0.02, 10.0  # voxel sizes in metres
 _PLAIN_REFLECTANCE = 60  # for files that have none
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Map:
+    """A point cloud of a drive, with the trajectory that lidar odometry found."""
+
     trajectory: Trajectory
-    """One pose for each sweep, in the world of the drive's own poses."""
+    """One pose for each sweep, in the world frame of the drive's own poses."""
     xyz: Floats32
-    """(N, 3) one return for each voxel, in the world."""
+    """(N, 3) one return for each voxel, in metres in the world frame."""
     rgb: UInt8s
-    """(N, 3) from a camera where `seen`, and elsewhere the reflectance in grey."""
+    """(N, 3) a camera's colour where `seen`, and elsewhere the reflectance in grey."""
     seen: Bools
+    """(N,) whether a camera saw the point."""
     free: Ints
-    """For each pose, in how many of six directions it follows the bus, as nothing fixed them."""
+    """For each pose, the number of directions (0 to 6) in which it only follows the bus."""
     residuals: Floats
-    """For each pose, the sweep's median metres from the map before it; NaN if none matched."""
+    """For each pose, its sweep's median distance from the map in metres, or NaN if unmatched."""
     damaged: tuple[str, ...]
     """The files that could not be read, each with its cause."""
 
@@ -41,18 +44,23 @@ class Map:
         return f"<Map of {len(self.xyz):,} points and {len(self.trajectory):,} poses>"
 
     def unconstrained(self) -> list[tuple[int, int]]:
-        """The first and last time of each stretch that follows the bus in some direction."""
+        """Find the stretches in which ICP did not constrain all six directions.
+
+        Returns:
+            The first and last time of each stretch, in microseconds.
+        """
         return [(a, b) for a, b in stretches(self.trajectory.timestamps_us, self.free > 0).tolist()]
 
 
-def survey(drive: Drive, voxel: float, color: bool) -> Map:
+def build_map(drive: Drive, voxel: float, color: bool) -> Map:
+    """Run lidar odometry on a drive, and keep one point in each voxel of `voxel` metres."""
     if not _FINEST <= voxel <= _COARSEST:
         raise RequestError(f"The voxel size must be {_FINEST} to {_COARSEST} metres, not {voxel}.")
     with needs_extra("mapping"):
         from threadpoolctl import threadpool_limits
 
-    times, builder, fits = sweep_times(drive), _Builder(drive, voxel, color), []
-    # On such thin matrices, BLAS's threads only spin on the core that reads the sweeps.
+    times, builder, fits = sweep_times(drive), _MapBuilder(drive, voxel, color), []
+    # BLAS threads gain nothing on matrices this narrow, and would slow down the reading thread.
     with threadpool_limits(1, "blas"), progress_bar("Mapping", len(times)) as advance:
         for step in odometry(drive, times):
             builder.add(step)
@@ -63,16 +71,16 @@ def survey(drive: Drive, voxel: float, color: bool) -> Map:
         causes = "".join(f"\n  {cause}" for cause in [*builder.damaged][:3])
         raise MissingError(f"The selected frames of {drive.scene} give no lidar returns.{causes}")
     poses = np.array([fit.pose for fit in fits])
-    placing = _onto_gps(drive, times, poses)
-    trajectory = Trajectory(times, placing @ poses, "lidar odometry, started from the bus")
+    alignment = _align_to_gps(drive, times, poses)
+    trajectory = Trajectory(times, alignment @ poses, "lidar odometry, started from the bus")
     free = np.array([0, *(fit.free for fit in fits[1:])])  # the first pose is the start
-    xyz = moved(points["xyz"], placing.astype(np.float32)).astype(np.float32, copy=False)
+    xyz = moved(points["xyz"], alignment.astype(np.float32)).astype(np.float32, copy=False)
     rgb, seen, residuals = points["rgb"].copy(), points["seen"].copy(), [f.residual for f in fits]
     return Map(trajectory, xyz, rgb, seen, free, np.array(residuals), (*builder.damaged,))
 
 
-class _Builder:
-    """Colours a few sweeps at a time, since images cost far more to read than sweeps."""
+class _MapBuilder:
+    """A collector of sweeps. It colours several at once, since images are slow to read."""
 
     def __init__(self, drive: Drive, voxel: float, color: bool) -> None:
         self._drive, self._voxel, self._color = drive, voxel, color
@@ -88,6 +96,7 @@ class _Builder:
             self.flush()
 
     def flush(self) -> None:
+        """Colour the waiting sweeps at the time that has the most cameras, and add them."""
         if not self._steps:
             return
         anchor = max(reversed(self._steps), key=lambda step: len(self._drive.surround(step.t_us)))
@@ -111,10 +120,13 @@ class _Builder:
         return grey, np.zeros(len(cloud), bool)
 
 
-def _onto_gps(drive: Drive, times: Ints, poses: Floats) -> Floats:
-    """The turn and shift on the plane that lay the whole track best on the drive's own poses.
+def _align_to_gps(drive: Drive, times: Ints, poses: Floats) -> Floats:
+    """Fit the whole trajectory to the drive's own poses, if the drive has GPS.
 
-    Without it, a small error in the first heading would swing the far end off by metres.
+    Without this, a small error in the first heading would move the far end by metres.
+
+    Returns:
+        A (4, 4) rotation and translation in the ground plane.
     """
     if if_present(drive.gps) is None:
         return np.eye(4)

@@ -1,4 +1,4 @@
-"""Maps that keep one point in each voxel, so that they grow with the world and not with time."""
+"""Voxel maps with one point in each voxel, whose size grows with the area and not with time."""
 
 import numpy as np
 
@@ -9,13 +9,13 @@ _LEAST_BACKLOG = 200_000
 
 
 def voxel_keys(xyz: Array, voxel: float) -> Ints:
-    """One number for each voxel. They repeat after 2**24 voxels across and 2**15 upwards."""
+    """Return each point's voxel as one integer. Keys repeat after 2**24 voxels, or 2**15 in z."""
     x, y, z = np.floor(xyz / voxel).astype(np.int64).T
     return np.asarray((x & 0xFFFFFF) << 39 | (y & 0xFFFFFF) << 15 | z & 0x7FFF)
 
 
 def one_per_voxel(xyz: Array, voxel: float, cost: Array) -> Ints:
-    """Indices of the point with the least cost in each voxel."""
+    """Return the index of the point with the lowest cost in each voxel."""
     if not len(xyz):
         return np.empty(0, np.int64)
     keys = voxel_keys(xyz, voxel)
@@ -27,12 +27,13 @@ def one_per_voxel(xyz: Array, voxel: float, cost: Array) -> Ints:
 
 
 class VoxelMap:
-    """Of a voxel's points it keeps one that a camera saw, and then the one seen from closest."""
+    """A map that keeps each voxel's best point: one that a camera saw, and then the closest."""
 
     def __init__(self, voxel: float) -> None:
         self._voxel, self._parts = voxel, [np.empty(0, _POINT)]
 
     def add(self, xyz: Floats, rgb: UInt8s, seen: Array, distance: Array) -> None:
+        """Add points with their colour, whether a camera saw them, and their distance in metres."""
         part = np.empty(len(xyz), _POINT)
         part["xyz"], part["rgb"], part["seen"], part["distance"] = xyz, rgb, seen, distance
         self._parts.append(part)
@@ -41,7 +42,7 @@ class VoxelMap:
             self.points()
 
     def points(self) -> Array:
-        """Records with the fields `xyz`, `rgb`, `seen` and `distance`."""
+        """Return one record for each voxel, with the fields `xyz`, `rgb`, `seen` and `distance`."""
         self._parts = [points := np.concatenate(self._parts)]
         cost = points["distance"] + np.float32(1000) * ~points["seen"]
         self._parts = [points.take(one_per_voxel(points["xyz"], self._voxel, cost))]

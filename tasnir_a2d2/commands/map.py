@@ -1,4 +1,4 @@
-"""A drive's trajectory and coloured map."""
+"""`ta.map`, which estimates a drive's trajectory and builds a coloured map."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,23 +9,25 @@ import numpy as np
 
 from devkit.core.dataset import Dataset
 from devkit.core.drive import Drive
-from devkit.drive import trajectory as pose_files
+from devkit.drive.trajectory import encode_kitti, encode_tum
 from devkit.errors import Error, if_present
 from devkit.formats.images import encode_png
 from devkit.formats.ply import encode_ply
-from devkit.mapping.builder import Map, survey
+from devkit.mapping.builder import Map, build_map
 from tasnir_a2d2.draw.birds_eye import map_picture
 from tasnir_a2d2.jobs.result_folder import REPORT, as_drive, drive_settings, new_folder, save
 
-_LISTED = 5
+_LISTED = 5  # the number of files or stretches that a message names
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MapResult(Map):
-    """A drive's registered trajectory and points, and the folder that holds them, if any."""
+    """The trajectory and the map that `ta.map` made. Printing it gives a summary."""
 
     folder: Path | None
+    """The folder that holds the files, or None if none were written."""
     notes: tuple[str, ...]
+    """Remarks for the user, such as where ICP was not constrained."""
 
     def __str__(self) -> str:
         poses, where = self.trajectory, f" in {self.folder}" * bool(self.folder)
@@ -38,7 +40,11 @@ class MapResult(Map):
 
 
 class DamagedMapError(Error):
-    """Some files could not be read. `result` is the map of the others, and it was written."""
+    """Some files could not be read, and the map was made and written without them.
+
+    Attributes:
+        result: The map of the readable files.
+    """
 
     def __init__(self, result: MapResult) -> None:
         causes = "".join(f"\n  {cause}" for cause in result.damaged[:_LISTED])
@@ -53,35 +59,41 @@ def map(
 
     Args:
         data: A drive, or frames of one, such as `ds.select(start=60, end=90)`.
-        out: A new folder for the trajectory (TUM and KITTI), `map.ply`, `map.png` and a report.
-        voxel: The map keeps one point in each cube of so many metres.
-        color: Whether to colour it from the cameras, which takes most of the time.
+        out: A new or empty folder for the trajectory (TUM and KITTI), `map.ply`, `map.png` and a
+            report. With None, nothing is written.
+        voxel: The side in metres of the voxels, each of which keeps one point. It is 0.02 to 10.
+        color: Whether to colour the points from the cameras, which takes most of the time.
+
+    Returns:
+        The poses `world_from_vehicle` at 10 Hz, and the points in the world frame.
+
+    Raises:
+        RequestError: `voxel` is out of range, or `out` is in use or lies inside the data set.
+        MissingError: The data is not a drive or lacks lidar or poses, or the `mapping` extra is
+            absent.
+        DamagedMapError: Some files could not be read. The error holds the map of the others.
     """
     drive = as_drive(data)
     with nullcontext() if out is None else new_folder(drive.dataset.roots, out) as folder:
-        made = survey(drive, voxel, color)
+        made = build_map(drive, voxel, color)
         result = MapResult(**vars(made), folder=folder, notes=_notes(made))
         if folder:
-            settings = {**drive_settings(drive), "voxel": voxel, "color": color}
-            save(folder, _files(made, drive), {"settings": settings, **_report(result, drive)})
+            _save(folder, result, drive, {**drive_settings(drive), "voxel": voxel, "color": color})
     if result.damaged:
         raise DamagedMapError(result)
     return result
 
 
-def _files(made: Map, drive: Drive) -> dict[str, bytes | str]:
-    poses = made.trajectory
-    return {
-        "trajectory.tum": pose_files.tum_text(poses.timestamps_us, poses.matrices),
-        "trajectory.kitti": pose_files.kitti_text(poses.matrices),
-        "map.ply": encode_ply(made.xyz, made.rgb, [f"{drive.scene}, in the world frame"]),
-        "map.png": encode_png(map_picture(made, drive)),
+def _save(folder: Path, result: MapResult, drive: Drive, settings: dict[str, Any]) -> None:
+    files = {
+        "trajectory.tum": encode_tum(result.trajectory),
+        "trajectory.kitti": encode_kitti(result.trajectory),
+        "map.ply": encode_ply(result.xyz, result.rgb, [f"{drive.scene}, in the world frame"]),
+        "map.png": encode_png(map_picture(result, drive)),
     }
-
-
-def _report(result: MapResult, drive: Drive) -> dict[str, Any]:
     matched, track = result.residuals[np.isfinite(result.residuals)], if_present(drive.gps)
-    return {
+    report = {
+        "settings": settings,
         "started_from": drive.poses().method,
         "first_fix": track and track.origin,
         "poses": len(result.trajectory),
@@ -93,6 +105,7 @@ def _report(result: MapResult, drive: Drive) -> dict[str, Any]:
         "notes": result.notes,
         "damaged": result.damaged,
     }
+    save(folder, files, report)
 
 
 def _notes(made: Map) -> tuple[str, ...]:
@@ -103,7 +116,7 @@ def _notes(made: Map) -> tuple[str, ...]:
     more = f", and more (see {REPORT})" * (len(stretches) > _LISTED)
     return (
         f"The geometry did not constrain ICP in all directions for {(made.free > 0).sum():,} of "
-        f"the poses. In the free ones they keep the bus estimate: {listed}{more} from the start.",
+        f"the poses. There they keep the bus estimate: {listed}{more} from the start.",
     )
 
 

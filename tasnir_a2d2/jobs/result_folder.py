@@ -1,4 +1,4 @@
-"""A job's folder of results, whose files appear only once all of them are written."""
+"""The output folder of `map` and `calibrate`, whose files appear only once all are written."""
 
 import json
 import shutil
@@ -15,11 +15,12 @@ from devkit.errors import MissingError, RequestError
 from devkit.writing import exclusive, outside, writing
 from tasnir_a2d2.jobs.plan import digest
 
-REPORT, VERSION = "report.json", 1
+REPORT, _VERSION = "report.json", 1
+_CHOOSE_ANOTHER = "Choose a new or empty folder."
 
 
 def as_drive(data: object) -> Drive:
-    """What a job's function was given."""
+    """Return the drive that a command's argument names, or raise if it is not a recording."""
     drive = data if isinstance(data, Drive) else require_frames(as_dataset(data)).drive()
     if not drive.dataset.drives:
         raise MissingError(f"{drive.scene} is a set of single frames. This needs a drive.")
@@ -28,30 +29,33 @@ def as_drive(data: object) -> Drive:
 
 @contextmanager
 def new_folder(roots: Iterable[str], out: str | Path) -> Iterator[Path]:
-    """Hold a new or empty folder from before the work, so that none is wasted."""
+    """Lock a new or empty folder outside `roots`, so that a conflict shows before the work."""
     with exclusive(folder := outside(roots, out)):
         with writing(folder):
             if any(folder.glob("[!.]*")):  # a killed run leaves only hidden files
-                raise RequestError(f"{folder} exists already. Choose a new or empty folder.")
+                raise RequestError(f"{folder} exists already. {_CHOOSE_ANOTHER}")
         yield folder.resolve()
 
 
-def save(folder: Path, files: Mapping[str, bytes | str], report: Mapping[str, Any]) -> None:
-    files = {**files, REPORT: json.dumps({"version": VERSION, **report}, indent=1) + "\n"}
-    staging = folder / f".{uuid.uuid4().hex}"
+def save(folder: Path, files: Mapping[str, bytes], report: Mapping[str, Any]) -> None:
+    """Write files and `report.json` into a hidden folder, and then move them into `folder`."""
+    text = json.dumps({"version": _VERSION, **report}, indent=1) + "\n"
+    files, staging = {**files, REPORT: text.encode()}, folder / f".{uuid.uuid4().hex}"
     try:
         with writing(folder):
             staging.mkdir()
             for name, content in files.items():
-                (staging / name).write_bytes(
-                    content.encode() if isinstance(content, str) else content
-                )
-            _move_in(staging, folder, files)
+                (staging / name).write_bytes(content)
+            if any(folder.glob("[!.]*")):
+                raise RequestError(f"{folder} was written to meanwhile. {_CHOOSE_ANOTHER}")
+            for name in files:
+                (staging / name).rename(folder / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
 def drive_settings(drive: Drive) -> dict[str, Any]:
+    """Describe a drive's source, selection and calibration, for a report."""
     return {
         "sources": drive.dataset.roots,
         "scene": drive.scene,
@@ -62,10 +66,3 @@ def drive_settings(drive: Drive) -> dict[str, Any]:
         "stored": drive.dataset.stored_override,
         "calibration": digest(RigEntry.of(drive.dataset.rig)),
     }
-
-
-def _move_in(staging: Path, folder: Path, names: Iterable[str]) -> None:
-    if any(folder.glob("[!.]*")):
-        raise RequestError(f"{folder} was written to meanwhile. Choose a new or empty folder.")
-    for name in names:
-        (staging / name).rename(folder / name)

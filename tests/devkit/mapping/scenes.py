@@ -1,4 +1,4 @@
-"""Noise, errors and pictures with a known truth."""
+"""Noise, errors and images with a known truth."""
 
 import cv2
 import numpy as np
@@ -29,7 +29,7 @@ def keep_only_the_road(folder, truth):
 
 
 def write_boards(folder, name, *, seed=0, count=12, scale=0.375):
-    """Raw pictures of a board of 10 by 7 squares, by ray casting. Returns the true camera."""
+    """Raw images of a board of 10 by 7 squares, by ray casting. Returns the true camera."""
     camera, rng = nominal_rig(scale).cameras[name], np.random.default_rng(seed)
     rays = nominal_rig(2 * scale).cameras[name].rays(raw=True).astype(np.float32)
     half_field = np.degrees(camera.size[0] / 2 / camera.raw_matrix[0, 0])

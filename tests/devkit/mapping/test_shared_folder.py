@@ -11,7 +11,7 @@ def test_a_second_command_is_refused_while_a_map_is_made(drive_folder, tmp_path,
                 function(ta.open(drive_folder), tmp_path / "out")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(maps, "survey", start_others)
+    monkeypatch.setattr(maps, "build_map", start_others)
     with pytest.raises(KeyboardInterrupt):
         ta.map(ta.open(drive_folder), tmp_path / "out")
     assert not list(tmp_path.iterdir())
