@@ -151,9 +151,8 @@ def _fisheye(
     (width, height), focal = size, max(size) / 2
     guess = np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
     boards, views = ([part[None] for part in parts] for parts in (boards, views))
-    return cv2.fisheye.calibrate(
-        boards, views, size, guess, np.zeros(4), flags=flags, criteria=_CONVERGED
-    )[:3]
+    start = guess, np.zeros(4)
+    return cv2.fisheye.calibrate(boards, views, size, *start, flags=flags, criteria=_CONVERGED)[:3]
 
 
 def _locate_board(camera: Camera, board: Board, corners: Floats) -> Floats:

@@ -28,9 +28,7 @@ def as_times(t_us: ArrayLike) -> Ints:
     """Convert a user's times to int64 microseconds, with `NEVER` for masked and NaN values."""
     times = np.asarray(t_us)
     if times.dtype.kind not in "iuf":
-        raise RequestError(
-            f"Times are numbers of microseconds, such as sample.timestamp_us, not {t_us!r:.60}."
-        )
+        raise RequestError(f"Times are microseconds, as in sample.timestamp_us, not {t_us!r:.60}.")
     if times.dtype.kind == "f" and times.itemsize < 8:
         raise RequestError(f"Times in {times.dtype} are off by up to a minute. Keep them as int64.")
     known = (np.abs(times) < float(-NEVER)) & ~np.ma.getmask(t_us)

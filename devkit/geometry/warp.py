@@ -65,9 +65,8 @@ def _tables(warp: Warp, nearest: bool) -> tuple[Array, Array]:
     wanted = window.matrix @ camera.undistorted_matrix if camera else window.matrix
     distortion = camera.distortion if camera else np.zeros(5)
     lens = cv2.fisheye if camera and camera.model == "fisheye" else cv2
-    u, v = lens.initUndistortRectifyMap(
-        stored, distortion, np.eye(3), wanted, (window.width, window.height), cv2.CV_32FC1
-    )
+    size = window.width, window.height
+    u, v = lens.initUndistortRectifyMap(stored, distortion, np.eye(3), wanted, size, cv2.CV_32FC1)
     if nearest and camera:  # a pixel that gets any intensity from the image also gets an id
         for values, length in (u, camera.width), (v, camera.height):
             np.clip(values, 0, length - 1, out=values, where=(values > -1) & (values < length))

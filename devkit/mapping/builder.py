@@ -18,6 +18,7 @@ from devkit.reporting import progress_bar
 
 _SWEEPS_PER_COLORING, _FARTHEST = 4, 50.0  # the map keeps points up to 50 m from the car
 _FINEST, _COARSEST = 0.02, 10.0  # voxel sizes in metres
+_FLOAT32_REACH = 50_000  # up to so many metres from the origin, float32 resolves 4 mm
 _PLAIN_REFLECTANCE = 60  # for files that have none
 
 
@@ -27,8 +28,8 @@ class Map:
 
     trajectory: Trajectory
     """One pose for each sweep, in the world frame of the drive's own poses."""
-    xyz: Floats32
-    """(N, 3) one return for each voxel, in metres in the world frame."""
+    xyz: Floats32 | Floats
+    """(N, 3) one return for each voxel, in world metres. It is float64 if there is an `offset`."""
     rgb: UInt8s
     """(N, 3) a camera's colour where `seen`, and elsewhere the reflectance in grey."""
     seen: Bools
@@ -39,6 +40,8 @@ class Map:
     """For each pose, its sweep's median distance from the map in metres, or NaN if unmatched."""
     damaged: tuple[str, ...]
     """The files that could not be read, each with its cause."""
+    offset: Floats
+    """(3,) what is subtracted from `xyz` in `map.ply`. It is zero unless the origin is far away."""
 
     def __repr__(self) -> str:
         return f"<Map of {len(self.xyz):,} points and {len(self.trajectory):,} poses>"
@@ -59,7 +62,9 @@ def build_map(drive: Drive, voxel: float, color: bool) -> Map:
     with needs_extra("mapping"):
         from threadpoolctl import threadpool_limits
 
-    times, builder, fits = sweep_times(drive), _MapBuilder(drive, voxel, color), []
+    start = drive.poses().matrices_at(times := sweep_times(drive))[0, :3, 3]
+    offset = start.round(-3) if np.abs(start).max() > _FLOAT32_REACH else np.zeros(3)
+    builder, fits = _MapBuilder(drive, voxel, color, offset), []
     # BLAS threads gain nothing on matrices this narrow, and would slow down the reading thread.
     with threadpool_limits(1, "blas"), progress_bar("Mapping", len(times)) as advance:
         for step in odometry(drive, times):
@@ -74,16 +79,18 @@ def build_map(drive: Drive, voxel: float, color: bool) -> Map:
     alignment = _align_to_gps(drive, times, poses)
     trajectory = Trajectory(times, alignment @ poses, "lidar odometry, started from the bus")
     free = np.array([0, *(fit.free for fit in fits[1:])])  # the first pose is the start
-    xyz = moved(points["xyz"], alignment.astype(np.float32)).astype(np.float32, copy=False)
-    rgb, seen, residuals = points["rgb"].copy(), points["seen"].copy(), [f.residual for f in fits]
-    return Map(trajectory, xyz, rgb, seen, free, np.array(residuals), (*builder.damaged,))
+    local = points["xyz"]
+    xyz = moved(local + offset, alignment) if offset.any() else moved(local, alignment.astype("f4"))
+    rgb, seen = points["rgb"].copy(), points["seen"].copy()
+    residuals = np.array([fit.residual for fit in fits])
+    return Map(trajectory, xyz, rgb, seen, free, residuals, (*builder.damaged,), offset)
 
 
 class _MapBuilder:
     """A collector of sweeps. It colours several at once, since images are slow to read."""
 
-    def __init__(self, drive: Drive, voxel: float, color: bool) -> None:
-        self._drive, self._voxel, self._color = drive, voxel, color
+    def __init__(self, drive: Drive, voxel: float, color: bool, offset: Floats) -> None:
+        self._drive, self._voxel, self._color, self._offset = drive, voxel, color, offset
         self._steps: list[Step] = []
         self.voxels, self.damaged = VoxelMap(voxel), dict[str, None]()
 
@@ -92,7 +99,8 @@ class _MapBuilder:
             self.damaged[str(step.damage)] = None
         if step.cloud:
             self._steps.append(step)
-        if len(self._steps) == _SWEEPS_PER_COLORING:
+        # After a gap, the waiting sweeps would be too far from the car to be kept or coloured.
+        if len(self._steps) == _SWEEPS_PER_COLORING or not step.cloud:
             self.flush()
 
     def flush(self) -> None:
@@ -102,10 +110,10 @@ class _MapBuilder:
         anchor = max(reversed(self._steps), key=lambda step: len(self._drive.surround(step.t_us)))
         cloud = PointCloud.concatenate([step.cloud for step in self._steps if step.cloud])
         distances = np.sqrt(np.square(cloud.xyz - anchor.fit.pose[:3, 3]) @ np.ones(3))
-        kept = one_per_voxel(cloud.xyz, self._voxel, distances)
+        kept = one_per_voxel(cloud.xyz - self._offset, self._voxel, distances)
         kept = kept[distances[kept] < _FARTHEST]
         cloud, self._steps = cloud[kept], []
-        self.voxels.add(cloud.xyz, *self._colors(cloud, anchor), distances[kept])
+        self.voxels.add(cloud.xyz - self._offset, *self._colors(cloud, anchor), distances[kept])
 
     def _colors(self, cloud: PointCloud, anchor: Step) -> tuple[UInt8s, Bools]:
         reflectance = cloud.columns().get("reflectance", np.full(len(cloud), _PLAIN_REFLECTANCE))

@@ -297,14 +297,15 @@ def _register_sweeps(
             bus_step = np.linalg.inv(guesses[index - 1]) @ guesses[index]
             motion.predict(bus_step, (t_us - times[index - 1]) / 1e6)
         try:
-            sweep = reading.result()
+            sweep, damage = reading.result(), None
+            sweep = sweep[np.flatnonzero(np.square(sweep.xyz - _CAR_CENTER) @ _CAR_SHAPE > 1)]
         except (MissingError, DataError) as error:
-            damage = error if isinstance(error, DataError) else None
+            sweep, damage = None, error if isinstance(error, DataError) else None
+        if not sweep:  # an empty sweep is a gap too, in which the pose's uncertainty must grow
             yield Step(t_us, Fit(motion.pose), None, damage)
             continue
-        sweep = sweep[np.flatnonzero(np.square(sweep.xyz - _CAR_CENTER) @ _CAR_SHAPE > 1)]
         motion.correct(fit := local_map.place(sweep.xyz, motion.pose, motion.pose_covariance))
-        yield Step(t_us, fit, sweep.transformed(Transform(fit.pose, "world", "vehicle")) or None)
+        yield Step(t_us, fit, sweep.transformed(Transform(fit.pose, "world", "vehicle")))
 
 
 def _read_sweeps(drive: Drive, times: Ints) -> Iterator[Future[PointCloud]]:

@@ -1,5 +1,6 @@
 """`ta.map`, which estimates a drive's trajectory and builds a coloured map."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +77,7 @@ def map(
     drive = as_drive(data)
     with nullcontext() if out is None else new_folder(drive.dataset.roots, out) as folder:
         made = build_map(drive, voxel, color)
-        result = MapResult(**vars(made), folder=folder, notes=_notes(made))
+        result = MapResult(**vars(made), folder=folder, notes=(*_notes(made),))
         if folder:
             _save(folder, result, drive, {**drive_settings(drive), "voxel": voxel, "color": color})
     if result.damaged:
@@ -85,10 +86,13 @@ def map(
 
 
 def _save(folder: Path, result: MapResult, drive: Drive, settings: dict[str, Any]) -> None:
+    xyz, frame = result.xyz, "the world frame"
+    if result.offset.any():
+        xyz, frame = xyz - result.offset, f"{frame} minus {result.offset.tolist()}"
     files = {
         "trajectory.tum": encode_tum(result.trajectory),
         "trajectory.kitti": encode_kitti(result.trajectory),
-        "map.ply": encode_ply(result.xyz, result.rgb, [f"{drive.scene}, in the world frame"]),
+        "map.ply": encode_ply(xyz, result.rgb, [f"{drive.scene}, in {frame}"]),
         "map.png": encode_png(map_picture(result, drive)),
     }
     matched, track = result.residuals[np.isfinite(result.residuals)], if_present(drive.gps)
@@ -108,16 +112,17 @@ def _save(folder: Path, result: MapResult, drive: Drive, settings: dict[str, Any
     save(folder, files, report)
 
 
-def _notes(made: Map) -> tuple[str, ...]:
-    if not (stretches := made.unconstrained()):
-        return ()
-    seconds = (np.array(stretches) - made.trajectory.timestamps_us[0]) / 1e6
-    listed = ", ".join(f"{first:.1f} to {last:.1f} s" for first, last in seconds[:_LISTED])
-    more = f", and more (see {REPORT})" * (len(stretches) > _LISTED)
-    return (
-        f"The geometry did not constrain ICP in all directions for {(made.free > 0).sum():,} of "
-        f"the poses. There they keep the bus estimate: {listed}{more} from the start.",
-    )
+def _notes(made: Map) -> Iterator[str]:
+    if stretches := made.unconstrained():
+        seconds = (np.array(stretches) - made.trajectory.timestamps_us[0]) / 1e6
+        listed = ", ".join(f"{first:.1f} to {last:.1f} s" for first, last in seconds[:_LISTED])
+        more = f", and more (see {REPORT})" * (len(stretches) > _LISTED)
+        yield (
+            f"ICP did not constrain all directions for {(made.free > 0).sum():,} of the poses. In "
+            f"the free directions they keep the bus estimate: {listed}{more} from the start."
+        )
+    if made.offset.any():
+        yield f"map.ply holds float32, so its points are relative to {made.offset.tolist()}."
 
 
 def _metres(made: Map) -> float:

@@ -73,7 +73,7 @@ def views(moving):
 
 def test_a_turn_past_the_search_is_refused(moving, views):
     roll = cv2.Rodrigues(np.radians([4.2, 0, 0]))[0]
-    rolled = [replace(v, edges=replace(v.edges, xyz=v.edges.xyz @ roll.T)) for v in views]
+    rolled = [replace(v, xyz=v.xyz @ roll.T) for v in views]
     with pytest.raises(ta.UndeterminedError, match="within 3 degrees"):
         refine_cameras(rolled, ta.open(moving.folder).rig)
 
