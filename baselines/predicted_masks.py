@@ -27,7 +27,7 @@ from devkit.errors import (
 from devkit.formats.text import parse_json
 from devkit.reporting import warn
 from devkit.storage import File
-from devkit.storage.accounting import Unread, is_no_data
+from devkit.storage.accounting import Unread, is_not_data
 from devkit.storage.folder import Folder, file_at, names_a_file
 
 MASKS_FOLDER, CLASSES_FILE, SPLIT_FILE = "masks", "classes.json", "split.json"
@@ -123,7 +123,7 @@ class _MaskIndex:
         self._folder = folder
         paths = (parent + name for parent, names in folder.walk() for name in names)
         metadata = CLASSES_FILE, SPLIT_FILE
-        self._paths = sorted(path for path in paths if not (path in metadata or is_no_data(path)))
+        self._paths = sorted(path for path in paths if not (path in metadata or is_not_data(path)))
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for path in (path for path in self._paths if path.lower().endswith(".png")):
             parts = _stem(path).split("/")

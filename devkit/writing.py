@@ -25,7 +25,7 @@ def writing(path: Path) -> Iterator[None]:
         raise WriteError(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
-def outside(roots: Iterable[str], out: str | Path) -> Path:
+def require_outside(roots: Iterable[str], out: str | Path) -> Path:
     """Return the absolute path of `out`, or raise a `RequestError` if it lies in one of `roots`."""
     path = Path(out).expanduser().absolute()
     resolved = Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links

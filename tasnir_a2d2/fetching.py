@@ -114,14 +114,14 @@ class Download:
 
     def __repr__(self) -> str:
         frames = f"{self.frames:,} frame{'s' * (self.frames != 1)}"
-        return f"{frames}, {len(self.files):,} files, {readable(self.total_bytes)}"
+        return f"{frames}, {len(self.files):,} files, {format_size(self.total_bytes)}"
 
 
 def _size_of(entries: Iterable[ObjectInfo]) -> int:
     return sum(entry.size for entry in entries)
 
 
-def readable(size: int) -> str:
+def format_size(size: int) -> str:
     """Format a number of bytes as MB or GB."""
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
@@ -319,6 +319,6 @@ def _add_buses(wanted: FileList, buses: dict[str, list[ObjectInfo]]) -> None:
             wanted.add(buses[scene])
         else:
             wanted.notes.append(
-                f"The bus signals of {scene} ({readable(size)}) are left out. "
+                f"The bus signals of {scene} ({format_size(size)}) are left out. "
                 f"Add them with --scene {scene} --modality bus."
             )

@@ -28,7 +28,7 @@ from devkit.core.sample import Sample
 from devkit.errors import DataError, MissingError, RequestError, reading, unknown
 from devkit.formats.images import as_8_bits
 from devkit.reporting import warn
-from devkit.writing import WriteError, outside, write_file
+from devkit.writing import WriteError, require_outside, write_file
 
 _FORMAT_VERSION = 1
 _KEY = "tasnir_a2d2_stages"  # of the header in the file's metadata
@@ -246,7 +246,7 @@ def save_stages(stages: Stages, run: Run, folder: Path, data_roots: Sequence[str
                 raise RequestError(f"it has stages from more frames, {count:,}")
             if lost := [name for name in earlier.rows if name not in stages.rows]:
                 raise RequestError(f"it has stages with more rows, such as {lost[0]}")
-        write_file(outside(data_roots, stages_file(run)), content)
+        write_file(require_outside(data_roots, stages_file(run)), content)
     except (WriteError, RequestError) as error:
         advice = f"To apply them, pass --stages-from {folder}"
         warn(f"The stages were not saved with the run ({error}). {advice}")

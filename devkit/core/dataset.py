@@ -327,9 +327,11 @@ class Dataset(Viewable):
         times = self.readable_timestamps_us()
         if len(self) and (times == NO_TIME).all():
             raise MissingError("start and end need times, but none of these frames has one.")
-        if untimed := np.count_nonzero(times == NO_TIME):
+        if untimed := int(np.count_nonzero(times == NO_TIME)):
             file = self.conventions.time_file
-            warn(f"Left out: {untimed} frames whose {file} is absent or damaged.")
+            warn(
+                f"Left out: {untimed} frame{'s' * (untimed > 1)} whose {file} is absent or damaged."
+            )
         seconds = np.full(len(self), np.nan)
         for scene in self.scenes:
             if (timed := self._among("scene", [scene]) & (times != NO_TIME)).any():

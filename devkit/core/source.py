@@ -48,6 +48,7 @@ class Conventions:
     cameras: tuple[str, ...] = ()
     split_schemes: Mapping[str, Path] = field(default_factory=dict)
     """The TOML file of each built-in split scheme. The first one is the default."""
+    scenes_without_lidar: tuple[str, ...] = ()
     time_file: str = "metadata file"
     """What messages call the file that gives a frame's time."""
 

@@ -17,7 +17,7 @@ from devkit.datasets.a2d2.index import CALIBRATION_NAME, Scope
 from devkit.datasets.remote import LazyDataset
 from devkit.errors import MissingError, RequestError, unknown
 from devkit.reporting import warn
-from devkit.storage.accounting import Account, merged
+from devkit.storage.accounting import Account, merge_unread
 from devkit.storage.locations import Location, file_in, is_url, store_at
 
 _BUILT_IN = (
@@ -107,7 +107,7 @@ def _index(request: OpenRequest, scope: Scope | None) -> Dataset:
     accounts = [account for own in found.values() for account in own]
     source.notes = (*source.notes, *(note for account in accounts for note in account.notes()))
     source.damage = {file: cause for each in accounts for file, cause in each.damage().items()}
-    source.unread = merged(source.unread)
+    source.unread = merge_unread(source.unread)
     if source.unread:
         warn("\n".join(map(str, source.unread)))
     dataset = Dataset.of(source)
@@ -129,7 +129,9 @@ def _find_sources(request: OpenRequest) -> dict[Source, list[Account]]:
                 found[source] = accounts
                 left = [store for store in left if all(store != a.store for a in accounts)]
         except MissingError as error:  # the data may have been meant for an earlier reader
-            hints = merged(hint for kind in asked for hint in kind.near_misses(left[0], request))
+            hints = merge_unread(
+                hint for kind in asked for hint in kind.near_misses(left[0], request)
+            )
             if hints:
                 raise MissingError("\n".join(map(str, [*hints, error]))) from error
             raise

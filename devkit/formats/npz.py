@@ -6,6 +6,7 @@ come close to real time only with this reader. benchmarks/plumbing.py compares t
 
 import math
 import struct
+import threading
 from functools import lru_cache
 from io import BytesIO
 from typing import Literal
@@ -19,6 +20,8 @@ from devkit.arrays import Array
 from devkit.errors import require_within
 from devkit.storage import File
 
+# NumPy parses headers with `ast`, which in Python 3.11 can fail if two threads use it at once.
+_PARSER_LOCK = threading.Lock()
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and the extra field.
 
 
@@ -66,5 +69,6 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], Literal["C", "F"], np
     stream = BytesIO(header)
     is_first_version = npy.read_magic(stream) == (1, 0)
     read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, fortran, dtype = read(stream)
+    with _PARSER_LOCK:
+        shape, fortran, dtype = read(stream)
     return shape, "F" if fortran else "C", dtype

@@ -12,6 +12,8 @@ from devkit.errors import DataError, RequestError
 from devkit.geometry.transform import Transform, require_frame
 
 T = TypeVar("T")
+NO_FILE = "The point cloud"
+"""The entry of `PointCloud.missing` for an attribute that the data set does not have at all."""
 COLUMNS = ("xyz", "reflectance", "timestamp_us", "lidar_clock_us", "sensor_id")
 _DESCRIPTIONS = {
     "reflectance": "reflectance",
@@ -80,7 +82,7 @@ class PointCloud:
         if values["sensor_id"] is None and has_one_sensor:
             values["sensor_id"] = np.zeros(len(self), np.uint8)
         absent = [name for name in COLUMNS if values[name] is None]
-        values["missing"] = {name: self.missing.get(name, "The point cloud") for name in absent}
+        values["missing"] = {name: self.missing.get(name, NO_FILE) for name in absent}
         if "sensor_id" in absent:
             values.update(sensor_id=np.zeros(len(self), np.uint8), sensor_names=("unknown",))
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from devkit.errors import MAX_SETTINGS_BYTES, reading
 from devkit.storage import Folder, Store
 from devkit.storage.folder import file_at
-from devkit.storage.store import NameSequence, joined
+from devkit.storage.store import NameSequence, join_name
 from devkit.storage.tar import Tar
 
 _IGNORE_FILE, _IGNORE_VARIABLE = ".a2d2ignore", "A2D2_IGNORE"
@@ -51,7 +51,7 @@ class Unread:
         return f"Not read: {files} {self.reason}, such as {self.example}. {self.remedy}"
 
 
-def merged(unread: Iterable[Unread]) -> tuple[Unread, ...]:
+def merge_unread(unread: Iterable[Unread]) -> tuple[Unread, ...]:
     """Merge the entries that have the same reason. The first one gives the example and remedy."""
     by_reason: dict[str, list[Unread]] = defaultdict(list)
     for files in unread:
@@ -60,7 +60,7 @@ def merged(unread: Iterable[Unread]) -> tuple[Unread, ...]:
     return tuple(replace(group[0], count=sum(files.count for files in group)) for group in groups)
 
 
-def is_no_data(path: str) -> bool:
+def is_not_data(path: str) -> bool:
     """Check whether a file is a document, a script, a system file or synthetic ground truth."""
     return bool(_NOT_DATA.fullmatch(path.rpartition("/")[2])) or "/synthetic-truth/" in f"/{path}"
 
@@ -144,7 +144,7 @@ class Account:
         for store in self._unknown_runs:
             found += [
                 *self.faults(store),
-                *map(self._with_hint, merged(self._unknown(store, causes))),
+                *map(self._with_hint, merge_unread(self._unknown(store, causes))),
             ]
         return found
 
@@ -170,7 +170,7 @@ class Account:
         for _, files in sorted(alike.items()):
             path, count = min(files)[0], sum(count for _, count in files)
             fitting = (cause for cause in causes if cause.names.search(path.rpartition("/")[2]))
-            if not is_no_data(path) and (cause := next(fitting, None)):
+            if not is_not_data(path) and (cause := next(fitting, None)):
                 yield Unread(count, f"{root}/{path}", cause.reason, cause.remedy)
 
     def _with_hint(self, unread: Unread) -> Unread:
@@ -233,4 +233,4 @@ def _compile_patterns(patterns: Iterable[str]) -> re.Pattern[str]:
 
 
 def _first_path(run: NameSequence | str) -> str:
-    return run if isinstance(run, str) else joined(run.head, int(run.numbers.min()), run.suffix)
+    return run if isinstance(run, str) else join_name(run.head, int(run.numbers.min()), run.suffix)

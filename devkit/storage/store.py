@@ -167,10 +167,10 @@ class NameSequence:
 
     def paths(self) -> list[str]:
         """Return the path of each file."""
-        return [joined(self.head, number, self.suffix) for number in self.numbers.tolist()]
+        return [join_name(self.head, number, self.suffix) for number in self.numbers.tolist()]
 
 
-def joined(head: str, number: int, suffix: str) -> str:
+def join_name(head: str, number: int, suffix: str) -> str:
     """Build the path of a numbered file from the parts that a `NameSequence` holds."""
     return f"{head}_{number:0{_DIGITS}d}{suffix}"
 
@@ -198,7 +198,7 @@ def _as_one_sequence(folder: str, names: list[str]) -> NameSequence | None:
     if not ((parts := split_name(names[0])) and (text := "".join(names)).isascii()):
         return None
     head, _, suffix = parts
-    first = np.frombuffer(joined(head, 0, suffix).encode(), np.uint8)
+    first = np.frombuffer(join_name(head, 0, suffix).encode(), np.uint8)
     excess = np.frombuffer(text.encode(), np.uint8).reshape(len(names), -1) - first
     digits = excess[:, len(head) + 1 : len(head) + 1 + _DIGITS].copy()
     if digits.max() > 9 or np.count_nonzero(excess) > np.count_nonzero(digits):

@@ -15,7 +15,6 @@ from devkit.drive.times import NO_TIME
 from devkit.errors import DataError, if_present
 from tasnir_a2d2.checks.findings import CALIBRATION, Finding, Severity, counted, frame_warnings
 
-_PUBLISHED_WITHOUT_LIDAR = ("20181016_095036", "20181204_191844")  # two scenes of A2D2
 _OPTIONAL_MODALITIES = modality_bits(["boxes", "bus"])  # complete data has them for some frames
 
 # A gap is a step that is this many times the usual one.
@@ -45,9 +44,9 @@ def _expected_modalities(whole: Dataset) -> dict[Group, int]:
     present = dict.fromkeys(peers.values(), modality_bits(["image"]))
     for group, positions in groups.items():
         present[peers[group]] |= int(np.bitwise_or.reduce(bits[positions])) & ~_OPTIONAL_MODALITIES
-    without_lidar = ~modality_bits(["lidar"])
+    without_lidar, exempt = ~modality_bits(["lidar"]), whole.conventions.scenes_without_lidar
     return {
-        group: present[kind] & (without_lidar if group.scene in _PUBLISHED_WITHOUT_LIDAR else -1)
+        group: present[kind] & (without_lidar if group.scene in exempt else -1)
         for group, kind in peers.items()
     }
 

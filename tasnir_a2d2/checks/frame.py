@@ -10,7 +10,7 @@ from devkit.arrays import Array
 from devkit.core.sample import Sample
 from devkit.drive.times import NO_TIME
 from devkit.errors import DataError, MissingError, UnknownClassError, if_present
-from devkit.geometry.cloud import PointCloud
+from devkit.geometry.cloud import NO_FILE, PointCloud
 from tasnir_a2d2.checks.alignment import (
     AlignmentResult,
     Edges,
@@ -122,8 +122,8 @@ def _check_geometry(sample: Sample, found: FrameCheck) -> PointCloud | None:
 
 
 def _check_cloud(cloud: PointCloud, found: FrameCheck) -> None:
-    if cloud.missing:
-        file, names = next(iter(cloud.missing.values())), ", ".join(cloud.missing)
+    if lost := {name: file for name, file in cloud.missing.items() if file != NO_FILE}:
+        file, names = next(iter(lost.values())), ", ".join(lost)
         effect = "Its points can be used, but sweeps and exports that need these values fail"
         found.report("missing", "warning", f"{file} gives no {names}. {effect}")
     if not len(cloud):

@@ -7,7 +7,7 @@ import click
 
 import tasnir_a2d2 as ta
 from tasnir_a2d2.cli.options import CAMERA_HELP, SCENE_HELP, SPLIT_HELP, given, out_folder
-from tasnir_a2d2.fetching import MODALITIES, SUBSETS, Download, readable
+from tasnir_a2d2.fetching import MODALITIES, SUBSETS, Download, format_size
 
 
 @click.command()
@@ -42,6 +42,6 @@ def download(out: Path, **options: Any) -> None:
 
 def _announce(plan: Download, is_result: bool) -> None:
     """Print the size of a download: as the result of a dry run, or else to standard error."""
-    click.echo(f"{plan}; {readable(plan.missing_bytes)} to fetch", err=not is_result)
+    click.echo(f"{plan}; {format_size(plan.missing_bytes)} to fetch", err=not is_result)
     for note in plan.notes:
         click.echo(note, err=True)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import tasnir_a2d2 as ta
-from devkit.writing import atomic, outside
+from devkit.writing import atomic, require_outside
 from tasnir_a2d2.cli.options import SectionedCommand, dataset_options, workers_option
 
 _FINDINGS_PER_KIND = 10
@@ -100,7 +100,9 @@ def _print_statistics(statistics: dict[str, Any]) -> None:
     parts = [
         f"{n:,} with {_INPUT_NAMES[name]}" for name, n in statistics["frames_with"].items() if n
     ]
-    parts += [f"{statistics['skipped']:,} more skipped"] * bool(statistics["skipped"])
+    parts += [f"{statistics['skipped']:,} skipped for lack of annotations"] * bool(
+        statistics["skipped"]
+    )
     click.echo(f"frames: {', '.join([format(statistics['frames'], ','), *parts])}")
 
 
@@ -143,7 +145,7 @@ def check(dataset: "ta.Dataset", as_json: bool, out: Path | None, workers: int |
     The exit status is 1 if there are errors. Files that were not downloaded give only warnings.
     """
     # The file is tried before the long check, and saved before printing can hit a closed pipe.
-    with atomic(outside(dataset.roots, out)) if out else nullcontext() as path:
+    with atomic(require_outside(dataset.roots, out)) if out else nullcontext() as path:
         if path:
             path.touch()
         report = ta.check(dataset, workers=workers)

@@ -24,7 +24,7 @@ from devkit.errors import MAX_JSON_BYTES, DataError, RequestError, needs_extra, 
 from devkit.formats.text import parse_json
 from devkit.metrics.masks import ScoreClasses, scored_classes
 from devkit.storage.folder import file_at
-from devkit.writing import exclusive, outside, write_file
+from devkit.writing import exclusive, require_outside, write_file
 from tasnir_a2d2 import baselines
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ def benchmark(
     for names, frames in dict(zip(classes, splits, strict=True)).items():
         frames.check_classes(names)
     settings = [Settings(names, fit_frames, crf_backend) for names in classes]
-    with exclusive(root := outside(dataset.roots, out)):
+    with exclusive(root := require_outside(dataset.roots, out)):
         request = _request_hash(runs, chosen, settings)
         _require_replaceable(root, request, chosen.nir_frames)
         dense_crf([[[1]]], [[0]], backend=crf_backend)  # a missing back end fails before the work

@@ -21,7 +21,7 @@ from devkit.reporting import progress_bar
 from devkit.storage.locations import is_url
 from devkit.storage.s3 import MIRROR, Bucket, ObjectInfo, UnreachableError
 from devkit.writing import WriteError, writing
-from tasnir_a2d2.fetching import Download, DownloadSelection, md5_of, readable, sample_files
+from tasnir_a2d2.fetching import Download, DownloadSelection, format_size, md5_of, sample_files
 
 _CHUNK_BYTES = 4 << 20  # a dropped connection loses at most this; an A2D2 image fits in one
 _UNSAFE = re.compile(r"(^|/)[. ]*(/|$)|[\\:\0]")  # names that can leave a folder, also on Windows
@@ -153,7 +153,7 @@ def _require_space(download: Download) -> None:
         free = shutil.disk_usage(download.out).free
     if download.missing_bytes > free:
         raise WriteError(
-            f"{download.out} has {readable(free)} free, but {readable(download.missing_bytes)} "
+            f"{download.out} has {format_size(free)} free, but {format_size(download.missing_bytes)} "
             "must be fetched. Select less, or choose another disk."
         )
 

@@ -15,7 +15,7 @@ from devkit.errors import Error, if_present
 from devkit.formats.images import encode_png
 from devkit.formats.ply import encode_ply
 from devkit.mapping.builder import Map, build_map
-from tasnir_a2d2.draw.birds_eye import map_picture
+from tasnir_a2d2.draw.birds_eye import map_image
 from tasnir_a2d2.jobs.result_folder import REPORT, as_drive, drive_settings, new_folder, save
 
 _LISTED = 5  # the number of files or stretches that a message names
@@ -93,7 +93,7 @@ def _save(folder: Path, result: MapResult, drive: Drive, settings: dict[str, Any
         "trajectory.tum": encode_tum(result.trajectory),
         "trajectory.kitti": encode_kitti(result.trajectory),
         "map.ply": encode_ply(xyz, result.rgb, [f"{drive.scene}, in {frame}"]),
-        "map.png": encode_png(map_picture(result, drive)),
+        "map.png": encode_png(map_image(result, drive)),
     }
     matched, track = result.residuals[np.isfinite(result.residuals)], if_present(drive.gps)
     report = {

@@ -22,8 +22,8 @@ from devkit.datasets.a2d2.instances import (
 )
 from devkit.errors import DataError, Error, MissingError, RequestError, if_present
 from devkit.geometry.box import Box
-from devkit.writing import outside
-from tasnir_a2d2.draw.plots import Sheet
+from devkit.writing import require_outside
+from tasnir_a2d2.draw.plots import StatisticsSheet
 from tasnir_a2d2.jobs.workers import map_frames
 
 _DISTANCE_EDGES_M = np.arange(0, 151, 5)
@@ -84,7 +84,7 @@ def stats(
     usable = dataset[dataset.has("label", "instances", "boxes")]
     if dataset and not usable:
         raise MissingError(f"None of the {len(dataset):,} frames has a label, instances or boxes.")
-    sheet = None if out is None else Sheet(outside(dataset.roots, Path(out)))
+    sheet = None if out is None else StatisticsSheet(require_outside(dataset.roots, Path(out)))
     total = _Counts()
     for _, found in map_frames("stats", _count_frame, usable[:limit], workers):
         total.add(found)

@@ -23,7 +23,7 @@ from devkit.core.dataset import Dataset, as_dataset, require_frames
 from devkit.core.splits import EVERY_FRAME, beside
 from devkit.errors import RequestError, needs_extra
 from devkit.reporting import warn
-from devkit.writing import outside
+from devkit.writing import require_outside
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def train(
     settings = load_recipe(recipe, **overrides)
     needs = ("image", "label", *["nir"] * settings.nir)
     dataset = as_dataset(dataset)
-    folder = outside(dataset.roots, out)
+    folder = require_outside(dataset.roots, out)
     with needs_extra("baselines"):
         from baselines.training.loop import RunFolder, fit
 

@@ -12,7 +12,7 @@ from devkit.core.sample import Sample
 from devkit.errors import DataError, MissingError, RequestError, unknown
 from devkit.formats.images import encode_png
 from devkit.reporting import progress_bar, warn
-from devkit.writing import atomic, outside
+from devkit.writing import atomic, require_outside
 from tasnir_a2d2.draw import canvas, plots, window
 from tasnir_a2d2.draw.moments import STEP_US, DriveMoment, Moment, Playback
 from tasnir_a2d2.draw.overlays import COLORINGS
@@ -64,7 +64,7 @@ def visualize(
     if out is None:
         window.show_playback(_warn_if_incomplete(Playback.of_3d_frames(data)), color)
         return None
-    path, drawing = outside(data.roots, out), _Drawing(data, show, color)
+    path, drawing = require_outside(data.roots, out), _Drawing(data, show, color)
     with atomic(path) as temporary:
         _WRITERS[path.suffix.lower()](drawing, temporary)
     if drawing.failed:

@@ -26,7 +26,7 @@ _TRACK, _FROM_BUS, _GPS = (255, 255, 255), (255, 69, 58), (255, 100, 255)
 
 
 @dataclass(frozen=True)
-class Ground:
+class GroundView:
     """A mapping from the ground plane, in metres, to pixels. x points right and y points up."""
 
     width: int
@@ -85,9 +85,9 @@ def birds_eye(
     for frame in [box.frame for box in boxes] + ([] if cloud is None else [cloud.frame]):
         require_frame(frame, "vehicle")
     if range_m:
-        ground = Ground(*size, (0, 0), size[0] / 2 / range_m)
+        ground = GroundView(*size, (0, 0), size[0] / 2 / range_m)
     else:
-        ground = Ground.around(_points_to_fit(cloud, boxes), *size)
+        ground = GroundView.around(_points_to_fit(cloud, boxes), *size)
     image = canvas.blank(*size)
     ground.draw_range_rings(image)
     if cloud is not None:
@@ -110,10 +110,12 @@ def _points_to_fit(cloud: PointCloud | None, boxes: list[Box]) -> Floats:
     return np.vstack(points)
 
 
-def map_picture(result: "Map", drive: "Drive") -> UInt8s:
+def map_image(result: "Map", drive: "Drive") -> UInt8s:
     """Draw a lidar map with its trajectory from above. The world's x points right and its y up."""
     positions, fixes = result.trajectory.positions[:, :2], _gps_fixes(result, drive)
-    ground = Ground.around(np.vstack([positions - _MARGIN_M, positions + _MARGIN_M]), *_MAP_SIZE)
+    ground = GroundView.around(
+        np.vstack([positions - _MARGIN_M, positions + _MARGIN_M]), *_MAP_SIZE
+    )
     image = canvas.blank(*_MAP_SIZE)
     _draw_map_points(image, ground, result)
     canvas.lines(image, [path := ground.pixels(positions)], _TRACK, 2)
@@ -134,7 +136,7 @@ def _gps_fixes(result: "Map", drive: "Drive") -> Floats:
     return np.asarray(track.east_north()[result.trajectory.covers(track.timestamps_us)])
 
 
-def _draw_map_points(image: UInt8s, ground: Ground, result: "Map") -> None:
+def _draw_map_points(image: UInt8s, ground: GroundView, result: "Map") -> None:
     """Draw a map's points in place, in the cameras' colours or, without those, by height."""
     shown = np.flatnonzero(result.seen) if result.seen.any() else np.arange(len(result.xyz))
     shown = shown[:: len(shown) // _MAX_MAP_POINTS + 1]
@@ -156,7 +158,7 @@ def _heights_above_road(xyz: Floats, positions: Floats) -> Floats:
     return np.asarray(xyz[:, 2] - positions[nearest[squares.inverse_indices, 0], 2])
 
 
-def _draw_scale_bar(image: UInt8s, ground: Ground) -> None:
+def _draw_scale_bar(image: UInt8s, ground: GroundView) -> None:
     metres = 10 ** int(np.log10(400 / ground.pixels_per_metre))
     left, bottom = 20, ground.height - 20
     bar = np.array([(left, bottom), (left + metres * ground.pixels_per_metre, bottom)])

@@ -15,7 +15,7 @@ from devkit.geometry.rig import ROAD_Z, Rig
 from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
 from tasnir_a2d2.draw import canvas
-from tasnir_a2d2.draw.birds_eye import Ground
+from tasnir_a2d2.draw.birds_eye import GroundView
 from tasnir_a2d2.draw.overlays import SENSORS, dots, point_colors
 
 _WIDTH, _REACH, _MAGNIFIED = 900, 25.0, 20
@@ -80,7 +80,7 @@ def _remounted(cloud: PointCloud, before: Rig, after: Rig) -> Floats:
 def _plot(
     right: Floats, up: Floats, colors: UInt8s, shown: Array, height: int, title: str
 ) -> UInt8s:
-    ground = Ground(_WIDTH, height, (0, 0), _WIDTH / 2 / _REACH)
+    ground = GroundView(_WIDTH, height, (0, 0), _WIDTH / 2 / _REACH)
     image = canvas.blank(_WIDTH, height)
     dots(image, ground.pixels(np.column_stack([right, up])[shown]), colors[shown], 0)
     return canvas.titled(image, title)

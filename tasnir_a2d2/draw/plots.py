@@ -123,7 +123,7 @@ def _plot_blind_spots(axes: Any, rig: Rig) -> None:
     axes.figure.colorbar(regions, ticks=range(len(rig.lidars) + 1), shrink=0.8, label="lidars")
 
 
-class Sheet:
+class StatisticsSheet:
     """A page of dataset statistics, modelled on Figures 6 and 7 of the A2D2 paper.
 
     Make it before reading the data, so that a wrong file name or a missing extra fails at once.

@@ -12,7 +12,7 @@ from devkit.core.dataset import as_dataset, require_frames
 from devkit.core.drive import Drive
 from devkit.datasets.pack.format import RigEntry
 from devkit.errors import MissingError, RequestError
-from devkit.writing import exclusive, outside, writing
+from devkit.writing import exclusive, require_outside, writing
 from tasnir_a2d2.jobs.plan import digest
 
 REPORT, _VERSION = "report.json", 1
@@ -30,7 +30,7 @@ def as_drive(data: object) -> Drive:
 @contextmanager
 def new_folder(roots: Iterable[str], out: str | Path) -> Iterator[Path]:
     """Lock a new or empty folder outside `roots`, so that a conflict shows before the work."""
-    with exclusive(folder := outside(roots, out)):
+    with exclusive(folder := require_outside(roots, out)):
         with writing(folder):
             if any(folder.glob("[!.]*")):  # a killed run leaves only hidden files
                 raise RequestError(f"{folder} exists already. {_CHOOSE_ANOTHER}")

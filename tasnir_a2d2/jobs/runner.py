@@ -13,7 +13,7 @@ import numpy as np
 from devkit.core.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import DataError, MissingError, RequestError, unknown
 from devkit.reporting import progress_bar, warn
-from devkit.writing import WriteError, outside
+from devkit.writing import WriteError, require_outside
 from tasnir_a2d2.jobs.job import FramesFailedError, Job, JobFrame, Output, Report, failures
 from tasnir_a2d2.jobs.manifest import Ledger, Manifest
 from tasnir_a2d2.jobs.plan import Assignment, Outcome, Plan
@@ -56,7 +56,7 @@ def run(job: Job, dataset: Dataset, out: str | Path, **options: Unpack[RunOption
     _check_options(options)
     job = replace(job)  # the copy has empty caches, so none holds another dataset's values
     usable = _prepared(job, dataset := as_dataset(dataset))
-    plan = Plan(job, usable[: options.get("limit")], outside(dataset.roots, out))
+    plan = Plan(job, usable[: options.get("limit")], require_outside(dataset.roots, out))
     own_tasks = list(range(len(plan))[_shard_slice(options)])
     resumed = 0
     with Ledger(plan.root, Manifest(job.format, plan.settings(), job.losses)) as ledger:

@@ -19,7 +19,7 @@ from devkit.errors import DataError, reading
 from devkit.formats import images
 from devkit.storage import File, Store
 from devkit.storage.accounting import Unread
-from devkit.storage.store import joined
+from devkit.storage.store import join_name
 from devkit.storage.tar import Tar
 
 _IN_ROOT, _IN_SCENE, _ELSEWHERE = range(3)
@@ -84,7 +84,7 @@ class Series:
 
     def file(self, number: int = 0) -> File:
         """Return the file of a frame number. A bus file needs no number."""
-        path = self.head if self.suffix is None else joined(self.head, number, self.suffix)
+        path = self.head if self.suffix is None else join_name(self.head, number, self.suffix)
         return File(self.store, path)
 
 

@@ -47,6 +47,7 @@ CONVENTIONS = Conventions(
     split_schemes={
         name: Path(__file__).parent / "splits" / f"{name}.toml" for name in ("authors", "xmuda")
     },
+    scenes_without_lidar=("20181016_095036", "20181204_191844"),
     time_file="camera JSON",
 )
 _PART_BY_KIND = {

@@ -43,7 +43,7 @@ from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import Rig
 from devkit.lru import LruCache
 from devkit.storage import File, Folder, Store
-from devkit.storage.accounting import ANY_NAME, ARCHIVE, Account, Cause, Unread, merged
+from devkit.storage.accounting import ANY_NAME, ARCHIVE, Account, Cause, Unread, merge_unread
 from devkit.storage.locations import store_at
 from devkit.storage.tar import is_unpacked
 
@@ -343,7 +343,9 @@ class _SourceBuilder:
 
     def _unread(self) -> tuple[Unread, ...]:
         causes = ARCHIVE, _NEAR_MISS, _OTHER_DATA
-        return merged(u for account in self.accounts.values() for u in account.unread(*causes))
+        return merge_unread(
+            u for account in self.accounts.values() for u in account.unread(*causes)
+        )
 
     def _add_store(self, store: Store, account: Account) -> list[Path]:
         """Index one store, and return the tars that lie directly in it if it is a folder."""

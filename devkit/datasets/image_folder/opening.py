@@ -36,7 +36,7 @@ from devkit.datasets.image_folder.polygons import Annotations
 from devkit.errors import DataError, Error, MissingError, RequestError, reading
 from devkit.reporting import warn
 from devkit.storage import File, Store
-from devkit.storage.accounting import Unread, is_no_data
+from devkit.storage.accounting import Unread, is_not_data
 
 _AnyClasses = Classes | ClassTable
 _DESCRIPTION_NAMES = LAYOUT_FILE, f"{LAYOUT_FILE}.txt"  # Notepad adds .txt, and Windows hides it
@@ -374,7 +374,7 @@ class _Opening:
             own = {path, posixpath.normpath(posixpath.join(beside, self.stated.taxonomy or ""))}
         # Broken links have a report of their own.
         own |= {link.removeprefix(f"{self.store}/") for link in self.store.broken_links}
-        rest = [path for path in self.files if path not in own and not is_no_data(path)]
+        rest = [path for path in self.files if path not in own and not is_not_data(path)]
         accept = f"list them under exclude in {LAYOUT_FILE}."
         images, others = [*filter(is_image, rest)], [*filterfalse(is_image, rest)]
         self._report(images, "that no pattern fits", f"Add a pattern for them, or {accept}")
