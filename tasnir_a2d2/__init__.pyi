@@ -1,112 +1,58 @@
-from . import baselines, draw, synthetic
-from .checks.findings import CheckReport, Finding
-from .commands.benchmark import Benchmark, benchmark
-from .commands.calibrate import (
-    CalibrationResult,
-    calibrate_cameras,
-    calibrate_intrinsics,
-    calibrate_lidars,
-)
-from .commands.check import check
-from .commands.convert import convert
-from .commands.demo import demo
-from .commands.download import download
-from .commands.evaluate import Evaluation, evaluate
-from .commands.info import info
-from .commands.map import DamagedMapError, MapResult, map
-from .commands.predict import predict
-from .commands.project import project
-from .commands.stats import stats
-from .commands.train import Trained, train
-from .commands.visualize import visualize
-from .data import (
-    IGNORE,
-    Box,
-    Bus,
-    Camera,
-    DataError,
-    Dataset,
-    Drive,
-    Error,
-    FileSource,
-    MissingError,
-    PointCloud,
-    Projection,
-    RequestError,
-    Rig,
-    Sample,
-    Signal,
-    Source,
-    Taxonomy,
-    Track,
-    Trajectory,
-    Transform,
-    UndeterminedError,
-    ground_homography,
-    open,
-    register,
-    taxonomy,
-    warp_nir,
-)
-from .fetching import Download
-from .jobs import FramesFailedError, Report
-
-__all__ = [
-    "IGNORE",
-    "Benchmark",
-    "Box",
-    "Bus",
-    "CalibrationResult",
-    "Camera",
-    "CheckReport",
-    "DamagedMapError",
-    "DataError",
-    "Dataset",
-    "Download",
-    "Drive",
-    "Error",
-    "Evaluation",
-    "FileSource",
-    "Finding",
-    "FramesFailedError",
-    "MapResult",
-    "MissingError",
-    "PointCloud",
-    "Projection",
-    "Report",
-    "RequestError",
-    "Rig",
-    "Sample",
-    "Signal",
-    "Source",
-    "Taxonomy",
-    "Track",
-    "Trained",
-    "Trajectory",
-    "Transform",
-    "UndeterminedError",
-    "baselines",
-    "benchmark",
-    "calibrate_cameras",
-    "calibrate_intrinsics",
-    "calibrate_lidars",
-    "check",
-    "convert",
-    "demo",
-    "download",
-    "draw",
-    "evaluate",
-    "ground_homography",
-    "info",
-    "map",
-    "open",
-    "predict",
-    "project",
-    "register",
-    "stats",
-    "synthetic",
-    "taxonomy",
-    "train",
-    "visualize",
-    "warp_nir",
-]
+# lazy_loader reads these names at run time, and makes `__all__` of them.
+from . import baselines as baselines
+from . import draw as draw
+from . import synthetic as synthetic
+from .checks.findings import CheckReport as CheckReport
+from .checks.findings import Finding as Finding
+from .commands.benchmark import Benchmark as Benchmark
+from .commands.benchmark import benchmark as benchmark
+from .commands.calibrate import CalibrationResult as CalibrationResult
+from .commands.calibrate import calibrate_cameras as calibrate_cameras
+from .commands.calibrate import calibrate_intrinsics as calibrate_intrinsics
+from .commands.calibrate import calibrate_lidars as calibrate_lidars
+from .commands.check import check as check
+from .commands.convert import convert as convert
+from .commands.demo import demo as demo
+from .commands.download import download as download
+from .commands.evaluate import Evaluation as Evaluation
+from .commands.evaluate import evaluate as evaluate
+from .commands.info import info as info
+from .commands.map import DamagedMapError as DamagedMapError
+from .commands.map import MapResult as MapResult
+from .commands.map import map as map
+from .commands.predict import predict as predict
+from .commands.project import project as project
+from .commands.stats import stats as stats
+from .commands.train import Trained as Trained
+from .commands.train import train as train
+from .commands.visualize import visualize as visualize
+from .data import IGNORE as IGNORE
+from .data import Box as Box
+from .data import Bus as Bus
+from .data import Camera as Camera
+from .data import DataError as DataError
+from .data import Dataset as Dataset
+from .data import Drive as Drive
+from .data import Error as Error
+from .data import FileSource as FileSource
+from .data import MissingError as MissingError
+from .data import PointCloud as PointCloud
+from .data import Projection as Projection
+from .data import RequestError as RequestError
+from .data import Rig as Rig
+from .data import Sample as Sample
+from .data import Signal as Signal
+from .data import Source as Source
+from .data import Taxonomy as Taxonomy
+from .data import Track as Track
+from .data import Trajectory as Trajectory
+from .data import Transform as Transform
+from .data import UndeterminedError as UndeterminedError
+from .data import ground_homography as ground_homography
+from .data import open as open
+from .data import register as register
+from .data import taxonomy as taxonomy
+from .data import warp_nir as warp_nir
+from .fetching import Download as Download
+from .jobs import FramesFailedError as FramesFailedError
+from .jobs import Report as Report

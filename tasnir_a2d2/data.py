@@ -1,49 +1,29 @@
 """The public names of `devkit`, gathered here because lazy_loader takes only submodules."""
 
-from devkit.core.dataset import Dataset
-from devkit.core.drive import Drive
-from devkit.core.sample import Sample
-from devkit.core.simple_sources import FileSource
-from devkit.core.source import Source
-from devkit.core.taxonomy import IGNORE, Taxonomy, taxonomy
-from devkit.datasets import open, register
-from devkit.drive.bus import Bus, Signal
-from devkit.drive.gps import Track
-from devkit.drive.trajectory import Trajectory
-from devkit.errors import DataError, Error, MissingError, RequestError, UndeterminedError
-from devkit.geometry.box import Box
-from devkit.geometry.camera import Camera, Projection
-from devkit.geometry.cloud import PointCloud
-from devkit.geometry.homography import ground_homography, warp_nir
-from devkit.geometry.rig import Rig
-from devkit.geometry.transform import Transform
-
-__all__ = [
-    "IGNORE",
-    "Box",
-    "Bus",
-    "Camera",
-    "DataError",
-    "Dataset",
-    "Drive",
-    "Error",
-    "FileSource",
-    "MissingError",
-    "PointCloud",
-    "Projection",
-    "RequestError",
-    "Rig",
-    "Sample",
-    "Signal",
-    "Source",
-    "Taxonomy",
-    "Track",
-    "Trajectory",
-    "Transform",
-    "UndeterminedError",
-    "ground_homography",
-    "open",
-    "register",
-    "taxonomy",
-    "warp_nir",
-]
+from devkit.core.dataset import Dataset as Dataset
+from devkit.core.drive import Drive as Drive
+from devkit.core.sample import Sample as Sample
+from devkit.core.simple_sources import FileSource as FileSource
+from devkit.core.source import Source as Source
+from devkit.core.taxonomy import IGNORE as IGNORE
+from devkit.core.taxonomy import Taxonomy as Taxonomy
+from devkit.core.taxonomy import taxonomy as taxonomy
+from devkit.datasets import open as open
+from devkit.datasets import register as register
+from devkit.drive.bus import Bus as Bus
+from devkit.drive.bus import Signal as Signal
+from devkit.drive.gps import Track as Track
+from devkit.drive.trajectory import Trajectory as Trajectory
+from devkit.errors import DataError as DataError
+from devkit.errors import Error as Error
+from devkit.errors import MissingError as MissingError
+from devkit.errors import RequestError as RequestError
+from devkit.errors import UndeterminedError as UndeterminedError
+from devkit.geometry.box import Box as Box
+from devkit.geometry.camera import Camera as Camera
+from devkit.geometry.camera import Projection as Projection
+from devkit.geometry.cloud import PointCloud as PointCloud
+from devkit.geometry.homography import ground_homography as ground_homography
+from devkit.geometry.homography import warp_nir as warp_nir
+from devkit.geometry.rig import Rig as Rig
+from devkit.geometry.transform import Transform as Transform

@@ -33,6 +33,7 @@ class Combined(Source):
         self.stored_override = next(filter(None, (part.stored_override for part in parts)), None)
         labelled = [part for part in parts if part.taxonomy] or parts
         self.taxonomy, self.default_classes = labelled[0].taxonomy, labelled[0].default_classes
+        self.derive_instances = labelled[0].derive_instances
         self.conventions = max((part.conventions for part in parts), key=lambda c: len(c.scenes))
         if len({(_names(part), View.default_of(part).lookup) for part in labelled}) > 1:
             raise self._mismatch("their classes differ")
@@ -94,11 +95,6 @@ class Combined(Source):
     def derived_instances(self, row: int) -> UInt16s | None:
         source, row = self._locate(row)
         return source.derived_instances(row)
-
-    @override
-    def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
-        source, row = self._locate(row)
-        return source.derive_instances(row, label)
 
     @override
     def boxes(self, row: int) -> list[Box]:

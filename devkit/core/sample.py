@@ -230,8 +230,10 @@ class Sample(Viewable):
             stored = self._stored("instances")
         elif (kept := self.source.derived_instances(self.row)) is not None:
             stored = kept
+        elif derive := self.source.derive_instances:
+            stored = derive(self._stored("label"), self.stored_taxonomy)
         else:
-            stored = self.source.derive_instances(self.row, self._stored("label"))
+            raise MissingError(f"Instances cannot be derived from the labels of {self.roots[0]}.")
         return self._warp().nearest(stored, 0)
 
     def lidar(self, frame: str | None = None) -> PointCloud:

@@ -41,6 +41,7 @@ class FileSource(Source):
         self.roots, self._store, self._shared = (str(store),), store, shared_files
         self.catalog, keys = Catalog.from_keys(frames)
         self._frames = [frames[key] for key in keys]
+        self.files = [*shared_files, *(path for frame in self._frames for path in frame.values())]
 
     def file(self, row: int, modality: str) -> File:
         """Find a file of a frame.
@@ -69,11 +70,6 @@ class FileSource(Source):
             The file. Its method `read()` gives the bytes.
         """
         return File(self._store, path)
-
-    @property
-    @override
-    def files(self) -> list[str]:
-        return [*self._shared, *(path for frame in self._frames for path in frame.values())]
 
     @override
     def size(self, row: int) -> images.Size:

@@ -3,7 +3,7 @@
 import pickle
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -78,15 +78,21 @@ class Source(ABC):
 
     open_options: ClassVar[tuple[str, ...]] = ()
     """The keyword arguments of `ta.open` that this kind of source takes."""
+    kind: ClassVar[str] = "data set"
+    """What messages call this kind of source."""
     catalog: Catalog
     """The frames, and the modalities that each has."""
     roots: tuple[str, ...]
     """The paths or URLs of the data."""
+    files: Sequence[str] = ()
+    """The paths in its store that a source from `open` reads. All others are reported."""
     conventions = Conventions()
     taxonomy: Taxonomy | None = None
     """The classes of the stored label ids."""
     default_classes: tuple[Taxonomy, bytes] | None = None
     """Other classes that samples have by default, and the table from stored ids to their ids."""
+    derive_instances: Callable[[UInt8s, Taxonomy], UInt16s] | None = None
+    """The function that computes the instances of a stored label, if the labels imply some."""
     stored_override: Stored | None = None
     """The `stored` argument of `ta.open`."""
     notes: tuple[str, ...] = ()
@@ -135,16 +141,6 @@ class Source(ABC):
     @classmethod
     def near_misses(cls, store: Store, request: OpenRequest) -> Sequence[Unread]:
         """Describe the files that almost fit this kind of data, in a store without any frame."""
-        return ()
-
-    @property
-    def kind(self) -> str:
-        """What messages call this source."""
-        return "data set"
-
-    @property
-    def files(self) -> Sequence[str]:
-        """The paths in its store that a source from `open` reads. All others are reported."""
         return ()
 
     @abstractmethod
@@ -236,10 +232,6 @@ class Source(ABC):
     def derived_instances(self, row: int) -> UInt16s | None:
         """Return the stored derived instances, or None if they must be derived from the label."""
         return None
-
-    def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
-        """Compute the (H, W) instances that a frame's stored label implies."""
-        raise self._lacks("labels from which instances can be derived")
 
     def boxes(self, row: int) -> list[Box]:
         """Read a frame's 3D boxes.

@@ -33,7 +33,7 @@ _OUTLIER_SIGMAS = 3
 _SPREAD_SECONDS = 10
 _LEAST_TRAVEL, _TRAVEL_FOR_FIRST_HEADING = 5.0, 60.0  # metres
 
-_WITH_GPS = "speed, yaw rate and GPS; x is east and y is north of the first fix"
+WITH_GPS = "speed, yaw rate and GPS; x is east and y is north of the first fix"
 _WITHOUT_GPS = "speed and yaw rate alone; the world is the vehicle frame at the first pose"
 _CROSSABLE_GAP_US = 2_000_000
 
@@ -85,9 +85,9 @@ def estimate_poses(bus: Bus, scene: str) -> Poses:
     if not any(fitted):
         longest = max(reckoned.stretches(_CROSSABLE_GAP_US), key=lambda part: len(part.times))
         return Poses(*(_trajectory([c], _WITHOUT_GPS) for c in (longest.from_origin(), reckoned)))
-    world = _trajectory([course for course in fitted if course], _WITH_GPS)
+    world = _trajectory([course for course in fitted if course], WITH_GPS)
     best = [fit or stretch for fit, stretch in zip(fitted, stretches, strict=True)]
-    return Poses(world, world if all(fitted) else _trajectory(best, _WITH_GPS))
+    return Poses(world, world if all(fitted) else _trajectory(best, WITH_GPS))
 
 
 def _dead_reckoning(bus: Bus, scene: str) -> _Course:

@@ -3,18 +3,11 @@
 from devkit.errors import needs_extra
 
 with needs_extra("baselines"):
-    from baselines.inference.predictor import Run, load_run
-    from baselines.models import build_network
-    from baselines.postprocess.stages import Stages, load_stages
-    from baselines.torch_dataset import Augmentation, TorchDataset, collate
-
-__all__ = [
-    "Augmentation",
-    "Run",
-    "Stages",
-    "TorchDataset",
-    "build_network",
-    "collate",
-    "load_run",
-    "load_stages",
-]
+    from baselines.inference.predictor import Run as Run
+    from baselines.inference.predictor import load_run as load_run
+    from baselines.models import build_network as build_network
+    from baselines.postprocess.stages import Stages as Stages
+    from baselines.postprocess.stages import load_stages as load_stages
+    from baselines.torch_dataset import Augmentation as Augmentation
+    from baselines.torch_dataset import TorchDataset as TorchDataset
+    from baselines.torch_dataset import collate as collate

@@ -1,8 +1,9 @@
 """The public names of the baselines that need no extra."""
 
-from baselines.card import Card
-from baselines.postprocess.crf import DenseCrf, dense_crf
-from baselines.recipes import Recipe, load_recipe
-from devkit.metrics.masks import Scores, confusion
-
-__all__ = ["Card", "DenseCrf", "Recipe", "Scores", "confusion", "dense_crf", "load_recipe"]
+from baselines.card import Card as Card
+from baselines.postprocess.crf import DenseCrf as DenseCrf
+from baselines.postprocess.crf import dense_crf as dense_crf
+from baselines.recipes import Recipe as Recipe
+from baselines.recipes import load_recipe as load_recipe
+from devkit.metrics.masks import Scores as Scores
+from devkit.metrics.masks import confusion as confusion

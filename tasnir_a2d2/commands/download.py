@@ -153,8 +153,8 @@ def _require_space(download: Download) -> None:
         free = shutil.disk_usage(download.out).free
     if download.missing_bytes > free:
         raise WriteError(
-            f"{download.out} has {format_size(free)} free, but {format_size(download.missing_bytes)} "
-            "must be fetched. Select less, or choose another disk."
+            f"{download.out} has {format_size(free)} free, but the download needs "
+            f"{format_size(download.missing_bytes)}. Select less, or choose another disk."
         )
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from devkit.arrays import Floats, UInt8s
-from devkit.errors import if_present
+from devkit.drive.ego_motion import WITH_GPS
 from devkit.geometry.box import Box
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.transform import require_frame
@@ -131,8 +131,9 @@ def map_image(result: "Map", drive: "Drive") -> UInt8s:
 
 def _gps_fixes(result: "Map", drive: "Drive") -> Floats:
     """Return the (N, 2) east and north, in metres, of the GPS fixes during the trajectory."""
-    if (track := if_present(drive.gps)) is None:
+    if drive.poses().method != WITH_GPS:  # the map's axes are then not east and north
         return np.empty((0, 2))
+    track = drive.gps()
     return np.asarray(track.east_north()[result.trajectory.covers(track.timestamps_us)])
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from typing_extensions import override
 
-from devkit.arrays import Array, UInt8s, UInt16s
+from devkit.arrays import Array
 from devkit.core.catalog import modality_bits
 from devkit.core.dataset import Dataset
 from devkit.core.source import ALL_ROWS, Discrepancy, OpenRequest, Source, Stored
@@ -69,7 +69,7 @@ _OTHER_DATA = Cause(
 class A2D2Source(Source):
     """The frames of A2D2's own files, which may be spread over several stores."""
 
-    taxonomy = _COLORS
+    taxonomy, derive_instances = _COLORS, staticmethod(derive_instances)
     default_classes = _CLASSES, _CLASSES.lookup_from(_COLORS).tobytes()
     conventions, open_options = CONVENTIONS, ("calibration", "stored")
 
@@ -167,10 +167,6 @@ class A2D2Source(Source):
         if not self._is_refined:
             return cloud
         return self.calibration.correct_cloud(cloud, self._file(row, "lidar"))
-
-    @override
-    def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
-        return derive_instances(label, _COLORS)
 
     @override
     def boxes(self, row: int) -> list[Box]:

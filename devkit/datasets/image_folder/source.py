@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from typing_extensions import override
 
-from devkit.arrays import Array, Bools, UInt8s, UInt16s
+from devkit.arrays import Array, Bools
 from devkit.core.source import ALL_ROWS, OpenRequest, Source
 from devkit.datasets.a2d2.instances import derive_instances
 from devkit.datasets.image_folder import bands, orientation
@@ -26,6 +26,7 @@ from devkit.storage.accounting import Account
 class ImageFolder(Source):
     """A folder of images, with optional NIR images and labels. It accepts any store."""
 
+    derive_instances = staticmethod(derive_instances)
     open_options = ("classes",)
 
     def __init__(self, store: Store, contents: FolderContents) -> None:
@@ -93,11 +94,6 @@ class ImageFolder(Source):
     def stamp(self, row: int) -> str:
         states = [self._file(row, role).state() for role in self._frames[row]]
         return repr((states, self._settings))
-
-    @override
-    def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
-        assert self.taxonomy
-        return derive_instances(label, self.taxonomy)
 
     @cached_property
     def _settings(self) -> str:

@@ -44,6 +44,7 @@ _NO_CALIBRATION = (
 class PackSource(Source):
     """The frames of a pack. Opening reads only `pack.json`, and shards are opened on demand."""
 
+    kind, derive_instances = "pack", staticmethod(derive_instances)
     open_options = ("classes",)  # A command line for a folder then also works on its pack.
 
     def __init__(self, store: Store) -> None:
@@ -63,6 +64,7 @@ class PackSource(Source):
             if labels := table.labels:
                 self.taxonomy = labels.stored.taxonomy()
                 self.default_classes = labels.shown.taxonomy(), bytes(labels.lookup)
+        self.files = [format.NAME, _MANIFEST, *self._shards, *self._buses.values()]
         if any(SCENE.fullmatch(group.scene or "") for group in self.catalog.groups):
             self.conventions = CONVENTIONS
 
@@ -74,16 +76,6 @@ class PackSource(Source):
         if store.has(_MANIFEST) and b'"format": "hdf5"' in File(store, _MANIFEST).read():
             raise DataError(store, "is an unfinished pack. Run the same convert again to finish it")
         return None
-
-    @property
-    @override
-    def kind(self) -> str:
-        return "pack"
-
-    @property
-    @override
-    def files(self) -> list[str]:
-        return [format.NAME, _MANIFEST, *self._shards, *self._buses.values()]
 
     @property
     @override
@@ -134,11 +126,6 @@ class PackSource(Source):
         # Release 0.1, which wrote no checksums, stored each piece of an object as an instance.
         stored = self._has(row, "derived_instances", with_checksum=True)
         return self.pixels(row, "derived_instances") if stored else None
-
-    @override
-    def derive_instances(self, row: int, label: UInt8s) -> UInt16s:
-        assert self.taxonomy
-        return derive_instances(label, self.taxonomy)
 
     @override
     def is_packed(self, row: int) -> bool:
