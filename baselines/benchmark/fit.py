@@ -77,9 +77,9 @@ class BenchmarkSplits:
     test: Dataset
     validation: Dataset
     skipped: int
-    """The frames of either split that lack a label, or an input of a network."""
+    """The number of frames in either split that lack a label, or an input of a network."""
     training_frames: int = 0
-    """The test frames that the network was trained on, or that are validation frames too."""
+    """The number of test frames that the network was trained on, or that also validate."""
 
     @classmethod
     def choose(

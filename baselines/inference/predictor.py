@@ -59,7 +59,8 @@ class Predictor:
 
         Raises:
             MissingError: The frame lacks an input of the network.
-            RequestError: The frame is too large, is raw unlike in training, or overflows in fp16.
+            RequestError: The frame is too large or overflows in fp16, or it is distorted but the
+                network was trained on undistorted frames.
         """
         return self._sample_logits(sample).contiguous().cpu().numpy()
 
@@ -74,7 +75,8 @@ class Predictor:
 
         Raises:
             MissingError: The frame lacks an input of the network.
-            RequestError: The frame is too large, is raw unlike in training, or overflows in fp16.
+            RequestError: The frame is too large or overflows in fp16, or it is distorted but the
+                network was trained on undistorted frames.
         """
         return self._sample_logits(sample).contiguous().softmax(0).cpu().numpy()
 
@@ -89,7 +91,8 @@ class Predictor:
 
         Raises:
             MissingError: The frame lacks an input of the network.
-            RequestError: The frame is too large, is raw unlike in training, or overflows in fp16.
+            RequestError: The frame is too large or overflows in fp16, or it is distorted but the
+                network was trained on undistorted frames.
         """
         return _best_class(self._sample_logits(sample))
 

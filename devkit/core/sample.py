@@ -15,13 +15,13 @@ from devkit.core.source import ALL_ROWS, Discrepancy
 from devkit.core.taxonomy import IGNORE, Classes
 from devkit.core.view import View, Viewable
 from devkit.drive.times import NO_TIME
-from devkit.errors import MissingError
+from devkit.errors import MissingError, RequestError, reading
 from devkit.formats.images import Size, as_rgb
 from devkit.geometry.box import Box, all_seen_by
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.depth import depth_map, hidden_points, project_visible
-from devkit.geometry.transform import Transform
+from devkit.geometry.transform import Transform, require_frame
 from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
 
@@ -250,7 +250,11 @@ class Sample(Viewable):
             RequestError: The coordinate frame is unknown.
         """
         self._require("lidar")
-        cloud = self.source.lidar(self.row)
+        with reading(f"The lidar of {self.key}"):  # a reader from outside may raise anything
+            cloud = self.source.lidar(self.row)
+            require_frame(cloud.frame, f"camera/{self.camera_name}")
+            if "reflectance" not in cloud.missing and cloud.reflectance.dtype != np.uint8:
+                raise RequestError(f"its reflectance is {cloud.reflectance.dtype}, not uint8")
         if frame and frame != cloud.frame:
             return cloud.transformed(self.transform_into(frame))
         return cloud
@@ -331,7 +335,8 @@ class Sample(Viewable):
             MissingError: The frame has no boxes.
         """
         self._require("boxes")
-        return self.source.boxes(self.row)
+        with reading(f"The boxes of {self.key}"):
+            return self.source.boxes(self.row)
 
     def bus(self) -> dict[str, float]:
         """Interpolate the vehicle's signals at the time of the image.

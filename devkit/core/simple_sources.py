@@ -1,7 +1,10 @@
 """Two ready-made sources: one for frames in ordinary files, and one for arrays in memory."""
 
+import inspect
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +23,8 @@ class FileSource(Source):
     """Base class for a data set with one file for each frame and modality.
 
     It reads images, NIR and labels of class ids. A subclass adds the class method `open`, and
-    overrides what else the data has, such as `rig` and `lidar`.
+    overrides what else the data has, such as `rig` and `lidar`. When a job is run again, it redoes
+    the frames whose files have changed, and all frames if the subclass's module has.
 
     Args:
         store: The folder, tar or bucket.
@@ -29,7 +33,8 @@ class FileSource(Source):
         shared_files: The paths of further files that the subclass reads, such as a calibration.
 
     Raises:
-        RequestError: A key or the name of a modality is invalid.
+        RequestError: A key or the name of a modality is invalid, or there are labels but the
+            subclass has no `taxonomy`.
     """
 
     def __init__(
@@ -41,6 +46,12 @@ class FileSource(Source):
         self.roots, self._store, self._shared = (str(store),), store, shared_files
         self.catalog, keys = Catalog.from_keys(frames)
         self._frames = [frames[key] for key in keys]
+        self.taxonomy = self.taxonomy and as_taxonomy(self.taxonomy)
+        if not self.taxonomy and any("label" in frame for frame in self._frames):
+            raise RequestError(f"{type(self).__name__} has labels, so it needs a taxonomy.")
+        self._code = 0
+        with suppress(OSError, TypeError):  # a class from a notebook has no file
+            self._code = zlib.crc32(Path(inspect.getfile(type(self))).read_bytes())
         self.files = [*shared_files, *(path for frame in self._frames for path in frame.values())]
 
     def file(self, row: int, modality: str) -> File:
@@ -93,7 +104,7 @@ class FileSource(Source):
     @override
     def stamp(self, row: int) -> str:
         paths = *self._frames[row].values(), *self._shared
-        return repr([File(self._store, path).state() for path in paths])
+        return repr([self._code, *(File(self._store, path).state() for path in paths)])
 
 
 class ArraySource(Source):

@@ -138,7 +138,7 @@ def _find_sources(request: OpenRequest) -> dict[Source, list[Account]]:
         if not left:
             break
         asked.append(source_type)
-    return dict(sorted(found.items(), key=lambda item: item[1][0].number))
+    return found
 
 
 def _source_types() -> Iterator[type[Source]]:

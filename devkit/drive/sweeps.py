@@ -154,7 +154,7 @@ class SweepBuilder:
         if (unknown := np.isnan(steps[:, 0, 0])).any():
             close = unknown & (np.abs(files.times - at_us) <= PERIOD_US / 2)
             steps[close], unknown = np.eye(4), unknown & ~close
-            problem = f"Neither bus nor lidar tells how {self.scene} moves around {at_us} us"
+            problem = f"Neither bus nor lidar gives the motion of {self.scene} around {at_us} us"
             if unknown.all():
                 raise MissingError(f"{problem}. drive.with_poses(...) takes a trajectory.")
             effect = f"{unknown.sum()} lidar files are left out, and {close.sum()} are not moved"

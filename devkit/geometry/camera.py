@@ -73,6 +73,8 @@ class Camera:
             raise RequestError(unknown("lens model", self.model, _COEFFICIENT_COUNTS))
         count = _COEFFICIENT_COUNTS[self.model] or np.size(self.distortion)
         freeze_field(self, "distortion", (count,), f"({count},) for a {self.model} lens")
+        if self.model == "pinhole" and self.distortion.any():
+            raise RequestError("A pinhole has no distortion. OpenCV's usual model is 'telecam'.")
         for name in "matrix", "undistorted_matrix":
             freeze_field(self, name, (3, 3), "a 3x3 intrinsic matrix")
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devkit.arrays import Array, Floats, Ints, UInt8s
-from devkit.errors import DataError, RequestError
+from devkit.errors import DataError, MissingError, RequestError
 from devkit.geometry.transform import Transform, require_frame
 
 T = TypeVar("T")
@@ -44,8 +44,8 @@ class _Column(Generic[T]):
 class PointCloud:
     """Lidar returns in a named coordinate frame. Only `xyz` and `frame` are required.
 
-    Using reflectance or times that the cloud lacks raises a `DataError`, which names the file if
-    there is one. Without sensors, each point's `sensor` is `unknown`. `missing` lists both cases.
+    Using reflectance or times that the cloud lacks raises a `MissingError`, or a `DataError` if its
+    file should have them. Without sensors, each `sensor` is `unknown`. `missing` lists both cases.
     The constructor raises `RequestError` for an array of a wrong shape.
     """
 
@@ -92,8 +92,9 @@ class PointCloud:
     def __repr__(self) -> str:
         return f"<PointCloud of {len(self):,} points in {self.frame}>"
 
-    def __getitem__(self, which: Array | slice) -> "PointCloud":
-        """Select points by a mask, an index array or a slice."""
+    def __getitem__(self, which: int | Array | slice) -> "PointCloud":
+        """Select points by an index, a mask, an index array or a slice."""
+        which = np.array([which]) if isinstance(which, int | np.integer) else which
         return self.replaced(**{name: values[which] for name, values in self.columns().items()})
 
     @property
@@ -109,7 +110,7 @@ class PointCloud:
         """
         return {name: getattr(self, name) for name in COLUMNS if name not in self.missing}
 
-    def require(self, *names: str, purpose: str = "this") -> None:
+    def require(self, *names: str, purpose: str = "this call") -> None:
         """Check that the cloud has some of its optional attributes.
 
         Args:
@@ -117,9 +118,12 @@ class PointCloud:
             purpose: What needs them, for the error message.
 
         Raises:
-            DataError: One of the attributes is `missing`.
+            DataError: A file lacks one of the attributes.
+            MissingError: The data set does not have one of them at all.
         """
         for name in filter(self.missing.__contains__, names):
+            if self.missing[name] == NO_FILE:
+                raise MissingError(f"The data set's points have no {name}, which {purpose} needs.")
             cause = f"has no {_DESCRIPTIONS[name]}, which {purpose} needs. Use the original file"
             raise DataError(self.missing[name], cause)
 

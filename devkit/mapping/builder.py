@@ -1,6 +1,6 @@
 """Builds a drive's trajectory and map in one pass over its sweeps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Map:
     """For each pose, its sweep's median distance from the map in metres, or NaN if unmatched."""
     damaged: tuple[str, ...]
     """The files that could not be read, each with its cause."""
-    offset: Floats
+    offset: Floats = field(default_factory=lambda: np.zeros(3), kw_only=True)
     """(3,) what is subtracted from `xyz` in `map.ply`. It is zero unless the origin is far away."""
 
     def __repr__(self) -> str:
@@ -83,7 +83,7 @@ def build_map(drive: Drive, voxel: float, color: bool) -> Map:
     xyz = moved(local + offset, alignment) if offset.any() else moved(local, alignment.astype("f4"))
     rgb, seen = points["rgb"].copy(), points["seen"].copy()
     residuals = np.array([fit.residual for fit in fits])
-    return Map(trajectory, xyz, rgb, seen, free, residuals, (*builder.damaged,), offset)
+    return Map(trajectory, xyz, rgb, seen, free, residuals, (*builder.damaged,), offset=offset)
 
 
 class _MapBuilder:

@@ -38,7 +38,7 @@ def missing_modalities(dataset: Dataset, lacks_time: Bools) -> Iterator[Finding]
 
 
 def _expected_modalities(whole: Dataset) -> dict[Group, int]:
-    """Return, for each group, the modalities found in all drives, all other scenes or its split."""
+    """Return, for each group, the modalities that any comparable frame has."""
     groups, drives, bits = whole.groups(), whole.drives, whole.modality_bits
     peers = {group: group.scene in drives if group.scene else group.split for group in groups}
     present = dict.fromkeys(peers.values(), modality_bits(["image"]))

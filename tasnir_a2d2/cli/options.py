@@ -116,7 +116,7 @@ _declare_dataset = combined(
     _opening(
         "--stored",
         type=click.Choice(["raw", "undistorted"]),
-        help="Whether the image files have lens distortion, if they are not as published.",
+        help="Whether A2D2's image files have lens distortion. Needed only if yours were changed.",
     ),
     _opening("--calibration", type=Path, metavar="FILE", help="Use this cams_lidars.json."),
 )

@@ -32,20 +32,28 @@ _color_option = click.option(
 )  # fmt: skip
 @click.option(
     "--horizon", "horizons", type=float, multiple=True, metavar="SECONDS",
-    help="csv: add the steering this far ahead. Repeatable.",
+    help="csv: add the steering signals this many seconds later. Repeatable.",
 )  # fmt: skip
-@click.option("--scheme", help="The scheme of the splits. [default: that of --split, or authors]")
+@click.option(
+    "--scheme",
+    help="How frames are divided into splits: authors, xmuda or a TOML file. "
+    "[default: that of --split]",
+)
 @click.option("--a2d2-names", is_flag=True, help="kitti: keep A2D2's box classes.")
 @click.option(
     "--poses", type=Path, metavar="TUM_FILE",
     help="semantic-kitti, mcap: use this trajectory, such as that of `a2d2 map`.",
 )  # fmt: skip
 @click.option("--frames-per-file", type=int, help="mcap: frames in each file. [default: 900]")
-@click.option("--keep-hidden", is_flag=True, help="semantic-kitti: label hidden points too.")
+@click.option(
+    "--keep-hidden",
+    is_flag=True,
+    help="semantic-kitti: label the points that the camera cannot see too.",
+)
 @run_options
 @dataset_options("limit")
 def convert(dataset: "ta.Dataset", out: Path, to: str, **options: Any) -> None:
-    """Write the data, with its views applied, in another format.
+    """Write the data in another format, after any --undistort, --crop, --size and --taxonomy.
 
     The same command resumes a run that was stopped.
     """

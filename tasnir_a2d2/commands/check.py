@@ -1,13 +1,11 @@
 """The `check` command, which runs the checks of `tasnir_a2d2/checks/` on a dataset."""
 
 from collections import Counter, defaultdict
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from devkit.core.dataset import Dataset, as_dataset
-from devkit.core.view import View
 from devkit.errors import DataError, if_present
 from tasnir_a2d2.checks import completeness, distortion
 from tasnir_a2d2.checks.findings import CALIBRATION, CheckReport, Finding, camera_key
@@ -36,7 +34,7 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
         RequestError: `dataset` is not a dataset, or `workers` is below 1.
     """
     dataset = as_dataset(dataset)
-    stored = replace(dataset, view=View(), rows=np.unique(dataset.rows))
+    stored = dataset.as_stored().with_rows(np.unique(dataset.rows))
     try:
         if_present(lambda: stored.rig)
     except DataError as error:

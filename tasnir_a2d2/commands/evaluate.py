@@ -90,7 +90,8 @@ def evaluate(
         checkpoint: The network to score: a run's folder, a model file or a loaded run.
         predictions: A folder with one PNG mask for each frame, to score instead of a network.
         split: The split to score. The default is `test`, unless `dataset` already lies in one
-            split. `all` takes every frame. Data without splits has those that `train` recorded.
+            split. `all` takes every frame. If the data has no splits, those that `train` saved
+            are used.
         score_classes: The classes to average, as names or as `tas-nir-9`. Confusions with the other
             classes still count as errors.
         stages: The post-processing to apply after the network. It names a row that `benchmark`

@@ -50,8 +50,8 @@ def predict(
         dataset: The frames. The masks hold class ids in the pixels of this view.
         out: The output folder. Running the command again resumes the job.
         checkpoint: The network: a run's folder, a model file or a loaded run.
-        split: The split to predict. The default is every frame. Data without splits has those that
-            `train` recorded.
+        split: The split to predict. The default is every frame. If the data has no splits,
+            those that `train` saved are used.
         blur: One class, or several, to make unrecognisable. The overlays are blurred too.
         overlays: Also write each image with its mask drawn over it.
         stages: The post-processing to apply after the network. It names a row that `benchmark`
@@ -67,7 +67,8 @@ def predict(
         The numbers of written and skipped frames.
 
     Raises:
-        RequestError: A class or the split is unknown, or the frames are raw unlike in training.
+        RequestError: A class or the split is unknown, or the frames are distorted but the network
+            was trained on undistorted ones.
         MissingError: No frame has the inputs of the network.
         DataError: The checkpoint is damaged.
         FramesFailedError: Some frames could not be read. All others were written.

@@ -128,7 +128,7 @@ class Playback:
         times = selected.readable_timestamps_us()
         if not len(times := times[times != NO_TIME]):
             raise MissingError(
-                f"{selected.scenes[0]} has no camera JSON, so its frames have no times."
+                f"{selected.scenes[0]} has no {selected.conventions.time_file}s, and so no times."
             )
         # The first and last moment also need files from just outside the selected time.
         drive = selected[0].drive()

@@ -106,7 +106,7 @@ def _geometry_panels(sample: Sample, image: UInt8s, color: str) -> Iterator[tupl
         cloud = vehicle_from_camera.apply(cloud)
     if "boxes" in has:
         image = overlays.with_boxes(image, camera, boxes)
-        titles.append(f"{len(boxes)} boxes")
+        titles.append(f"{len(boxes)} box{'es' * (len(boxes) != 1)}")
     yield "; ".join(titles), image
     above = birds_eye(cloud, map(vehicle_from_camera.apply, boxes), colors, size=camera.size)
     by = "" if cloud is None else ", by height" if colors is None else ", by class"

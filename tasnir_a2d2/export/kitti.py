@@ -17,6 +17,7 @@ from typing_extensions import override
 from devkit.arrays import Floats
 from devkit.core.dataset import Dataset
 from devkit.core.sample import Sample
+from devkit.datasets.a2d2.index import CATEGORIES
 from devkit.formats.images import Size
 from devkit.geometry.box import Box
 from devkit.geometry.camera import Camera
@@ -33,8 +34,8 @@ SHARED_LOSSES = (
     "Points lose their time and sensor, and are float32.",
 )
 
-# VanSUV becomes Car, since detectors do not train on KITTI's Van. Unlisted classes become Misc.
-_TYPES = {
+# VanSUV becomes Car, since detectors do not train on KITTI's Van.
+_TYPES = dict.fromkeys(CATEGORIES, "Misc") | {
     "Car": "Car",
     "VanSUV": "Car",
     "Truck": "Truck",
@@ -42,6 +43,7 @@ _TYPES = {
     "Pedestrian": "Pedestrian",
     "Cyclist": "Cyclist",
 }
+_TYPE_BY_LOWER_CASE = {name.lower(): kind for name, kind in _TYPES.items()}
 _NO_OBJECT = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -10\n"
 _OCCLUSION_UNKNOWN = 3
 _ROAD_RANGE_M = 40.0
@@ -136,10 +138,10 @@ def number_line(numbers: ArrayLike) -> str:
 
 def _label_text(boxes: list[Box], size: Size, a2d2_names: bool) -> str:
     """Format a label file. Without boxes it has a DontCare row, or OpenPCDet would crash."""
-    names = [
-        "_".join(box.category.split()) if a2d2_names else _TYPES.get(box.category) for box in boxes
-    ]
-    rows = [_label_row(name or "Misc", box, size) for name, box in zip(names, boxes, strict=True)]
+    names = ["_".join(box.category.split()) for box in boxes]
+    if not a2d2_names:  # a class that A2D2 lacks keeps its name
+        names = [_TYPE_BY_LOWER_CASE.get(name.lower(), name) for name in names]
+    rows = [_label_row(name, box, size) for name, box in zip(names, boxes, strict=True)]
     return "".join(rows) or _NO_OBJECT
 
 

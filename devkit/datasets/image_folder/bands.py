@@ -362,7 +362,7 @@ def _check_band_counts(
 
 
 def _likely_names(values: Array, names: list[str], fourth: str) -> list[str]:
-    """Suggest a name for each band of a file. The given names stay if they are too few."""
+    """Extend `names`, or else grey or RGB, to all bands. The next band is alpha or `fourth`."""
     count = _band_count(values)
     if not 0 < len(names) < count:
         names = ["grey"] if count < 3 else _RGB

@@ -276,10 +276,10 @@ def encode_boxes(boxes: list[Box]) -> bytes:
     return _encode([{name: getattr(box, name) for name in fields} for box in boxes])
 
 
-def decode_boxes(content: memoryview) -> list[Box]:
+def decode_boxes(content: memoryview, is_a2d2: bool) -> list[Box]:
     """Decode the record of a frame's 3D boxes."""
     boxes = _decode(content, list[_BoxRecord])
-    for box in boxes:  # Release 0.1 did not correct the letter case of a class.
+    for box in boxes if is_a2d2 else ():  # Release 0.1 did not correct the case of a class.
         box.category = _CATEGORY_BY_LOWER_CASE.get(box.category.lower(), box.category)
     return [Box(**msgspec.structs.asdict(box)) for box in boxes]
 

@@ -137,7 +137,8 @@ class PackSource(Source):
 
     @override
     def boxes(self, row: int) -> list[Box]:
-        return self._read(row, "boxes", format.decode_boxes)
+        is_a2d2 = bool(self.conventions.scenes)
+        return self._read(row, "boxes", lambda content: format.decode_boxes(content, is_a2d2))
 
     @override
     def bus(self, scene: str) -> RawBus:

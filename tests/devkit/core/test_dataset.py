@@ -60,7 +60,7 @@ def test_one_damaged_json_does_not_stop_a_selection_by_time(drive_folder, tmp_pa
     file_of(source, whole[-1].key, "camera", ".json").write_text("{")
     part = ta.open(source).select(camera="front_right", end=0.5)
     assert part.keys() == whole.select(end=0.5).keys()
-    assert "1 frames whose camera JSON" in caplog.text
+    assert "1 frame whose camera JSON" in caplog.text
 
 
 def test_images_and_labels_need_no_calibration(incomplete, incomplete_copy, tmp_path):

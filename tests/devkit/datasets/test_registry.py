@@ -10,6 +10,7 @@ import pytest
 
 import tasnir_a2d2 as ta
 from devkit import datasets
+from devkit.storage import Folder
 from tests.support import ROOT
 
 # The matrices of KITTI's odometry sequence 00, rounded.
@@ -120,6 +121,85 @@ def test_a_plug_in_leaves_other_data_alone(plug_in, labelled, labelled_folder):
 def test_options_that_a_plug_in_does_not_take_are_refused(sequence, plug_in):
     with pytest.raises(ta.RequestError, match="A2D2's own files"):
         ta.open(sequence, stored="raw")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """Make a dataset of one frame, whose reader has these attributes."""
+
+    def make(**attributes):
+        cv2.imwrite(tmp_path / "image.png", np.zeros((40, 60), np.uint8))
+        matrix = [[50, 0, 30], [0, 50, 20], [0, 0, 1]]
+        camera = ta.Camera("front", "pinhole", 60, 40, matrix, np.zeros(5), matrix)
+        mount = ta.Transform(np.eye(4), "vehicle", "camera/front")
+        attributes.setdefault("rig", ta.Rig({"front": camera}, {"camera/front": mount}))
+        files = dict.fromkeys(
+            {"image", "lidar", "boxes", "label"} & {*attributes, "image"}, "image.png"
+        )
+        reader = type("Toy", (ta.FileSource,), attributes)
+        return ta.Dataset.of(reader(Folder(tmp_path), {"farm/front/0": files}))
+
+    return make
+
+
+def cloud_of(reflectance=None, frame="camera/front"):
+    return lambda self, row: ta.PointCloud(np.array([[5.0, 0, 0]]), reflectance, frame=frame)
+
+
+@pytest.mark.parametrize(
+    ("lidar", "message"),
+    [
+        (cloud_of(np.array([0.7])), "reflectance is float64, not uint8"),
+        (cloud_of(frame="vehicle"), "camera/front"),
+        (lambda self, row: np.zeros(5).reshape(-1, 4), "cannot reshape"),
+    ],
+)
+def test_a_readers_bad_cloud_is_a_finding_about_its_frame(toy, lidar, message):
+    (finding,) = (
+        f for f in ta.check(toy(lidar=lidar), workers=1).findings if f.severity == "error"
+    )
+    assert "farm/front/0" in finding.message and message in finding.message
+
+
+def test_a_column_that_the_data_set_lacks_is_no_damage(toy):
+    dataset = toy(lidar=cloud_of())
+    assert dataset[0].depth()[20, 30] == 5
+    assert not [f for f in ta.check(dataset, workers=1).findings if "point" in f.message]
+    with pytest.raises(ta.MissingError, match="points have no reflectance"):
+        _ = dataset[0].lidar().reflectance
+
+
+def test_box_classes_survive_the_exports(toy, tmp_path_factory):
+    boxes = [ta.Box.from_yaw(n, (9, 0, 0), (1, 1, 1), 0, "camera/front") for n in ("car", "cone")]
+    dataset = toy(lidar=cloud_of(np.uint8([9])), boxes=lambda self, row: boxes)
+    ta.convert(dataset, pack := tmp_path_factory.mktemp("pack"), to="hdf5", workers=1)
+    assert [box.category for box in ta.open(pack)[0].boxes()] == ["car", "cone"]
+    ta.convert(dataset, kitti := tmp_path_factory.mktemp("kitti"), to="kitti", workers=1)
+    rows = next(kitti.glob("*/label_2/*.txt")).read_text().splitlines()
+    assert [row.split()[0] for row in rows] == ["Car", "cone"]
+
+
+def test_labels_need_classes_which_may_be_a_list(toy):
+    assert toy(label=None, taxonomy=["soil"])[0].taxonomy.names == ("soil",)
+    with pytest.raises(ta.RequestError, match="Toy has labels"):
+        toy(label=None)
+
+
+def test_a_job_redoes_its_frames_after_the_reader_was_edited(
+    sequence, plug_in, tmp_path, monkeypatch
+):
+    code = (ROOT / "examples/kitti_odometry.py").read_text()
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "kitti_odometry.py").write_text(code)
+    options = {"out": tmp_path / "out", "kind": "depth", "workers": 1}
+    assert [ta.project(ta.open(sequence), **options).resumed for _ in range(2)] == [0, 3]
+    (tmp_path / "kitti_odometry.py").write_text(f"{code}# edited")
+    assert ta.project(ta.open(sequence), **options).resumed == 0
+
+
+def test_a_pinhole_refuses_distortion():
+    with pytest.raises(ta.RequestError, match="telecam"):
+        ta.Camera("side", "pinhole", 60, 40, np.eye(3), [-0.25, 0, 0, 0, 0], np.eye(3))
 
 
 def test_a_plug_in_that_cannot_be_imported_is_named(sequence, monkeypatch):

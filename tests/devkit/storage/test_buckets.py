@@ -112,3 +112,8 @@ def test_a_server_that_never_answers_is_named(mirror, s3):
     with pytest.raises(ta.DataError, match=f"{s3.endpoint} does not answer"):
         ta.open(mirror)
     assert len(s3.listed) == 7
+
+
+def test_a_url_can_be_checked_before_it_is_listed(mirror):
+    report = ta.check(ta.open(f"{mirror}/camera_lidar_semantic_bboxes"), workers=1)
+    assert report.frames and not report.error_keys
