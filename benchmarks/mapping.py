@@ -13,10 +13,10 @@ import numpy as np
 import tasnir_a2d2 as ta
 from benchmarks.harness import Row, in_new_process, peak_megabytes, report
 from devkit.arrays import Floats, Ints
-from devkit.drive import Drive
+from devkit.core.drive import Drive
 from tasnir_a2d2.synthetic import write_drive
-from tasnir_a2d2.synthetic.motion import Motion
-from tests.mapping.roads import FEATURELESS, ROADS, write_road
+from tasnir_a2d2.synthetic.motion import TrueMotion
+from tests.devkit.mapping.roads import FEATURELESS, ROADS, write_road
 
 NOISE: dict[str, Any] = {
     "range_noise": 0.02,
@@ -28,7 +28,7 @@ COLUMNS = "world", "from the start (%)", "over half the way (%)", "jump (m)", "b
 
 
 def kiss_icp_poses(drive: Drive, times: Ints) -> Floats:
-    """With its defaults, on the drive's sweeps, which are motion-compensated already.
+    """Run KISS-ICP with its defaults on the drive's sweeps, which are motion-compensated.
 
     It gets the first step from the bus. Otherwise it expects a car that stands, and is often lost.
     """
@@ -51,7 +51,7 @@ def steps(poses: Floats) -> Floats:
 
 
 def drift(truth: Floats, estimate: Floats) -> dict[str, float]:
-    """Per cent of the distance. The second measure forgives a bad start."""
+    """Measure the drift in per cent of the distance. The second measure forgives a bad start."""
     from evo.core import metrics
     from evo.core.trajectory import PosePath3D
 
@@ -71,19 +71,19 @@ def drift(truth: Floats, estimate: Floats) -> dict[str, float]:
 
 
 def largest_jump(truth: Floats, estimate: Floats) -> float:
-    """The largest position error of one step from a pose to the next, in metres."""
+    """Return the largest position error of a step from one pose to the next, in metres."""
     return float(np.linalg.norm((steps(truth) - steps(estimate))[:, :3, 3], axis=1).max())
 
 
 def mapped(folder: Path, seconds: float) -> tuple[float, float, int]:
-    """Seconds from opening to written files, peak megabytes and points. For a fresh process."""
+    """Map a drive in a fresh process, and return the seconds, peak megabytes and points."""
     with TemporaryDirectory() as out:
         start = time.perf_counter()
         result = ta.map(ta.open(folder).select(end=seconds), out, color=False)
         return time.perf_counter() - start, peak_megabytes(), len(result.xyz)
 
 
-def write_town(folder: str, options: argparse.Namespace, seed: int, compress: bool) -> Motion:
+def write_town(folder: str, options: argparse.Namespace, seed: int, compress: bool) -> TrueMotion:
     # Mapping reads every fourth file, so the others need not be written.
     return write_drive(
         folder, seconds=options.seconds, seed=seed, lidar_density=options.density, every=4,

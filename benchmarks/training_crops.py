@@ -15,13 +15,13 @@ import numpy as np
 import torch
 
 import tasnir_a2d2 as ta
-from baselines.data.pixels import MEAN, STD
+from baselines.torch_dataset import MEAN, STD
 from benchmarks.export_peers import color_table
 from benchmarks.harness import Row, compare, real_data, report
 
 
 class ImreadDataset(torch.utils.data.Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    """Random, perhaps mirrored crops; whole frames if `side` is None."""
+    """A dataset of random, randomly mirrored crops, or of whole frames if `side` is None."""
 
     def __init__(self, pairs: list[tuple[Path, Path]], taxonomy: ta.Taxonomy, side: int | None):
         self.pairs, self.side, self.random = pairs, side, np.random.default_rng(0)

@@ -1,45 +1,92 @@
-"""What a benchmark found, as results.json holds it. Needs no torch. Scores are in percent."""
+"""The results of a benchmark, as `results.json` holds them. Scores are in percent.
 
+This module needs no torch. The names of the fields are the keys of that file.
+"""
+
+from typing import Self
+
+import numpy as np
 from msgspec import Struct
 
-from baselines.benchmark.bootstrap import Interval
-from baselines.stages.calibration import Reliability
-from baselines.stages.pipeline import Pipeline, Temperature
+from baselines.postprocess.pipeline import Pipeline, Temperature
+from devkit.arrays import Array, Floats
 
-FORMAT_VERSION = 1
+Interval = tuple[float, float]
+
+_FORMAT_VERSION = 1
 
 
 class Settings(Struct, frozen=True):
+    """The options that decide a benchmark's results. Its repr is part of the request's hash."""
+
     score_classes: tuple[str, ...]
     fit_frames: int
     crf_backend: str
 
 
 class Row(Struct, frozen=True, kw_only=True):
+    """The scores of one pipeline on the test frames, and on the validation frames."""
+
     name: str
     group: str
     miou: float
     miou_interval: Interval
     gain: float
-    """Points of mIoU over the network."""
+    """The mIoU minus that of the plain network, in percentage points."""
     gain_interval: Interval
     iou: dict[str, float | None]
-    """Of the scored classes; None for one without test pixels."""
+    """The IoU of each scored class, or None for a class without test pixels."""
     class_gain: dict[str, float | None]
-    """Points of IoU over the network, for every class."""
+    """The IoU of every class minus that of the plain network, in percentage points."""
     pixel_accuracy: float
     validation_miou: float
     held_out_miou: float | None
+    """The mIoU on the validation frames that were not used for tuning."""
     pipeline: Pipeline
 
 
-class Calibration(Struct, frozen=True):
+class Reliability(Struct, frozen=True):
+    """The calibration errors of a set of pixels, and the bins of their reliability diagram."""
+
+    ece: float
+    """The expected calibration error: the mean gap between confidence and accuracy."""
+    mce: float
+    """The maximum calibration error: the largest gap of any bin."""
+    nll: float
+    """The mean negative log-likelihood of a pixel, in nats."""
+    pixels: list[int]
+    """The pixels in each bin. Where it is 0, `confidence` and `accuracy` are None."""
+    confidence: list[float | None]
+    accuracy: list[float | None]
+
+    @classmethod
+    def of(cls, sums: Floats) -> Self | None:
+        """Compute the errors from (4, bins) `reliability_sums`. Return None without pixels."""
+        pixels, confidence, hits, losses = sums
+        if not (total := pixels.sum()):
+            return None
+        gaps = 100 * np.abs(confidence - hits)
+        errors = gaps.sum() / total, (gaps / np.maximum(pixels, 1)).max(), losses.sum() / total
+        ece, mce, nll = map(float, errors)
+        counts = pixels.astype(int).tolist()
+        return cls(ece, mce, nll, counts, _percent(confidence, pixels), _percent(hits, pixels))
+
+
+def _percent(sums: Array, pixels: Array) -> list[float | None]:
+    return [float(100 * part / n) if n else None for part, n in zip(sums, pixels, strict=True)]
+
+
+class CalibrationScores(Struct, frozen=True):
+    """The calibration errors of one kind of temperature, on all pixels and at class boundaries."""
+
     temperature: Temperature
     everywhere: Reliability | None
     boundaries: Reliability | None
 
 
 class Checkpoint(Struct, frozen=True):
+    """A description of the network that was benchmarked."""
+
     file: str
     digest: str
     model: str
@@ -48,19 +95,22 @@ class Checkpoint(Struct, frozen=True):
 
 
 class FrameCounts(Struct, frozen=True):
+    """The numbers of frames that a benchmark used and skipped."""
+
     test: int
     validation: int
     held_out: int
+    """The validation frames that were not used for tuning."""
     skipped: int
-    """Frames of either split that lack a label, or an input of a network."""
+    """The frames of either split that lack a label, or an input of a network."""
     training: int = 0
-    """Test frames that the network was trained on, or that the stages were fitted on."""
+    """The test frames that the network was trained on, or that the stages were fitted on."""
 
 
 class Results(Struct, frozen=True, kw_only=True):
-    """Of one checkpoint."""
+    """The results of one checkpoint."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = _FORMAT_VERSION
     data: tuple[str, ...]
     split: str
     fit_split: str
@@ -68,12 +118,13 @@ class Results(Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     settings: Settings
     best: str
-    """The row that `best` repeats."""
+    """The name of the row that was chosen on the validation frames, and that `best` repeats."""
     rows: list[Row]
     global_temperature: float
-    calibration: list[Calibration]
+    calibration: list[CalibrationScores]
     timings: dict[str, float]
-    """Seconds."""
+    """The seconds spent in the network, in fitting and in scoring."""
 
     def row(self, name: str) -> Row:
+        """Return the row with this name."""
         return {row.name: row for row in self.rows}[name]

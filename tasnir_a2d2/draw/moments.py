@@ -1,4 +1,8 @@
-"""What a viewer steps through: a sample, or a drive at one time."""
+"""The moments that the window, a video or a Rerun recording steps through.
+
+A moment is either one sample, or all sensors of a drive at one time. Both kinds have the same
+properties, and give their geometry in the vehicle frame.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,81 +12,93 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from devkit.arrays import UInt8s
-from devkit.catalog import modality_bits
-from devkit.dataset import Dataset
+from devkit.core.catalog import modality_bits
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.drive.times import NO_TIME
 from devkit.errors import MissingError, if_present
 from devkit.geometry.box import Box
 from devkit.geometry.cloud import PointCloud
-from devkit.sample import Sample
-from devkit.source import NO_TIME
-from tasnir_a2d2.draw.colors import UNKNOWN, point_colors
+from tasnir_a2d2.draw.overlays import UNKNOWN, point_colors
 
 if TYPE_CHECKING:
-    from devkit.drive import Drive
+    from devkit.core.drive import Drive
 
-STEP_US = 100_000  # one turn of the lidars
+STEP_US = 100_000  # one revolution of the lidars
 
 
 @dataclass(frozen=True, eq=False)
 class Moment:
-    """One sample. Its geometry is in the vehicle frame."""
+    """One sample as a step of a playback, with its geometry in the vehicle frame."""
 
     sample: Sample
 
     @property
     def title(self) -> str:
+        """The sample's key."""
         return self.sample.key
 
     @cached_property
     def samples(self) -> Mapping[str, Sample]:
+        """The one sample, under its camera's name or, without a camera, under `image`."""
         return {self.sample.camera_name or "image": self.sample}
 
     @cached_property
     def cloud(self) -> PointCloud | None:
+        """The lidar points in the vehicle frame, or None if the sample has no lidar."""
         return self.sample.lidar("vehicle") if "lidar" in self.sample.modalities else None
 
     @cached_property
     def boxes(self) -> list[Box]:
+        """The 3D boxes in the vehicle frame. The list is empty if the sample has none."""
         return self.sample.boxes("vehicle") if "boxes" in self.sample.modalities else []
 
     @property
     def colorings(self) -> list[str]:
+        """The names of the point colourings that the sample's modalities allow."""
         has = self.sample.modalities
         extra = ["class"] * ("label" in has) + ["image"] * ("image" in has)
         return ["depth", "reflectance", "sensor", *extra]
 
     def colors(self, by: str) -> UInt8s:
+        """Compute (N, 3) RGB for the points of `cloud`, with one of `colorings`."""
         return point_colors(self.sample.lidar(), by, self.sample)
 
 
 @dataclass(frozen=True, eq=False)
 class DriveMoment:
-    """All cameras and the fused sweep at one time, in the vehicle frame."""
+    """All cameras and the fused lidar sweep of a drive at one time, in the vehicle frame."""
 
     drive: "Drive"
     time_us: int
 
     @property
     def title(self) -> str:
+        """The scene's name, and the seconds since the start of the drive."""
         return f"{self.drive.scene} at {(self.time_us - self.drive.start_us) / 1e6:.1f} s"
 
     @cached_property
     def samples(self) -> Mapping[str, Sample]:
+        """The frame of each camera that has one near this time, by camera name."""
         return self.drive.surround(self.time_us)
 
     @cached_property
     def cloud(self) -> PointCloud | None:
+        """The sweep of all lidars in the vehicle frame, or None if there is none at this time."""
         return if_present(lambda: self.drive.sweep(self.time_us))
 
     @property
     def boxes(self) -> list[Box]:
+        """An empty list, since drives have no 3D boxes."""
         return []
 
     @property
     def colorings(self) -> list[str]:
+        """The names of the point colourings that a drive allows."""
         return ["depth", "reflectance", "sensor", "image"]
 
     def colors(self, by: str) -> UInt8s:
+        """Compute (N, 3) RGB for the points of `cloud`, with one of `colorings`."""
         if self.cloud is None:
             raise MissingError(f"{self.title} has no lidar.")
         if by != "image":
@@ -92,8 +108,8 @@ class DriveMoment:
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """The moments of a selection: its frames, or a drive at every turn of the lidars."""
+class Playback:
+    """A sequence of moments: the frames of a dataset, or a drive at each lidar revolution."""
 
     dataset: Dataset
     drive: "Drive | None" = None
@@ -101,27 +117,30 @@ class Timeline:
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        is_stretch = len(dataset) > 1 and len(dataset.scenes) == 1 and dataset.drives
-        return cls.of_drive(dataset) if is_stretch else cls(dataset)
+        """Play several frames of one drive as that drive, and any other dataset frame by frame."""
+        is_one_drive = len(dataset) > 1 and len(dataset.scenes) == 1 and dataset.drives
+        return cls.of_drive(dataset) if is_one_drive else cls(dataset)
 
     @classmethod
     def of_drive(cls, dataset: Dataset) -> Self:
+        """Play the one drive of a dataset, from the time of its first frame to that of its last."""
         selected = dataset.drive().dataset
-        times = selected.source.timestamps_us(selected.rows, lenient=True)
+        times = selected.readable_timestamps_us()
         if not len(times := times[times != NO_TIME]):
-            raise MissingError(f"{selected.scenes[0]} has no camera JSON, and so no times.")
-        # Files from just outside the selected time complete its first and last moment.
+            raise MissingError(
+                f"{selected.scenes[0]} has no {selected.conventions.time_file}s, and so no times."
+            )
+        # The first and last moment also need files from just outside the selected time.
         drive = selected[0].drive()
         if len(selected) > 1:
             drive = drive.dataset.select(camera=selected.cameras).drive()
         return cls(selected, drive, range(times.min(), times.max() + 1, STEP_US))
 
     @classmethod
-    def in_space(cls, dataset: Dataset) -> Self:
-        """Only moments with something to show in 3D."""
-        bits = dataset.source.catalog.modalities[dataset.rows]
-        if not (spatial := dataset[bits & modality_bits(["lidar", "boxes"]) > 0]):
-            raise MissingError("No frame has lidar or boxes. Draw a picture instead: -o x.png")
+    def of_3d_frames(cls, dataset: Dataset) -> Self:
+        """Play only the frames of a dataset that have lidar or boxes."""
+        if not (spatial := dataset[dataset.has("lidar", "boxes")]):
+            raise MissingError("No frame has lidar or boxes. Draw an image instead: -o x.png")
         return cls.of(spatial)
 
     def __len__(self) -> int:
@@ -133,12 +152,13 @@ class Timeline:
         return DriveMoment(self.drive, self.times_us[index])
 
     def span_us(self) -> tuple[int, int]:
+        """Return the start and the end of a drive's playback, in microseconds."""
         return self.times_us.start, self.times_us.stop
 
-    def fullest(self) -> int:
-        """The first moment with the most to see."""
+    def most_complete(self) -> int:
+        """Find the index of the first moment with the most modalities or, in a drive, cameras."""
         if self.drive is None:
-            bits = self.dataset.source.catalog.modalities[self.dataset.rows]
+            bits = self.dataset.modality_bits
             if if_present(lambda: self.dataset.rig) is None:
                 bits = bits & np.uint8(modality_bits(["image", "nir", "label", "instances"]))
             return int((2 * np.bitwise_count(bits) + (bits & modality_bits(["image"]))).argmax())

@@ -1,9 +1,19 @@
-"""The runner that every command with many outputs shares."""
+"""Resumable jobs, which write files for each frame of a dataset.
 
-from tasnir_a2d2.jobs.job import Frame, Job, attempt
-from tasnir_a2d2.jobs.options import RunOptions
-from tasnir_a2d2.jobs.output import Output
-from tasnir_a2d2.jobs.report import FramesFailedError, Report
-from tasnir_a2d2.jobs.runner import run
+`job` has the base class, and `runner` runs it. `plan` divides a job into tasks, `workers` runs them
+in parallel, and `manifest` records which of them are finished.
+"""
 
-__all__ = ["Frame", "FramesFailedError", "Job", "Output", "Report", "RunOptions", "attempt", "run"]
+from tasnir_a2d2.jobs.job import FramesFailedError, Job, JobFrame, Output, Report, attempt
+from tasnir_a2d2.jobs.runner import RunOptions, run
+
+__all__ = [
+    "FramesFailedError",
+    "Job",
+    "JobFrame",
+    "Output",
+    "Report",
+    "RunOptions",
+    "attempt",
+    "run",
+]

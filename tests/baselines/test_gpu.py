@@ -17,13 +17,13 @@ from safetensors.torch import load_file
 
 import tasnir_a2d2 as ta
 from baselines.checkpoint import encode_checkpoint
-from baselines.data.pixels import normalised, normalised_on
+from baselines.torch_dataset import normalised, normalised_on
 from baselines.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # NCCL takes one process a GPU, and gloo any number.
-HALF_OF_A_TEAM = """
+ONE_OF_TWO_RANKS = """
 import sys, torch, tasnir_a2d2 as ta
 store = torch.distributed.FileStore("store", 2)
 torch.distributed.init_process_group("gloo", store=store, rank=int(sys.argv[1]), world_size=2)
@@ -58,9 +58,9 @@ def test_pixels_are_normalised_alike(dtype):
 def test_a_killed_run_resumes(shapes, small, tmp_path, monkeypatch, precision):
     settings = {**small, "steps": 8, "save_every": 4, "device": "cuda", "precision": precision}
     ta.train(shapes, tmp_path / "whole", **settings)
-    learn = Trainer.learn
+    learn = Trainer.train_step
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Trainer, "learn", lambda t, b: learn(t, b) if t.step < 6 else sys.exit())
+        patch.setattr(Trainer, "train_step", lambda t, b: learn(t, b) if t.step < 6 else sys.exit())
         ta.train(shapes, tmp_path / "killed", **settings)
     ta.train(shapes, tmp_path / "killed", **settings)
     assert_same_weights(tmp_path / "killed", tmp_path / "whole")
@@ -78,9 +78,9 @@ def test_two_processes_share_their_batch_norms(shapes, shapes_folder, tmp_path):
     )
     ta.train(shapes, tmp_path / "alone", recipe=tmp_path / "recipe.toml", device="cpu")
     env = {**os.environ, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    commands = ([sys.executable, "-c", HALF_OF_A_TEAM, rank, shapes_folder] for rank in "01")
-    team = [subprocess.Popen(command, cwd=tmp_path, env=env) for command in commands]
-    assert [process.wait(300) for process in team] == [0, 0]
+    commands = ([sys.executable, "-c", ONE_OF_TWO_RANKS, rank, shapes_folder] for rank in "01")
+    ranks = [subprocess.Popen(command, cwd=tmp_path, env=env) for command in commands]
+    assert [process.wait(300) for process in ranks] == [0, 0]
     assert_same_weights(tmp_path / "together", tmp_path / "alone")
 
 

@@ -1,1 +1,0 @@
-"""A2D2 as its publisher lays it out."""

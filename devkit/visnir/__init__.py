@@ -1,1 +1,0 @@
-"""Visible and near-infrared pairs, and other folders of images."""
