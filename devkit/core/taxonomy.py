@@ -165,7 +165,7 @@ def taxonomy(which: TaxonomyLike) -> Taxonomy:
     if isinstance(which, str) and which.lower() in built_in_taxonomies():
         return _built_in(which.lower())
     if not isinstance(which, str | PathLike):
-        raise RequestError(f"{which!r} is no taxonomy. Make one with ta.Taxonomy(name, names).")
+        raise RequestError(f"{which!r} is not a taxonomy. Use ta.Taxonomy(name, names).")
     path = Path(which).expanduser()
     if not names_a_file(path):
         raise RequestError(
@@ -201,7 +201,7 @@ def parse_taxonomy(name: str, content: bytes) -> Taxonomy:
 def parse_color(text: str) -> Color:
     """Parse a colour of the form `#rrggbb`."""
     if not re.fullmatch(r"#?[0-9a-fA-F]{6}", text.strip()):
-        raise RequestError(f"{text!r} is no colour of the form #rrggbb.")
+        raise RequestError(f"{text!r} is not a colour of the form #rrggbb.")
     red, green, blue = bytes.fromhex(text.strip().lstrip("#"))
     return red, green, blue
 
