@@ -188,7 +188,8 @@ def _checked_rotation(views: Sequence[EdgeView]) -> Floats:
     apart = np.degrees(np.linalg.norm(cv2.Rodrigues(early.T @ late)[0]))
     if apart > _WORST_DISAGREEMENT:
         raise UndeterminedError(f"its earlier and later edges disagree by {apart:.2f} degrees")
-    return rotation
+    # A search can end in a local optimum. A second one, on a grid around that, leaves it.
+    return _search([replace(view, xyz=view.xyz @ rotation.T) for view in views])[0] @ rotation
 
 
 def _search(views: Sequence[EdgeView]) -> tuple[Floats, float]:

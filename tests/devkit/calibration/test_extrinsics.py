@@ -103,3 +103,16 @@ def test_wrong_calls_fail_before_the_work(job, labelled, moving, tmp_path):
         run(ta.open(moving.folder)[:0], tmp_path / "out")
     with pytest.raises(ta.Error, match="cannot be written"):
         run(ta.open(moving.folder)[:1], file / "out")
+
+
+def test_a_camera_is_recovered_past_a_local_optimum(tmp_path):
+    """A single coarse-to-fine search ends 0.32 degrees from the truth here."""
+    errors = {"front_center": Misalignment((-0.5, 0.7, 0.5))}
+    errors["front_left"] = Misalignment((0.6, -0.5, 0.6))
+    cameras = [*errors, "front_right"]
+    truth = write_drive(tmp_path, seconds=3, seed=5, cameras=cameras, camera_errors=errors, **NOISY)
+    data = ta.open(tmp_path)
+    mounts = refine_cameras(edge_views(data.drive()), data.rig).after.mounts
+    for name in cameras:
+        true = truth.rig.cameras[name].vehicle_from_camera
+        assert gap(mounts[f"camera/{name}"].matrix, true)[0] < 0.08
