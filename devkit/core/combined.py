@@ -111,10 +111,16 @@ class Combined(Source):
         source, row = self._locate(row)
         return source.is_packed(row)
 
-    @property
+    @cached_property
     @override
     def rig(self) -> Rig:
-        return self._common_rig
+        rigs = []
+        for part in self._sources:
+            with suppress(MissingError):
+                rigs.append(part.rig)
+        if any(rig != rigs[0] for rig in rigs):
+            raise self._mismatch("their calibrations differ")
+        return rigs[0] if rigs else self._sources[0].rig
 
     @override
     def bus(self, scene: str) -> RawBus:
@@ -140,16 +146,6 @@ class Combined(Source):
 
     def _holding(self, scene: str) -> list[Source]:
         return [p for p in self._sources if any(group.scene == scene for group in p.catalog.groups)]
-
-    @cached_property
-    def _common_rig(self) -> Rig:
-        rigs = []
-        for part in self._sources:
-            with suppress(MissingError):
-                rigs.append(part.rig)
-        if any(rig != rigs[0] for rig in rigs):
-            raise self._mismatch("their calibrations differ")
-        return rigs[0] if rigs else self._sources[0].rig
 
     def _merge_catalogs(self) -> None:
         frames: dict[Group, list[tuple[Any, int, int, int]]] = defaultdict(list)

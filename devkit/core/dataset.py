@@ -270,7 +270,8 @@ class Dataset(Viewable):
     @property
     def has_splits(self) -> bool:
         """Whether the data, or the selected scheme, puts the frames into splits."""
-        return bool(self.scheme) or list(splits.partition(self.source)) != [splits.EVERY_FRAME]
+        own = {group.split for group in self.source.catalog.groups} - {None, splits.EVERY_FRAME}
+        return bool(self.scheme or self.conventions.split_schemes or own)
 
     def split_masks(self, scheme: str | None = None) -> dict[str, Bools]:
         """Return the (N,) mask of each split of a scheme, or of the data's default splits."""

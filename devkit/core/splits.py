@@ -75,7 +75,9 @@ def partition(source: Source, scheme: str | None = None) -> dict[str, Bools]:
     groups = source.catalog.groups
     if not (scheme := scheme or next(iter(source.conventions.split_schemes), None)):
         own = [group.split or EVERY_FRAME for group in groups]
-        return {name: _spread(source, [split == name for split in own]) for name in own}
+        return {
+            name: _spread(source, [split == name for split in own]) for name in dict.fromkeys(own)
+        }
     path = _scheme_file(scheme, source.conventions.split_schemes)
     rules = _read_rules(path, source)
     named = {name: _named(source, rule) for name, rule in rules.items()}

@@ -87,13 +87,14 @@ def _frame_gaps(frames: Dataset, times: Ints) -> Iterator[Finding]:
 
 def bus_time_findings(dataset: Dataset, times: Ints) -> Iterator[Finding]:
     """Find broken bus files, gaps in a drive's signals, and frames that the bus does not cover."""
+    drives = dataset.drives
     for scene in dataset.select(has="bus").scenes:
         try:
             bus = dataset.raw_bus(scene)
         except DataError as error:
             yield Finding(f"{scene}/bus", "broken", "error", str(error))
             continue
-        if scene in dataset.drives:
+        if scene in drives:
             yield from _signal_gaps(scene, bus)
         first, last = _span(bus)
         outside = (times != NO_TIME) & ((times < first) | (times > last))

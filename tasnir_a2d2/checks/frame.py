@@ -9,7 +9,7 @@ import numpy as np
 from devkit.arrays import Array
 from devkit.core.sample import Sample
 from devkit.drive.times import NO_TIME
-from devkit.errors import DataError, MissingError, UnknownClassError, if_present
+from devkit.errors import DataError, MissingError, UnknownClassError
 from devkit.geometry.cloud import NO_FILE, PointCloud
 from tasnir_a2d2.checks.alignment import (
     AlignmentResult,
@@ -113,8 +113,6 @@ def _check_geometry(sample: Sample, found: FrameCheck) -> PointCloud | None:
     boxes = found.attempt(sample.stored_boxes) if "boxes" in has else None
     if cloud is not None:
         _check_cloud(cloud, found)
-        if sample.is_packed and "label" in has:  # a pack may hold damaged point labels
-            found.attempt(lambda: if_present(lambda: sample.point_labels(keep_hidden=True)))
     for discrepancy in found.attempt(lambda: sample.audit(cloud, boxes or [])) or ():
         severity: Severity = "warning" if discrepancy.kind == "copy" else "error"
         found.report(discrepancy.kind, severity, discrepancy.message)

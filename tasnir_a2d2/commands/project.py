@@ -138,7 +138,7 @@ class ProjectionJob(DriveJob):
         if self.kind == "depth":
             output.write(f"{sample.key}.png", encode_png(_quantised_depth(self._depth(sample))))
         elif self.kind == "overlay":
-            cloud, color = self._cloud(sample), self.color or "depth"
+            cloud, color = self._cloud(sample) if self.accumulate else None, self.color or "depth"
             image = lidar_overlay(sample, color, cloud, keep_hidden=self._skips_hidden_test)
             output.write(f"{sample.key}.png", encode_png(image))
         else:

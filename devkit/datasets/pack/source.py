@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from devkit.arrays import Array, Bools, UInt8s, UInt16s
 from devkit.core.catalog import Catalog, Group
-from devkit.core.source import ALL_ROWS, OpenRequest, Source
+from devkit.core.source import ALL_ROWS, Discrepancy, OpenRequest, Source
 from devkit.datasets.a2d2.index import CONVENTIONS, SCENE
 from devkit.datasets.a2d2.instances import derive_instances
 from devkit.datasets.pack import format
@@ -126,6 +126,12 @@ class PackSource(Source):
         # Release 0.1, which wrote no checksums, stored each piece of an object as an instance.
         stored = self._has(row, "derived_instances", with_checksum=True)
         return self.pixels(row, "derived_instances") if stored else None
+
+    @override
+    def audit(self, row: int, cloud: PointCloud | None, boxes: list[Box]) -> list[Discrepancy]:
+        if cloud is not None:
+            self.point_labels(row)  # no other check reads them, and this verifies their checksum
+        return []
 
     @override
     def is_packed(self, row: int) -> bool:
