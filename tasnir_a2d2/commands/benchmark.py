@@ -133,7 +133,7 @@ def benchmark(
         from baselines.benchmark.fit import BenchmarkSplits
         from baselines.benchmark.score import benchmark_run
         from baselines.postprocess.stages import save_stages
-        from tasnir_a2d2.draw.report import report_page
+        from tasnir_a2d2.draw.report.benchmark import report_page
 
     several = isinstance(checkpoint, Sequence) and not isinstance(checkpoint, str | PathLike)
     named: Any = checkpoint if several else [checkpoint]
