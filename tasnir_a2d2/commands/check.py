@@ -5,17 +5,19 @@ from functools import partial
 
 import numpy as np
 
-from devkit.core.dataset import Dataset, as_dataset
+from devkit.core.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import DataError, if_present
+from devkit.workers import map_frames
 from tasnir_a2d2.checks import completeness, distortion
 from tasnir_a2d2.checks.findings import CALIBRATION, CheckReport, Finding, camera_key
 from tasnir_a2d2.checks.frame import check_frame
-from tasnir_a2d2.jobs.workers import map_frames
 
 _STATES = ("aligned", "misaligned", "undecided")
 
 
-def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
+def check(
+    dataset: Dataset, *, workers: int | None = None, scheduler: str | None = None
+) -> CheckReport:
     """Read every file of the selected frames, and report what is broken, missing or misaligned.
 
     It checks the stored data, so the dataset's view makes no difference. It changes no file. A
@@ -25,6 +27,7 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
         dataset: The frames to check, or one sample.
         workers: The number of processes, by default one for each core. The report is the same for
             any number.
+        scheduler: The address of a Dask scheduler, whose workers then read the frames.
 
     Returns:
         The errors and warnings. Its `usable_frames` leaves out the frames with errors.
@@ -33,7 +36,7 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
         MissingError: The selection holds no frames.
         RequestError: `dataset` is not a dataset, or `workers` is below 1.
     """
-    dataset = as_dataset(dataset)
+    dataset = require_frames(as_dataset(dataset))
     stored = dataset.as_stored().with_rows(np.unique(dataset.rows))
     try:
         if_present(lambda: stored.rig)
@@ -48,7 +51,7 @@ def check(dataset: Dataset, *, workers: int | None = None) -> CheckReport:
     times, lacks_time = np.empty(len(stored), np.int64), np.empty(len(stored), bool)
     evidence: dict[str, distortion.DistortionEvidence] = {}
     read = partial(check_frame, measured_rows=distortion.rows_to_measure(stored))
-    for position, found in map_frames("check", read, stored, workers):
+    for position, found in map_frames("check", read, stored, workers, scheduler):
         findings += found.findings
         times[position], lacks_time[position] = found.timestamp_us, found.lacks_time
         for modality, state in found.alignment.items():

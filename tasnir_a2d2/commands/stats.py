@@ -22,9 +22,9 @@ from devkit.datasets.a2d2.instances import (
 )
 from devkit.errors import DataError, Error, MissingError, RequestError, if_present
 from devkit.geometry.box import Box
+from devkit.workers import map_frames
 from devkit.writing import require_outside
 from tasnir_a2d2.draw.plots import StatisticsSheet
-from tasnir_a2d2.jobs.workers import map_frames
 
 _DISTANCE_EDGES_M = np.arange(0, 151, 5)
 _AZIMUTH_EDGES_DEG = np.arange(-180, 181, 2)
