@@ -17,7 +17,6 @@ from devkit.core.dataset import Dataset, as_dataset, listed
 from devkit.core.sample import Sample
 from devkit.formats.images import as_8_bits, encode_jpeg, encode_png
 from tasnir_a2d2 import baselines, jobs
-from tasnir_a2d2.commands.evaluate import staged_run
 from tasnir_a2d2.draw.overlays import with_label
 from tasnir_a2d2.jobs import Job, JobFrame, Output, Report, RunOptions
 
@@ -73,6 +72,8 @@ def predict(
         DataError: The checkpoint is damaged.
         FramesFailedError: Some frames could not be read. All others were written.
     """
+    from baselines.postprocess.staged_run import staged_run
+
     dataset = as_dataset(dataset)
     run = baselines.load_run(
         checkpoint, device=device, precision=precision, trust_model=trust_model
