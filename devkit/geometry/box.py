@@ -50,6 +50,8 @@ class Box:
     """The stored occlusion, on a scale that the publisher does not state."""
     truncation: float | None = None
     """The stored truncation, on a scale that the publisher does not state."""
+    score: float | None = None
+    """A detector's confidence, where higher is surer. It is None for ground truth."""
 
     def __post_init__(self) -> None:
         freeze_field(self, "center", (3,), "three numbers: x, y and z")
@@ -58,7 +60,13 @@ class Box:
 
     @classmethod
     def from_yaw(
-        cls, category: str, center: ArrayLike, size: ArrayLike, yaw: float, frame: str
+        cls,
+        category: str,
+        center: ArrayLike,
+        size: ArrayLike,
+        yaw: float,
+        frame: str,
+        score: float | None = None,
     ) -> Self:
         """Build an upright box from its heading, in a frame whose z axis points up.
 
@@ -68,6 +76,7 @@ class Box:
             size: (3,) the length, width and height, in metres.
             yaw: The heading in radians about z. It is zero along x, and positive to the left.
             frame: The coordinate frame, such as `vehicle` or `camera/front_center`.
+            score: A detector's confidence, which `evaluate` needs.
 
         Returns:
             The box, without pitch or roll.
@@ -78,7 +87,7 @@ class Box:
         if not (np.ndim(yaw) == 0 and np.asarray(yaw).dtype.kind in "iuf" and np.isfinite(yaw)):
             raise RequestError(f"A yaw is one finite angle in radians, not {yaw!r:.60}.")
         rotation = cv2.Rodrigues(np.array([0, 0, yaw], np.float64))[0]
-        return cls(category, frozen(center), frozen(size), frozen(rotation), frame)
+        return cls(category, frozen(center), frozen(size), frozen(rotation), frame, score=score)
 
     @property
     def yaw(self) -> float:
