@@ -28,7 +28,7 @@ from devkit.formats.images import Size, as_8_bits
 from devkit.lru import LruCache
 from devkit.reporting import warn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PROBED_FRAMES = 16
 """The number of training frames in a card's fingerprint."""
 _CELLS = 4, 4
@@ -95,8 +95,10 @@ class InputGeometry(msgspec.Struct, frozen=True):
         return (self.size[0] / width, self.size[1] / height) if same_shape else self.scale
 
     def _needs_undistortion(self, sample: Sample) -> bool:
-        """Tell whether a frame is raw, unlike in training. Image folders have no known lens."""
-        return self.undistorted and sample.scene is not None and not _is_undistorted(sample)
+        """Tell whether a frame is raw, unlike in training. Many image folders state no lens."""
+        if not self.undistorted or _is_undistorted(sample):
+            return False
+        return sample.scene is not None or if_present(lambda: sample.camera) is not None
 
     def _refuse_raw(self, sample: Sample) -> None:
         if self._needs_undistortion(sample):
@@ -191,6 +193,13 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     """Summaries of up to 16 training frames, by which the training data is recognised."""
     block_split: BlockSplit | None = None
     """The split that training made, or None if it made none."""
+    init: "Card | None" = None
+    """The card of the run that this one was fine-tuned from, whose frames it has also seen."""
+
+    def __post_init__(self) -> None:
+        if self.format_version == 1:  # its runs did not vary the NIR gain
+            recipe = msgspec.structs.replace(self.recipe, nir_gain_range=(1.0, 1.0))
+            msgspec.structs.force_setattr(self, "recipe", recipe)
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -250,8 +259,14 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
 
         Returns:
             The keys of the training frames, and of other frames of their scenes. If training frames
-            were renamed, any frame may be one of them, so all keys are returned.
+            were renamed, any frame may be one of them, so all keys are returned. A fine-tuned
+            network has also seen the frames of the run that it started from.
         """
+        seen = {*self._seen_in_this_run(dataset), *(self.init.seen(dataset) if self.init else ())}
+        keys = dataset.keys()
+        return [key for key in keys if key in seen]
+
+    def _seen_in_this_run(self, dataset: Dataset) -> list[str]:
         trained, keys = set(self.frames), dataset.keys()
         if self._renamed_frame(dataset):
             return keys
@@ -281,7 +296,9 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
                 "frames were renamed, any of them may be a training frame. Restore their names, "
                 "train again, or pass --allow-training-frames."
             )
-        if seen := self.seen(dataset):
+        if self.init:
+            self.init.require_unseen(dataset)
+        if seen := self._seen_in_this_run(dataset):
             what = "" if set(seen) <= set(self.frames) else "the scenes of "
             raise RequestError(
                 f"The checkpoint was trained on {what}{len(seen):,} of these {len(dataset):,} "

@@ -1,1 +1,4 @@
-"""Inference: `predictor` runs a trained network on samples, and `fuse` makes it fast."""
+"""Inference: `predictor` runs a trained network on samples, in PyTorch or in ONNX Runtime.
+
+Only `torch_backend` and `export` need torch.
+"""
