@@ -9,17 +9,23 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import msgspec
 from torch import Tensor, nn
 from torch.nn import functional
 
 from baselines.models.deeplab import DeepLabV3Plus
+from baselines.models.fpn import FPN
 from baselines.models.layers import resize, resize_by_matrices
 from baselines.models.pspnet import PSPNet
 from baselines.recipes import Recipe
 from devkit.errors import MAX_SETTINGS_BYTES, Error, RequestError, unknown
 from devkit.storage.folder import file_at
 
-BUILT_IN_MODELS = {"deeplabv3plus": DeepLabV3Plus, "pspnet": PSPNet}
+BUILT_IN_MODELS: dict[str, type[DeepLabV3Plus | PSPNet | FPN]] = {
+    "deeplabv3plus": DeepLabV3Plus,
+    "pspnet": PSPNet,
+    "fpn": FPN,
+}
 """The model classes by name. Each takes a recipe and the number of outputs."""
 _ENTRY_POINT_GROUP = "tasnir_a2d2.models"
 _PLUG_IN_STRIDE = 32  # most encoders need sizes that are multiples of this
@@ -41,11 +47,16 @@ class Network(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """Compute each head's (N, K, H, W) logits from (N, C, H, W) images, the main head first."""
         height, width = images.shape[-2:]
-        if height % self.stride or width % self.stride:
-            images = functional.pad(images, (0, -width % self.stride, 0, -height % self.stride))
+        bottom, right = (
+            (side + self.stride - 1) // self.stride * self.stride for side in (height, width)
+        )
+        images = functional.pad(images, (0, right - width, 0, bottom - height))
         heads = self._heads(self.model(images))
         enlarge = resize_by_matrices if self.training and images.is_cuda else resize
-        return [enlarge(head.float(), images.shape[-2:])[..., :height, :width] for head in heads]
+        return [
+            enlarge(head.float(), (bottom, right)).narrow(2, 0, height).narrow(3, 0, width)
+            for head in heads
+        ]
 
     def _heads(self, output: Any) -> list[Tensor]:
         if isinstance(output, Mapping):
@@ -60,26 +71,32 @@ class Network(nn.Module):
         return heads
 
 
-def build_network(recipe: Recipe, classes: int) -> Network:
+def build_network(recipe: Recipe, classes: int, *, load_backbone: bool = True) -> Network:
     """Build the network that a recipe describes. A plug-in model runs the code that it names.
 
     Args:
         recipe: The settings of the model.
         classes: The number of classes. `recipe.background` adds one more output.
+        load_backbone: Whether a built-in model loads the pretrained weights that the recipe asks
+            for. Pass False if you replace all weights anyway.
 
     Returns:
         A module that maps normalised (N, C, H, W) images to a list of (N, K, H, W) float32 logits:
         those of the main head, then those of any auxiliary heads. Its `model` is the bare model.
 
     Raises:
-        RequestError: The model is unknown, or a plug-in model cannot be built.
-        MissingError: The ImageNet weights cannot be downloaded.
-        DataError: The file `recipe.weights` cannot be read.
+        RequestError: The model or the backbone is unknown, or cannot be built.
+        MissingError: The pretrained weights cannot be downloaded.
+        DataError: The file `recipe.weights` cannot be read, or does not fit the backbone.
     """
     outputs = classes + recipe.background
-    if model := BUILT_IN_MODELS.get(recipe.model):
-        return Network(model(recipe, outputs), outputs, recipe.output_stride)
-    return Network(_plug_in(recipe, outputs), outputs, _PLUG_IN_STRIDE)
+    if recipe.model not in BUILT_IN_MODELS:
+        return Network(_plug_in(recipe, outputs), outputs, _PLUG_IN_STRIDE)
+    settings = recipe if load_backbone else msgspec.structs.replace(recipe, pretrained=False)
+    model = BUILT_IN_MODELS[recipe.model](settings, outputs)
+    if recipe.pretrained:  # random weights must not be frozen
+        model.backbone.freeze(recipe.frozen_stages)
+    return Network(model, outputs, model.backbone.size_multiple)
 
 
 def _plug_in(recipe: Recipe, outputs: int) -> nn.Module:

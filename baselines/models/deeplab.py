@@ -3,21 +3,22 @@
 import torch
 from torch import Tensor, nn
 
-from baselines.models.layers import Backbone, ConvUnit, conv3x3, pooled, resize
+from baselines.models.backbones import build_backbone
+from baselines.models.layers import ConvUnit, conv3x3, pooled, resize
 from baselines.recipes import Recipe
 
 _DETAIL_CHANNELS = 48
 
 
 class DeepLabV3Plus(nn.Module):
-    """A dilated ResNet with ASPP, and a decoder that adds the features at stride 4."""
+    """A backbone with ASPP, and a decoder that adds the features at stride 4."""
 
     def __init__(self, recipe: Recipe, classes: int) -> None:
         super().__init__()
-        self.backbone = Backbone(recipe)
+        self.backbone = build_backbone(recipe, finest_stride=4)
         first, *_, last = self.backbone.channels
         width, decoded = recipe.head_channels or 256, recipe.decoder_channels
-        self.pyramid = _AtrousPyramid(last, width, recipe)
+        self.pyramid = _AtrousPyramid(last, width, self.backbone.strides[-1], recipe)
         self.detail = ConvUnit(first, _DETAIL_CHANNELS)
         self.decoder = nn.Sequential(
             conv3x3(width + _DETAIL_CHANNELS, decoded, separable=recipe.separable),
@@ -34,11 +35,11 @@ class DeepLabV3Plus(nn.Module):
 
 
 class _AtrousPyramid(nn.Module):
-    """Atrous spatial pyramid pooling (ASPP). The recipe's rates double at stride 8."""
+    """Atrous spatial pyramid pooling (ASPP). The recipe's rates are those at stride 16."""
 
-    def __init__(self, inputs: int, width: int, recipe: Recipe) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, recipe: Recipe) -> None:
         super().__init__()
-        rates = [rate * 16 // recipe.output_stride for rate in recipe.atrous_rates]
+        rates = [max(rate * 16 // stride, 1) for rate in recipe.atrous_rates]
         atrous = [conv3x3(inputs, width, rate, recipe.separable) for rate in rates]
         self.branches = nn.ModuleList([ConvUnit(inputs, width), *atrous, pooled(inputs, width, 1)])
         self.merge = nn.Sequential(

@@ -3,22 +3,24 @@
 import torch
 from torch import Tensor, nn
 
-from baselines.models.layers import Backbone, conv3x3, pooled, resize
+from baselines.models.backbones import build_backbone
+from baselines.models.layers import conv3x3, pooled, resize
 from baselines.recipes import Recipe
 
 _BINS = (1, 2, 3, 6)
 
 
 class PSPNet(nn.Module):
-    """A dilated ResNet with pyramid pooling, and an auxiliary head on its second-last stage."""
+    """A backbone with pyramid pooling, and an auxiliary head on its second-last stage."""
 
     def __init__(self, recipe: Recipe, classes: int) -> None:
         super().__init__()
-        self.backbone = Backbone(recipe)
+        self.backbone = build_backbone(recipe, finest_stride=None)
         *_, earlier, last = self.backbone.channels
         width = recipe.head_channels or 512
-        self.pyramid = nn.ModuleList(pooled(last, last // len(_BINS), bins) for bins in _BINS)
-        self.head = _head(2 * last, width, classes, recipe)
+        pooled_width = last // len(_BINS)
+        self.pyramid = nn.ModuleList(pooled(last, pooled_width, bins) for bins in _BINS)
+        self.head = _head(last + len(_BINS) * pooled_width, width, classes, recipe)
         self.auxiliary = (
             _head(earlier, max(width // 2, 1), classes, recipe) if recipe.auxiliary_weight else None
         )

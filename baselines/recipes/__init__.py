@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
@@ -32,25 +32,29 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     # Network
     model: str = "deeplabv3plus"
-    """`deeplabv3plus`, `pspnet`, an entry point, `module:function` or `file.py:function`."""
+    """`deeplabv3plus`, `pspnet`, `fpn`, an entry point, `module:function` or `file.py:function`."""
     model_options: dict[str, Any] = {}
     """Keyword arguments for the function of a plug-in model."""
-    backbone: Literal["resnet18", "resnet50", "resnet101"] = "resnet50"
-    """The ResNet of a built-in model."""
-    output_stride: Literal[8, 16] = 16
-    """The number of input pixels for each cell of the backbone's last feature map, per axis."""
+    backbone: str = "resnet50"
+    """The backbone of a built-in model, by its name in timm, with or without the weights' tag."""
+    output_stride: Annotated[int, Meta(ge=4, le=32)] = 16
+    """The number of input pixels for each cell of the backbone's last feature map, per axis.
+
+    A convolutional backbone is dilated to 8 or 16 if timm can do that, and otherwise keeps its own
+    stride. For a plain vision transformer, the image is resized so that a patch covers this many.
+    """
     stages: Literal[3, 4] = 4
-    """The number of ResNet stages to use."""
+    """The number of stages to use. 3 leaves out the last one, except in a plain transformer."""
     pretrained: bool = True
-    """Whether the backbone starts from ImageNet weights."""
+    """Whether the backbone starts from pretrained weights."""
     weights: str | None = None
     """A file with the backbone's pretrained weights. By default they are downloaded."""
     nir: bool = False
     """Whether NIR is a fourth input channel."""
     head_channels: Width | None = None
-    """The width of the ASPP (256 by default), or of PSPNet's 3x3 convolution (512)."""
+    """The width of the ASPP or of the FPN's top (256 by default), or of PSPNet's head (512)."""
     decoder_channels: Width = 256
-    """The width of the DeepLabV3+ decoder."""
+    """The width of the decoder of DeepLabV3+ and of the FPN, at stride 4."""
     atrous_rates: tuple[Count, ...] = (6, 12, 18)
     """The dilations of the ASPP at stride 16. They double at stride 8."""
     separable: bool = False
@@ -75,6 +79,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """The largest difference between 1 and the random brightness factor."""
     contrast: Share = 0.25
     """The largest difference between 1 and the random contrast factor."""
+    nir_gain_range: tuple[Zoom, Zoom] = (0.35, 2.0)
+    """The smallest and the largest random factor on NIR alone, as from its own auto-exposure."""
     rare_crops: Share = 0.0
     """The share of crops that are placed on a class of the frame, small classes most often."""
 
@@ -89,6 +95,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     # Optimisation
     steps: Count = 30_000
     """The number of optimiser steps."""
+    max_steps_per_frame: Count | None = None
+    """A limit that shortens runs on few training frames. Setting `steps` alone removes it."""
     batch_size: Count = 16
     """The number of crops in a step, over all processes together."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
@@ -107,14 +115,16 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """The power of the learning rate's polynomial decay."""
     ema_decay: Decay = 0.0
     """The decay of the moving average of the weights, which is then the result. 0 turns it off."""
-    frozen_stages: Annotated[int, Meta(ge=0, le=5)] = 0
-    """The number of frozen backbone parts, from the stem on. It needs `pretrained` and no `nir`."""
+    frozen_stages: Annotated[int, Meta(ge=0, le=100)] = 0
+    """The number of frozen parts of a pretrained backbone: the stem, then its stages or blocks."""
     precision: Precision = "auto"
     """The precision of training. `auto` takes 16 bits if the hardware supports them."""
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     """The seed of the initial weights, the batches and the dropout."""
 
-    # Validation and saving
+    # Inference, validation and saving
+    window: tuple[Side, Side] | None = None
+    """The width and height of inference's sliding windows. By default, most frames run whole."""
     validate_every: NonNegative = 5000
     """The number of steps between validations. 0 turns validation off."""
     validation_frames: Count = 500
@@ -126,6 +136,20 @@ class Recipe(Struct, frozen=True, kw_only=True):
     def in_channels(self) -> int:
         """The number of input channels: 3, or 4 with NIR."""
         return 4 if self.nir else 3
+
+    def for_frames(self, count: int) -> Self:
+        """Shorten the run to at most `max_steps_per_frame` steps for each training frame.
+
+        Args:
+            count: The number of training frames.
+
+        Returns:
+            The recipe with the number of steps that the run takes.
+        """
+        if self.max_steps_per_frame is None:
+            return self
+        steps = min(self.steps, self.max_steps_per_frame * count)
+        return msgspec.structs.replace(self, steps=steps)
 
 
 RecipeLike = Recipe | str | PathLike[str]
@@ -174,6 +198,8 @@ def _updated(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
     for name in changes:
         if name not in Recipe.__struct_fields__:
             raise RequestError(unknown("recipe field", name, Recipe.__struct_fields__))
+    if "steps" in changes:
+        changes = {"max_steps_per_frame": None, **changes}
     fields = msgspec.to_builtins({**msgspec.structs.asdict(recipe), **changes}, enc_hook=str)
     for field in msgspec.inspect.type_info(Recipe).fields:  # type: ignore[attr-defined]
         choices = getattr(field.type, "values", None)

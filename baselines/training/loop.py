@@ -17,6 +17,7 @@ from baselines.checkpoint import MODEL_FILE, encode_checkpoint, read_checkpoint
 from baselines.inference.predictor import Predictor
 from baselines.selection import ClassPresence
 from baselines.torch_dataset import read_pixels
+from baselines.training.fine_tuning import InitialRun
 from baselines.training.trainer import Batches, ProcessGroup, Trainer, join_group, learning_rate
 from devkit.core.dataset import Dataset
 from devkit.errors import DataError, Error, MissingError, RequestError, reading
@@ -55,6 +56,10 @@ class RunFolder:
         if (earlier := self.saved_card()) is None:
             self._require_empty()
             return card
+        if (
+            earlier.format_version < card.format_version
+        ):  # the card then applies that version's rules
+            card = msgspec.structs.replace(card, format_version=earlier.format_version)
         self._require_same_run(earlier, card)
         if earlier.step == card.recipe.steps:
             return earlier
@@ -172,7 +177,7 @@ class _Monitor:
         """Log the validation scores and return the mIoU, or None if the labels show one class."""
         group, taxonomy = self._group, self.card.taxonomy
         group.broadcast_buffers(self._trainer.result)
-        predictor = Predictor(self._trainer.result, self.card, self.card.recipe.precision)
+        predictor = Predictor(self._trainer.result, self.card)
         share = summed_confusion(predictor.pairs(frames, self._workers), len(taxonomy))
         scores = Scores(group.sum(torch.from_numpy(share)).numpy(), taxonomy)
         try:
@@ -207,6 +212,7 @@ def fit(
     device: str | None,
     workers: int | None,
     announce: Callable[[], None] | None = None,
+    init: InitialRun | None = None,
 ) -> Card:
     """Train a network, starting from the last save in its folder if there is one.
 
@@ -218,6 +224,7 @@ def fit(
         device: The name of the device, or None to choose one.
         workers: The number of loader processes, or None to choose it.
         announce: A function that rank 0 calls before training, if any steps are left.
+        init: The run whose weights to start from, if any.
 
     Returns:
         The card of the finished run.
@@ -238,7 +245,7 @@ def fit(
         classes = ClassPresence.search(frames, card.split)
         (classes.report if group.is_main else classes.require_two)(card.taxonomy.names)
         batches = Batches(frames, card.recipe, group)
-        trainer = Trainer(card.recipe, len(card.taxonomy), batches, group)
+        trainer = Trainer(card, batches, group, init)
         if card.step:
             with reading(folder.state_file, "this run's state"):
                 trainer.restore(read_checkpoint(folder.state_file)[1], card.step)

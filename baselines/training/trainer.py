@@ -16,12 +16,16 @@ from timm.layers.norm_act import convert_sync_batchnorm
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from baselines.augmentation import Augmentation
+from baselines.card import Card
 from baselines.hardware import autocast, choose_device, choose_dtype, default_workers, read_ahead
 from baselines.models import BUILT_IN_MODELS, Network, build_network
+from baselines.models.backbones import PAPER_RESNETS
 from baselines.models.layers import MIN_NORM_VALUES, BatchNorm
 from baselines.recipes import Recipe
 from baselines.selection import evenly_spaced
-from baselines.torch_dataset import Augmentation, TorchDataset, collate
+from baselines.torch_dataset import TorchDataset, collate
+from baselines.training.fine_tuning import InitialRun
 from devkit.arrays import Floats, Ints
 from devkit.core.dataset import Dataset
 from devkit.core.taxonomy import IGNORE
@@ -208,6 +212,7 @@ def _make_optimizer(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
     for name, parameter in network.model.named_parameters():
         if parameter.requires_grad:
             pretrained = recipe.pretrained and name.startswith(("backbone.", "encoder."))
+            pretrained &= recipe.model not in BUILT_IN_MODELS or "backbone.detail." not in name
             ratio = recipe.backbone_lr_ratio if pretrained else 1.0
             decay = recipe.weight_decay if parameter.ndim > 1 else 0.0
             groups.setdefault((ratio, decay), []).append(parameter)
@@ -233,20 +238,33 @@ def _update_average(average: nn.Module, network: nn.Module, decay: float, steps:
 class Trainer:
     """A network in training, with its optimiser and its loss.
 
+    Args:
+        card: The recipe and the classes. If its step is above 0, `restore` must give the weights.
+        batches: The training data.
+        group: The processes that train together.
+        init: The run whose weights to start from, if any.
+
     Attributes:
         network: The network that the optimiser changes.
         result: The network to save, which is the moving average if the recipe has one.
         step: The number of finished steps.
     """
 
-    def __init__(self, recipe: Recipe, classes: int, batches: Batches, group: ProcessGroup) -> None:
+    def __init__(
+        self, card: Card, batches: Batches, group: ProcessGroup, init: InitialRun | None = None
+    ) -> None:
+        recipe, classes = card.recipe, len(card.taxonomy)
         self.recipe, self.group, self.step = recipe, group, 0
         torch.manual_seed(recipe.seed)
-        self.network = build_network(recipe, classes).to(group.device)
+        self.network = build_network(recipe, classes, load_backbone=not (card.step or init))
+        if init and not card.step:
+            init.load_into(self.network.model, card, announce=group.is_main)
+        self.network.to(group.device)
         group.sync_batch_norms(self.network, recipe.batch_size)
         self.network.to(memory_format=torch.channels_last)
         self.result = deepcopy(self.network) if recipe.ema_decay else self.network
-        self._parallel = group.parallel(self.network, recipe.model not in BUILT_IN_MODELS)
+        all_used = recipe.model in BUILT_IN_MODELS and recipe.backbone in PAPER_RESNETS
+        self._parallel = group.parallel(self.network, unused_parameters=not all_used)
         self._optimizer = _make_optimizer(self.network, recipe)
         self._dtype = choose_dtype(group.device, recipe.precision)
         self._scaler = torch.GradScaler(group.device.type, enabled=self._dtype == torch.float16)

@@ -22,14 +22,19 @@ from tasnir_a2d2.cli.options import (
 @click.command(cls=SectionedCommand)
 @out_folder
 @click.option(
-    "--recipe", default="quick", show_default=True, metavar="NAME_OR_TOML",
-    help="quick, a2d2-pspnet-r101, a2d2-pspnet-r50, a2d2-pspnet-r50-scratch, "
-    "tas-nir-deeplabv3plus or a file. The options below override it.",
+    "--recipe", metavar="NAME_OR_TOML",
+    help="quick (the default), foundation, a2d2-foundation, a2d2-pspnet-r101, a2d2-pspnet-r50, "
+    "a2d2-pspnet-r50-scratch, tas-nir-deeplabv3plus or a file. The options below override it.",
 )  # fmt: skip
-@click.option("--model", help="deeplabv3plus, pspnet, module:factory or an entry point.")
-@click.option("--backbone", help="resnet18, resnet50 or resnet101.")
-@click.option("--output-stride", type=int, help="The backbone's output stride: 8 or 16.")
-@click.option("--pretrained/--no-pretrained", default=None, help="Start from ImageNet weights.")
+@click.option(
+    "--init", type=click.Path(path_type=Path), metavar="RUN",
+    help="Fine-tune this run, by its own recipe unless --recipe names another.",
+)  # fmt: skip
+@click.option("--trust-model", is_flag=True, help="Let --init run the code of a plug-in model.")
+@click.option("--model", help="deeplabv3plus, pspnet, fpn, module:factory or an entry point.")
+@click.option("--backbone", help="A model of timm, such as resnet50 or convnext_tiny.")
+@click.option("--output-stride", type=int, help="The backbone's output stride, such as 8 or 16.")
+@click.option("--pretrained/--no-pretrained", default=None, help="Start from pretrained weights.")
 @click.option("--nir/--no-nir", default=None, help="Add NIR as a fourth channel.")
 @click.option("--steps", type=int, help="The number of training steps.")
 @click.option("--batch-size", type=int, help="The crops in a step, over all processes.")
@@ -54,11 +59,12 @@ def train(dataset: "ta.Dataset", out: Path, fields: tuple[str, ...], **options: 
     from baselines.recipes import load_recipe
 
     typed = {name: value for name, value in options.items() if value is not None}
-    recipe = load_recipe(typed.pop("recipe"), **dict(map(_parse_field, fields)))
+    changes = dict(map(_parse_field, fields))
+    load_recipe(**changes)  # refuses a name that is an argument of `train` but no field
     # The dataset already lacks these frames, but validation may use frames outside the selection.
     reports = click.get_current_context().params["exclude"]
     exclude = [key for report in reports for key in ta.CheckReport.load(report).error_keys]
-    click.echo(ta.train(dataset, out, recipe=recipe, exclude=exclude, **typed))
+    click.echo(ta.train(dataset, out, exclude=exclude, **changes | typed))
 
 
 def _parse_field(text: str) -> tuple[str, object]:

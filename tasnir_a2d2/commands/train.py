@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +51,14 @@ def train(
     dataset: Dataset,
     out: str | Path,
     *,
-    recipe: RecipeLike = "quick",
+    recipe: RecipeLike | None = None,
+    init: str | PathLike[str] | None = None,
     split: str | None = None,
     exclude: str | Sequence[str] = (),
     limit: int | None = None,
     device: str | None = None,
     workers: int | None = None,
+    trust_model: bool = False,
     **overrides: Any,
 ) -> Trained:
     """Train a segmentation network in a new folder, or resume from the last save in it.
@@ -63,7 +66,10 @@ def train(
     Args:
         dataset: The frames, in the view to train on. Each needs an image and a label.
         out: The run's folder.
-        recipe: A built-in name, a TOML file or a `Recipe`.
+        recipe: A built-in name, a TOML file or a `Recipe`. The default is `quick`, or the recipe
+            of `init`.
+        init: An earlier run to fine-tune: its folder, its model file or the result of `train`. The
+            data may have other classes, and `nir=True` may add NIR.
         split: The split to train on. The default is `train`, or the training split that `dataset`
             lies in. `all` takes every frame. The `val` split of the same scheme is used for
             validation. Data without splits is divided into blocks of neighbouring frames, which
@@ -72,24 +78,32 @@ def train(
         limit: The largest number of frames to train on.
         device: `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
         workers: The number of processes that load batches. By default only a GPU has any.
+        trust_model: Allow `init` to name the code of a plug-in model, which is then run.
         **overrides: Fields of the recipe to replace, such as `steps=200`.
 
     Returns:
         The run's folder and its card.
 
     Raises:
-        RequestError: The recipe or the split is invalid, or `out` holds another run or other files.
+        RequestError: The recipe or the split is invalid, `init` does not fit the network, or
+            `out` holds another run or other files.
         MissingError: No frame has what the recipe needs, or the labels show only one class.
-        DataError: A training frame or a saved file of the run is damaged.
+        DataError: A training frame or a saved file is damaged, or `weights` does not fit.
         Error: The `baselines` extra is not installed, or the loss is not finite.
     """
-    settings = load_recipe(recipe, **overrides)
-    needs = ("image", "label", *["nir"] * settings.nir)
     dataset = as_dataset(dataset)
     folder = require_outside(dataset.roots, out)
     with needs_extra("baselines"):
+        from baselines.training.fine_tuning import InitialRun
         from baselines.training.loop import RunFolder, fit
 
+    start = None if init is None else InitialRun.read(init)
+    if recipe is None:
+        recipe = start.inherited_recipe(trust_model) if start else "quick"
+    settings, earlier = load_recipe(recipe, **overrides), start.card if start else None
+    if start and settings.weights:
+        raise RequestError("init and weights both give the initial weights. Pass only one of them.")
+    needs = ("image", "label", *["nir"] * settings.nir)
     blocks, needs_split = None, split in (None, "train") and not dataset.has_splits
     if needs_split:
         usable = having(require_frames(dataset).select(exclude=exclude), needs, EVERY_FRAME)
@@ -97,15 +111,18 @@ def train(
         split, chosen = choose_split(dataset, "train" if blocks else EVERY_FRAME, "train", blocks)
     else:
         split, chosen = training_split(dataset, split)
-    frames = _in_recipe_view(having(chosen.select(exclude=exclude), needs, split)[:limit], settings)
-    card = _make_card(frames, split, settings, needs, blocks)
+    frames = having(chosen.select(exclude=exclude), needs, split)[:limit]
+    frames = _in_recipe_view(frames, settings, earlier)
+    card = _make_card(frames, split, settings.for_frames(len(frames)), needs, blocks, earlier)
     # A selection that lies within the training split does not restrict the validation frames.
     candidates = dataset if len(dataset) > len(chosen) else dataset.whole()
     validation = _validation_frames(candidates, frames, card).select(has=needs, exclude=exclude)
+    if earlier and validation:
+        validation = validation.select(exclude=earlier.seen(validation))
     validation = evenly_spaced(validation, settings.validation_frames)
     validation = card.geometry.match_undistortion(validation)
     announce = partial(_announce_split, usable, blocks) if needs_split else None
-    return Trained(folder, fit(card, frames, validation, folder, device, workers, announce))
+    return Trained(folder, fit(card, frames, validation, folder, device, workers, announce, start))
 
 
 def _block_split(usable: Dataset, earlier: Card | None) -> BlockSplit | None:
@@ -132,7 +149,12 @@ def _announce_split(usable: Dataset, blocks: BlockSplit | None) -> None:
 
 
 def _make_card(
-    frames: Dataset, split: str, recipe: Recipe, needs: Sequence[str], blocks: BlockSplit | None
+    frames: Dataset,
+    split: str,
+    recipe: Recipe,
+    needs: Sequence[str],
+    blocks: BlockSplit | None,
+    init: Card | None,
 ) -> Card:
     probed = evenly_spaced(frames, PROBED_FRAMES)
     return Card(
@@ -143,13 +165,17 @@ def _make_card(
         frames=tuple(frames.keys()),
         fingerprint=tuple(Probe.of(sample, needs, blocks is not None) for sample in probed),
         block_split=blocks,
+        init=init,
     )
 
 
-def _in_recipe_view(frames: Dataset, recipe: Recipe) -> Dataset:
+def _in_recipe_view(frames: Dataset, recipe: Recipe, init: Card | None) -> Dataset:
     """Apply the recipe's classes and region, unless the dataset's view already sets them."""
     if recipe.taxonomy and not frames.view.chosen:
         frames = frames.relabeled(recipe.taxonomy)
+    elif init and init.taxonomy.mapping and not frames.view.chosen:
+        with suppress(RequestError):  # the run's merged classes apply only to data of its kind
+            frames = frames.relabeled(init.taxonomy)
     if recipe.region and frames.view.steps == frames.whole().view.steps:
         width, height = np.minimum(recipe.region, frames[0].size).tolist()
         left, top = (np.subtract(frames[0].size, (width, height)) // 2).tolist()

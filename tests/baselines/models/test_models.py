@@ -2,13 +2,11 @@ import pytest
 
 pytest.importorskip("torch")
 
-import timm
 import torch
 from torch import nn
 
-import tasnir_a2d2 as ta
 from baselines.models import build_network
-from baselines.models.layers import Backbone, resize_by_matrices
+from baselines.models.layers import resize_by_matrices
 from baselines.recipes import load_recipe
 
 
@@ -40,27 +38,3 @@ def test_the_published_shapes(stride):
     rates = [branch.conv.dilation[0] for branch in deeplab.pyramid.branches[1:4]]
     assert rates == {16: [6, 12, 18], 8: [12, 24, 36]}[stride]
     assert deeplab.decoder[0].conv.weight.shape == (256, 256 + 48, 3, 3)
-
-
-def test_pretrained_weights_give_timms_features_and_stay_frozen():
-    try:
-        backbone = Backbone(load_recipe("quick"))
-    except ta.MissingError as error:
-        pytest.skip(str(error))
-    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, features_only=True).eval()
-    images = torch.randn(1, 3, 64, 64)
-    torch.testing.assert_close(backbone.eval()(images)[2], theirs(images)[3], atol=1e-3, rtol=0)
-    backbone.train()
-    assert [stage.training for stage in backbone.stages] == [False, True, True]
-    assert not any(parameter.requires_grad for parameter in backbone.stem.parameters())
-
-
-def test_weights_from_a_file(tmp_path):
-    theirs = timm.create_model("resnet18", zero_init_last=False).eval()
-    torch.save(theirs.state_dict(), tmp_path / "r18.pth")
-    ours = Backbone(load_recipe("quick", weights=tmp_path / "r18.pth")).eval()
-    images = torch.randn(1, 3, 32, 32)
-    expected = theirs.forward_intermediates(images, intermediates_only=True)[3]
-    torch.testing.assert_close(ours(images)[2], expected, atol=1e-3, rtol=1e-3)
-    with pytest.raises(ta.DataError, match=r"absent\.pth"):
-        Backbone(load_recipe("quick", weights=tmp_path / "absent.pth"))

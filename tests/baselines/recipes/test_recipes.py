@@ -26,6 +26,13 @@ def test_the_a2d2_recipes_are_the_papers(name, expected):
     assert (recipe.model, recipe.taxonomy, recipe.background) == ("pspnet", "a2d2-18", True)
 
 
+def test_few_frames_shorten_a_run_unless_its_steps_are_given():
+    recipe = load_recipe("quick", steps=1000, max_steps_per_frame=30)
+    assert [recipe.for_frames(count).steps for count in (10, 400)] == [300, 1000]
+    assert load_recipe(recipe, steps=900).for_frames(10).steps == 900
+    assert load_recipe("a2d2-foundation").for_frames(10).steps == 40_000
+
+
 def test_a_file_from_windows_starts_from_a_base_and_options_override_it(tmp_path):
     file = tmp_path / "mine.toml"
     file.write_bytes(
@@ -47,7 +54,7 @@ def test_a_file_from_windows_starts_from_a_base_and_options_override_it(tmp_path
         ("", "sets no field"),
         ("steps = 0", "steps"),
         ("learning_rate = nan", "learning_rate"),
-        ('backbone = "vgg"', "resnet18"),
+        ('optimizer = "adam"', "adamw"),
         ('base = "slow"', "no base recipe 'slow'"),
         ("steps = ", "cannot be read as a recipe"),
     ],

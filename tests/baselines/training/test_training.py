@@ -66,8 +66,8 @@ def test_loader_workers_change_nothing(shapes, small, tmp_path):
 
 
 def test_no_workers_means_none_for_validation_too(shapes, small, tmp_path, monkeypatch):
-    monkeypatch.setattr("baselines.inference.predictor.default_workers", lambda device: 2)
-    monkeypatch.setattr("baselines.inference.predictor._FRAMES_PER_WORKER", 1)
+    monkeypatch.setattr("baselines.inference.torch_backend.default_workers", lambda device: 2)
+    monkeypatch.setattr("baselines.inference.torch_backend._FRAMES_PER_WORKER", 1)
     monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
     assert ta.train(shapes, tmp_path, workers=0, **small).card.validation_miou is not None
 
