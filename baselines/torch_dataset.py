@@ -1,8 +1,7 @@
 """A PyTorch dataset over any `Dataset`, with random augmentation and ImageNet normalisation."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -10,140 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baselines.recipes import Recipe
+from baselines.augmentation import Augmentation, AugmentationDraw
+from baselines.pixels import MEAN, STD, read_pixels
 from devkit.arrays import Array, Floats, Floats32, UInt8s
-from devkit.core.dataset import Dataset
+from devkit.core.dataset import Dataset, Names, listed
 from devkit.core.sample import Sample
 from devkit.core.taxonomy import IGNORE
 from devkit.core.view import Crop
-from devkit.errors import RequestError
-from devkit.formats.images import Size
+from devkit.drive.bus import CONTROLS, mirrored_signal
 from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
 
 Item = dict[str, Any]
-# These are ImageNet's values for red, green and blue in 0..1. NIR takes the average of the three.
-MEAN = np.array([0.485, 0.456, 0.406, 0.449], np.float32)
-STD = np.array([0.229, 0.224, 0.225, 0.226], np.float32)
 _LEVELS = np.arange(256, dtype=np.uint8).reshape(256, 1, 1)
-_PADDING = {"image": 0, "label": IGNORE}
-_SMALLEST_SHARE = 0.005  # rare crops do not favour a class further below this share of the frame
+_PADDING = {"image": 0, "label": IGNORE, "depth": 0}
 
 
-@dataclass(frozen=True)
-class AugmentationDraw:
-    """The random choices for one training image.
-
-    The region `crop` is resized to `size`, mirrored if `flip` is set, and padded to `padded_size`.
-    Sizes are a width and a height in pixels. `brightness` and `contrast` are factors.
-    """
-
-    crop: Crop
-    size: Size
-    padded_size: Size
-    flip: bool = False
-    brightness: float = 1.0
-    contrast: float = 1.0
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    """The ranges from which random crops, scales, flips, brightness and contrast are drawn.
-
-    Raises:
-        RequestError: A size or a scale is not positive, or another value lies outside 0..1.
-    """
-
-    crop_size: Size | None = None
-    """The width and height of the result in pixels. The default is the frame's size."""
-    scale_range: tuple[float, float] = (1.0, 1.0)
-    """The smallest and the largest zoom factor. The factor is drawn log-uniformly."""
-    flip: bool = True
-    """Whether half of the images are mirrored horizontally."""
-    brightness: float = 0.25
-    """The brightness factor is drawn from `1 - brightness` to `1 + brightness`."""
-    contrast: float = 0.25
-    """The contrast factor is drawn from `1 - contrast` to `1 + contrast`."""
-    rare_crops: float = 0.0
-    """The share of crops that are placed on a class of the frame, small classes most often."""
-
-    def __post_init__(self) -> None:
-        shares = self.brightness, self.contrast, self.rare_crops
-        positive = min(*self.scale_range, *(self.crop_size or ())) > 0
-        if not (positive and 0 <= min(shares) <= max(shares) <= 1):
-            raise RequestError(f"Sizes and scales must be positive, other values in 0..1: {self}.")
-
-    @classmethod
-    def of(cls, recipe: Recipe, frame: Size) -> Self:
-        """Make the augmentation that a recipe describes.
-
-        Args:
-            recipe: The training settings.
-            frame: The width and height of the frames, in pixels.
-
-        Returns:
-            The recipe's augmentation, with crops that are no larger than the frames.
-        """
-        size = min(recipe.crop_size[0], frame[0]), min(recipe.crop_size[1], frame[1])
-        jitter = recipe.brightness, recipe.contrast
-        return cls(size, recipe.scale_range, recipe.flip, *jitter, recipe.rare_crops)
-
-    def draw(
-        self, frame: Size, label: Callable[[], UInt8s], random: np.random.Generator
-    ) -> AugmentationDraw:
-        """Make the random choices for one image, without reading or changing its pixels.
-
-        Args:
-            frame: The width and height of the frame, in pixels.
-            label: A function that returns the frame's (H, W) label. Only a rare crop calls it.
-            random: The random number generator.
-
-        Returns:
-            The `crop` in the frame's pixels, its `size` after resizing, the `padded_size`, `flip`,
-            and the factors `brightness` and `contrast`.
-        """
-        wanted = self.crop_size or frame
-        scale = np.exp(random.uniform(*np.log(sorted(self.scale_range))))
-        extent = np.round(np.divide(wanted, scale)).clip(1, frame)
-        size = np.where(extent < frame, wanted, np.round(extent * scale).clip(1, wanted))
-        corner = random.integers(0, (frame - extent).astype(int), endpoint=True)
-        pixel = _rare_pixel(label(), random) if random.random() < self.rare_crops else None
-        if pixel is not None:
-            corner = (pixel - random.uniform(0.15, 0.85, 2) * extent).clip(0, frame - extent)
-        return AugmentationDraw(
-            Crop(*map(int, (*corner, *extent))),
-            (int(size[0]), int(size[1])),
-            wanted,
-            flip=self.flip and random.random() < 0.5,
-            brightness=1 + random.uniform(-self.brightness, self.brightness),
-            contrast=1 + random.uniform(-self.contrast, self.contrast),
-        )
-
-
-def _rare_pixel(label: UInt8s, random: np.random.Generator) -> Floats | None:
-    """Draw a class by the inverse square root of its area, and return (u, v) of a pixel of it."""
-    sparse = label[::2, ::2]
-    shares = np.bincount(sparse.ravel(), minlength=256)[:IGNORE] / sparse.size
-    if not shares.any():
-        return None
-    weights = (shares > 0) / np.sqrt(shares + _SMALLEST_SHARE)
-    places = np.flatnonzero(sparse == random.choice(IGNORE, p=weights / weights.sum()))
-    row, column = divmod(int(random.choice(places)), sparse.shape[1])
-    return np.array([2 * column, 2 * row], np.float64)
-
-
-def read_pixels(sample: Sample, nir: bool) -> Array:
-    """Read (H, W, 3) RGB, or (H, W, 4) with NIR, as uint8 or, if a file needs it, uint16."""
-    if not nir:
-        return sample.image()
-    bands = [sample.image(), sample.nir()]
-    if bands[0].dtype != bands[1].dtype:
-        bands = [band * np.uint16(257) if band.dtype == np.uint8 else band for band in bands]
-    return np.dstack(bands)
-
-
-def normalised(pixels: Array, brightness: float = 1, contrast: float = 1) -> Tensor:
-    """Apply brightness and contrast factors to (H, W, C) pixels, and normalise them.
+def normalised(
+    pixels: Array, brightness: float = 1, contrast: float = 1, nir_gain: float = 1
+) -> Tensor:
+    """Apply the factors of an augmentation to (H, W, C) pixels, and normalise them.
 
     Returns:
         A (C, H, W) float32 tensor with the channels last in memory.
@@ -152,22 +37,13 @@ def normalised(pixels: Array, brightness: float = 1, contrast: float = 1) -> Ten
     grey = sum(cv2.mean(pixels)[:3]) / 3 / white if contrast != 1 else 0
 
     def curve(levels: Array) -> Floats32:
+        if channels == 4 and nir_gain != 1:
+            levels = np.minimum(levels * np.array([1, 1, 1, nir_gain], np.float32), white)
         adjusted = ((levels / np.float32(white) - grey) * contrast + grey) * brightness
         return np.asarray((adjusted.clip(0, 1) - MEAN[:channels]) / STD[:channels], np.float32)
 
     values = cv2.LUT(pixels, curve(_LEVELS)) if pixels.dtype == np.uint8 else curve(pixels)
     return torch.from_numpy(values).permute(2, 0, 1)
-
-
-def normalised_on(device: torch.device, pixels: Array) -> Tensor:
-    """Normalise (H, W, C) pixels on a device, into a (C, H, W) float32 tensor."""
-    if device.type == "cpu":
-        return normalised(pixels)
-    # A GPU is sent the integer pixels, which take a quarter of the bytes.
-    levels = torch.tensor(np.ascontiguousarray(pixels), device=device).float()
-    scales = np.stack([MEAN, STD])[:, : pixels.shape[2]] * np.iinfo(pixels.dtype).max
-    mean, deviation = torch.tensor(scales, device=device)
-    return levels.sub_(mean).div_(deviation).permute(2, 0, 1)
 
 
 class TorchDataset(torch.utils.data.Dataset[Item]):
@@ -188,6 +64,10 @@ class TorchDataset(torch.utils.data.Dataset[Item]):
             of what hides them.
         boxes: Add `boxes`, which is (M, 7) centre and size in metres and yaw in radians, in
             `camera/<name>`. Also add `boxes_2d` (M, 4) in the item's pixels and `box_categories`.
+        depth: Add `depth`, which is (H, W) float32 metres along the optical axis, with 0 where no
+            lidar point is. Crops, zooms and flips move the points, and keep their values.
+        bus: Add `bus`, a dict with the value of each of these signals, or NaN where it is unknown.
+            True gives the steering, speed, yaw rate and pedals. A flip mirrors the signals too.
         cache: Decode every image and label in advance, and keep them in memory.
     """
 
@@ -200,11 +80,13 @@ class TorchDataset(torch.utils.data.Dataset[Item]):
         lidar: bool = False,
         keep_hidden: bool = False,
         boxes: bool = False,
+        depth: bool = False,
+        bus: bool | Names = False,
         cache: bool = False,
     ) -> None:
         self.dataset, self.augment = dataset, augment
         self.nir, self.lidar, self.boxes = nir, lidar, boxes
-        self.keep_hidden = keep_hidden
+        self.keep_hidden, self.depth, self.signals = keep_hidden, depth, signal_names(bus)
         self._cache = [(read_pixels(s, nir), _label(s)) for s in dataset] if cache else None
 
     def __len__(self) -> int:
@@ -242,6 +124,8 @@ class TorchDataset(torch.utils.data.Dataset[Item]):
             **_image_fields(pixels, label, draw),
             **(_lidar_fields(view, draw.flip, self.keep_hidden) if self.lidar else {}),
             **(_box_fields(view, draw.flip) if self.boxes else {}),
+            **(_depth_fields(view, draw, self.keep_hidden) if self.depth else {}),
+            **(_bus_fields(sample, self.signals, draw.flip) if self.signals else {}),
         }
 
     def whole_label(self, index: int) -> UInt8s:
@@ -270,14 +154,28 @@ def collate(items: Sequence[Item]) -> Item:
         items: The N items of the batch.
 
     Returns:
-        A dict with `image` (N, C, H, W) and `label` (N, H, W), padded to the largest item with 0
-        and 255. Every other entry is a list with one value for each item.
+        A dict with `image` (N, C, H, W) and `label` and `depth` (N, H, W), padded to the largest
+        item with 0 or, in the label, 255. `bus` has (N,) values for each signal. Every other entry
+        is a list with one value for each item.
     """
     batch: Item = {name: [item[name] for item in items] for name in items[0]}
     for name in _PADDING.keys() & batch.keys():
         height, width = np.max([tensor.shape[-2:] for tensor in batch[name]], axis=0).tolist()
         batch[name] = torch.stack([_padded(t, width, height, _PADDING[name]) for t in batch[name]])
+    if "bus" in batch:
+        batch["bus"] = torch.utils.data.default_collate(batch["bus"])
     return batch
+
+
+def signal_names(bus: bool | Names) -> tuple[str, ...]:
+    """List the bus signals that a dataset's argument `bus` asks for."""
+    return CONTROLS if bus is True else () if bus is False else listed(bus)
+
+
+def bus_tensor(name: str, values: float | Floats) -> Tensor:
+    """Convert a signal's values to float32. GPS keeps float64, or it would move by decimetres."""
+    is_gps = name in ("latitude_degree", "longitude_degree")
+    return torch.tensor(values, dtype=torch.float64 if is_gps else torch.float32)
 
 
 def _label(sample: Sample) -> UInt8s:
@@ -290,7 +188,7 @@ def _image_fields(pixels: Array, label: Array, draw: AugmentationDraw) -> Item:
     if draw.flip:
         pixels, label = cv2.flip(pixels, 1), cv2.flip(label, 1)
     fields = {
-        "image": normalised(pixels, draw.brightness, draw.contrast),
+        "image": normalised(pixels, draw.brightness, draw.contrast, draw.nir_gain),
         "label": torch.from_numpy(label.astype(np.int64)),
     }
     return {name: _padded(t, *draw.padded_size, _PADDING[name]) for name, t in fields.items()}
@@ -331,6 +229,20 @@ def _box_fields(sample: Sample, flip: bool) -> Item:
         "boxes_2d": torch.tensor(boxes_2d, dtype=torch.float32),
         "box_categories": [box.category for box in boxes],
     }
+
+
+def _depth_fields(sample: Sample, draw: AugmentationDraw, keep_hidden: bool) -> Item:
+    """Project the points into the item's pixels, since resizing a sparse map would lose some."""
+    depth = torch.from_numpy(sample.depth(keep_hidden=keep_hidden))
+    return {"depth": _padded(depth.flip(1) if draw.flip else depth, *draw.padded_size, 0)}
+
+
+def _bus_fields(sample: Sample, names: Sequence[str], flip: bool) -> Item:
+    bus, time, values = sample.drive().bus, sample.required_time_us(), {}
+    for name in names:
+        source, sign = mirrored_signal(name) if flip and name in bus else (name, 1)
+        values[name] = bus_tensor(name, sign * bus[source].at(time))
+    return {"bus": values}
 
 
 def _padded(tensor: Tensor, width: int, height: int, value: int) -> Tensor:

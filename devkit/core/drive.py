@@ -1,6 +1,6 @@
 """One scene as a recording over time. The package `devkit.drive` has its algorithms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from devkit.arrays import Bools, Floats32, Ints, UInt8s
+from devkit.arrays import Bools, Floats, Floats32, Ints, UInt8s
 from devkit.core.catalog import modality_bits
 from devkit.core.sample import Sample
 from devkit.core.source import Source
@@ -17,7 +18,14 @@ from devkit.drive.bus import Bus
 from devkit.drive.ego_motion import Poses, estimate_poses
 from devkit.drive.gps import Track
 from devkit.drive.sweeps import RelativeMotion, SweepBuilder
-from devkit.drive.times import Timeline, as_time, counted_times, microseconds
+from devkit.drive.times import (
+    Timeline,
+    as_horizons,
+    as_time,
+    as_times,
+    counted_times,
+    microseconds,
+)
 from devkit.drive.trajectory import Trajectory
 from devkit.errors import DataError, MissingError, RequestError, if_present, unknown
 from devkit.formats.images import as_8_bits
@@ -173,6 +181,44 @@ class Drive:
                 f"from {self.start_us} to {self.end_us} us. They must be on the cameras' clock."
             )
         return replace(self, given_poses=given)
+
+    def relative_poses(self, t_us: ArrayLike, *, to: ArrayLike) -> Floats:
+        """Compute the vehicle's motion between times, also where `poses` cannot place it.
+
+        Args:
+            t_us: One time or an array of times, in microseconds.
+            to: The reference time, or an array of them that broadcasts to `t_us`.
+
+        Returns:
+            (..., 4, 4) transforms from the vehicle frame at each time into the vehicle frame at
+            `to`. They are NaN outside the recording and across a gap.
+
+        Raises:
+            MissingError: The bus is absent, or lacks the speed or the yaw rate.
+        """
+        poses = self.given_poses or self._bus_poses().local
+        return poses.relative(as_times(t_us), to=as_times(to))
+
+    def future_path(self, t_us: ArrayLike, horizons: Iterable[float]) -> Floats:
+        """Find where the vehicle will be, as seen from where it is.
+
+        Args:
+            t_us: One time or an array of times, in microseconds.
+            horizons: F times ahead, in seconds.
+
+        Returns:
+            (..., F, 3) x (forward) and y (left) in metres and yaw in radians, in the vehicle frame
+            at each time. They are NaN beyond the recording and across a gap.
+
+        Raises:
+            RequestError: A horizon is not above 0, or exceeds an hour.
+            MissingError: The bus is absent, or lacks the speed or the yaw rate.
+        """
+        present = as_times(t_us)[..., None]
+        ahead = np.round(np.multiply(as_horizons(horizons), 1e6)).astype(np.int64)
+        poses = self.relative_poses(present + ahead, to=present)
+        yaw = np.arctan2(poses[..., 1, 0], poses[..., 0, 0])
+        return np.stack([poses[..., 0, 3], poses[..., 1, 3], yaw], axis=-1)
 
     def sweep(self, t_us: int, *, quick: bool = False) -> PointCloud:
         """Join the points of one rotation of all lidars, and compensate the vehicle's motion.

@@ -13,6 +13,22 @@ from devkit.arrays import Array, Floats, Ints, frozen
 from devkit.drive.times import as_time, as_times, nearest
 from devkit.errors import UnknownKeyError, unknown
 
+CONTROLS = (
+    "steering_wheel_angle",
+    "vehicle_speed",
+    "angular_velocity_omega_z",
+    "accelerator_pedal",
+    "brake_pressure",
+)
+"""The signals that end-to-end driving models learn."""
+_NEGATED_BY_MIRRORING = (
+    "steering_wheel_angle",
+    "steering_link_position",
+    "acceleration_y",
+    "angular_velocity_omega_x",
+    "angular_velocity_omega_z",
+    "roll_angle",
+)
 _GAP_IN_STEPS, _SHORTEST_GAP_US, _LONGEST_GAP_US = 8, 250_000, 2_000_000
 _SLACK_US = 10_000, 100_000  # the bounds on how far apart two values of one message can be stamped
 
@@ -69,6 +85,14 @@ _SPECS = {
         sign=("steering_angle_sign", 1), renamed="steering_link_position"
     ),
 }
+
+
+def mirrored_signal(name: str) -> tuple[str, int]:
+    """Return the signal and the sign that give a signal's value if left and right are swapped."""
+    stem, _, side = name.rpartition("_")
+    if stem.startswith("distance_pulse_"):
+        return f"{stem}_{'left' if side == 'right' else 'right'}", 1
+    return name, -1 if name in _NEGATED_BY_MIRRORING else 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,7 @@ NEVER = -(1 << 61)
 PERIOD_US = 1e6 / 30
 """The time between two frames of a camera."""
 _LONGEST_UNTIMED_RUN, _CLOCK_SLACK_US = 5, 4_000
+_MAX_HORIZON_S = 3600
 
 
 def as_times(t_us: ArrayLike) -> Ints:
@@ -47,6 +48,16 @@ def microseconds(name: str, seconds: float) -> int:
     if not (isinstance(seconds, Real) and 0 <= float(seconds) < 1e6):
         raise RequestError(f"{name} is a number of seconds from 0 to a million, not {seconds!r}.")
     return round(float(seconds) * 1e6)
+
+
+def as_horizons(horizons: float | Iterable[float]) -> tuple[float, ...]:
+    """Check a user's seconds ahead, and round them to microseconds, or raise `RequestError`."""
+    given = list(horizons) if isinstance(horizons, Iterable) else [horizons]
+    if not all(isinstance(h, Real) and 1e-6 <= float(h) <= _MAX_HORIZON_S for h in given):
+        raise RequestError(
+            f"Horizons are seconds above 0 and up to {_MAX_HORIZON_S}, not {horizons!r:.60}."
+        )
+    return tuple(round(float(horizon), 6) for horizon in given)
 
 
 def nearest(ascending: Ints, times: Ints) -> Ints:

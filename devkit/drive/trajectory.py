@@ -131,25 +131,30 @@ class Trajectory:
         flat = times.ravel()
         return self._interpolated(flat, *self._stretch(flat)).reshape(*times.shape, 4, 4)
 
-    def relative(self, times: Ints, *, to: int, reach_us: int = 0) -> Floats:
-        """Compute the vehicle's motion from several times to one other time.
+    def relative(self, times: Ints, *, to: int | Ints, reach_us: int = 0) -> Floats:
+        """Compute the vehicle's motion from several times to a reference time.
 
         Args:
-            times: (N,) times in microseconds.
-            to: The reference time in microseconds.
+            times: An array of times in microseconds.
+            to: The reference time in microseconds, or an array that broadcasts to `times`.
             reach_us: How far the motion may be extrapolated beyond the poses around `to`.
 
         Returns:
-            (N, 4, 4) transforms from the vehicle frame at each time into the vehicle frame at `to`.
-            They are NaN across a gap and beyond the reach.
+            (..., 4, 4) transforms from the vehicle frame at each time into the vehicle frame at
+            `to`. They are NaN across a gap and beyond the reach.
         """
-        wanted, (first, last) = np.append(times, to), self._stretch(np.array(to))
-        start, end = self.timestamps_us[[first, last]]
-        reach_us = min(reach_us, 4 * (end - start))  # a short stretch gives a poor velocity
-        known = (start - reach_us <= wanted) & (wanted <= end + reach_us)
-        poses = self._interpolated(np.where(known, wanted, start), first, last)
-        steps = np.linalg.inv(poses[-1]) @ poses[:-1]
-        return np.where((known[:-1] & known[-1])[:, None, None], steps, np.nan)
+        first, last = self._stretch(np.asarray(to))
+        start, end = self.timestamps_us[first], self.timestamps_us[last]
+        reach = np.minimum(reach_us, 4 * (end - start))  # a short stretch gives a poor velocity
+
+        def poses_at(wanted: Ints) -> tuple[Floats, Bools]:
+            known = np.asarray((start - reach <= wanted) & (wanted <= end + reach))
+            arguments = np.broadcast_arrays(np.where(known, wanted, start), first, last)
+            return self._interpolated(*map(np.ravel, arguments)).reshape(*known.shape, 4, 4), known
+
+        (poses, known), (reference, has_reference) = poses_at(times), poses_at(np.asarray(to))
+        steps = np.linalg.inv(reference) @ poses
+        return np.where((known & has_reference)[..., None, None], steps, np.nan)
 
     def write_tum(self, path: str | Path) -> None:
         """Write the poses in the TUM format, which `read_tum` describes.

@@ -4,28 +4,23 @@ import csv
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 
 import numpy as np
 from typing_extensions import override
 
 from devkit.arrays import Floats
 from devkit.core.dataset import Dataset
+from devkit.core.drive import Drive
 from devkit.core.sample import Sample
-from devkit.drive.bus import Bus
-from devkit.errors import RequestError
+from devkit.drive.bus import CONTROLS
+from devkit.drive.times import as_horizons
+from devkit.errors import if_present
 from tasnir_a2d2.export.shared import escape_formula
 from tasnir_a2d2.jobs import Job, JobFrame, Output, attempt
 
 _FILE = "steering.csv"
-_CONTROLS = (
-    "steering_wheel_angle",
-    "vehicle_speed",
-    "angular_velocity_omega_z",
-    "accelerator_pedal",
-    "brake_pressure",
-)
-_MAX_HORIZON_S, _ROWS_AT_ONCE = 3600, 4096
+_POSITION = "x", "y", "yaw"
+_ROWS_AT_ONCE = 4096
 _SignalColumn = tuple[str, float]  # a signal, and how many seconds ahead
 
 
@@ -37,18 +32,13 @@ class SteeringExport(Job):
     frames_per_task = 4096
     needs = ("bus",)
     uses = "bus", "info"
-    losses = ("Only the bus is written, at the images' times.",)
+    losses = ("Only the bus and the path that it gives are written, at the images' times.",)
 
     horizons: tuple[float, ...] = ()
-    """Times ahead in seconds. Each adds columns for the steering, speed, yaw rate and pedals."""
+    """Times ahead in seconds. Each adds the steering, speed, yaw rate, pedals and position."""
 
     def __post_init__(self) -> None:
-        given = np.array(self.horizons, object).ravel().tolist()
-        if not all(isinstance(h, Real) and 1e-6 <= float(h) <= _MAX_HORIZON_S for h in given):
-            raise RequestError(
-                f"Horizons are seconds above 0 and up to {_MAX_HORIZON_S}, not {self.horizons!r}."
-            )
-        object.__setattr__(self, "horizons", tuple(sorted({round(float(h), 6) for h in given})))
+        object.__setattr__(self, "horizons", tuple(sorted(set(as_horizons(self.horizons)))))
 
     @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> int:
@@ -58,33 +48,40 @@ class SteeringExport(Job):
     def finish(
         self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
     ) -> list[JobFrame]:
-        buses: dict[str, Bus] = {}
+        drives: dict[str, Drive] = {}
+        names: set[str] = set()
 
         def load(scene: str) -> None:
-            buses[scene] = dataset.drive(scene).bus
+            names.update((drive := dataset.drive(scene)).bus)
+            drives[scene] = drive
 
         outcomes = [attempt(f"{s}/bus", output, partial(load, s)) for s in dataset.scenes]
-        names = sorted({name for bus in buses.values() for name in bus})
-        columns = [(name, 0.0) for name in names]
-        columns += [(name, h) for h in self.horizons for name in _CONTROLS if name in names]
+        columns = [(name, 0.0) for name in sorted(names)]
+        columns += [(name, h) for h in self.horizons for name in CONTROLS if name in names]
+        positions = [(name, h) for h in self.horizons for name in _POSITION]
+        header = map(_column_name, columns + positions)
         with output.file(_FILE) as path, path.open("w", newline="", encoding="utf-8") as stream:
             table = csv.writer(stream)
-            table.writerow(
-                ["key", "scene", "camera", "frame", "timestamp_us", *map(_column_name, columns)]
-            )
-            for scene, bus in buses.items():
+            table.writerow(["key", "scene", "camera", "frame", "timestamp_us", *header])
+            for scene, drive in drives.items():
                 own = [f for f in frames if f.written and f.key.startswith(f"{scene}/")]
                 for first in range(0, len(own), _ROWS_AT_ONCE):
-                    table.writerows(_rows(own[first : first + _ROWS_AT_ONCE], bus, columns))
+                    part = own[first : first + _ROWS_AT_ONCE]
+                    table.writerows(_rows(part, drive, columns, self.horizons))
         return outcomes
 
 
 def _rows(
-    frames: Sequence[JobFrame], bus: Bus, columns: Sequence[_SignalColumn]
+    frames: Sequence[JobFrame],
+    drive: Drive,
+    columns: Sequence[_SignalColumn],
+    horizons: Sequence[float],
 ) -> Iterator[list[object]]:
-    """Yield the table row of each frame, with an empty cell where a signal is unknown."""
-    times = np.array([frame.record for frame in frames])
-    values: Floats = np.full((len(frames), len(columns)), np.nan)
+    """Yield the table row of each frame, with an empty cell where a value is unknown."""
+    times, bus = np.array([frame.record for frame in frames]), drive.bus
+    values: Floats = np.full((len(frames), len(columns) + len(_POSITION) * len(horizons)), np.nan)
+    if horizons and (path := if_present(partial(drive.future_path, times, horizons))) is not None:
+        values[:, len(columns) :] = path.reshape(len(frames), -1).round(6)
     for place, (name, horizon) in enumerate(columns):
         if name in bus:
             values[:, place] = bus[name].at(times + round(horizon * 1e6))

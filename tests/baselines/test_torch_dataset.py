@@ -6,7 +6,10 @@ pytest.importorskip("torch")
 import torch
 from torch.utils.data import DataLoader
 
-from baselines.torch_dataset import MEAN, STD, Augmentation, TorchDataset, collate, normalised
+import tasnir_a2d2 as ta
+from baselines.augmentation import Augmentation
+from baselines.pixels import MEAN, STD
+from baselines.torch_dataset import TorchDataset, collate, normalised
 
 GEOMETRY_ONLY = {"brightness": 0, "contrast": 0}
 
@@ -104,3 +107,34 @@ def test_points_and_boxes_follow_the_crop_and_the_flip(labelled):
         )
         inside = batch["points_uv"][n][box.contains(frames[0].lidar())]
         assert len(inside) and ((inside >= flat[:2] - 0.5) & (inside <= flat[2:] + 0.5)).all()
+
+
+def test_the_gain_of_nir_varies_alone_and_saturates(shapes):
+    items = TorchDataset(shapes, Augmentation(flip=False, **GEOMETRY_ONLY), nir=True)
+    image, nir, gains = shapes[0].image(), shapes[0].nir(), []
+    dark = (nir > 0) & (nir < 127)
+    for seed in range(40):
+        found = levels(items.item(0, np.random.default_rng(seed))["image"])
+        gains.append(np.median(found[..., 3][dark] / nir[dark]))
+        np.testing.assert_allclose(found[..., :3], image, atol=1e-3)
+        np.testing.assert_allclose(found[..., 3], np.minimum(nir * gains[-1], 255), atol=0.05)
+    assert 0.35 <= min(gains) < 0.45 and 1.7 < max(gains) <= 2
+
+
+def test_depth_and_signals_follow_the_crop_the_zoom_and_the_flip(drive_folder, drive_truth):
+    frames = ta.open(drive_folder).select(camera="front_center")[15:16]
+    augment = Augmentation((160, 120), (0.5, 1.5))
+    items = TorchDataset(frames, augment, lidar=True, depth=True, bus=True)
+    batch = collate([items.item(0, np.random.default_rng(seed)) for seed in range(8)])
+    true, left = drive_truth.bus(np.array([frames[0].timestamp_us])), frames[0].lidar().xyz[0, 1]
+    signs = np.array([round(float(points[0, 1]) / left) for points in batch["points"]])
+    assert set(signs) == {-1, 1}
+    for name, sign in ("steering_wheel_angle", signs), ("vehicle_speed", abs(signs)):
+        assert batch["bus"][name].numpy() == pytest.approx(sign * true[name], abs=0.01)
+    for n, depth in enumerate(batch["depth"]):
+        seen = batch["points_visible"][n]
+        u, v = (batch["points_uv"][n][seen] + 0.5).long().T
+        nearest = torch.zeros(120 * 160).scatter_reduce(
+            0, v * 160 + u, batch["points"][n][seen, 0], "amin", include_self=False
+        )
+        assert seen.sum() > 50 and (depth.flatten() - nearest).abs().gt(1e-3).sum() <= 2

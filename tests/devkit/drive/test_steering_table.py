@@ -24,6 +24,12 @@ def test_rows_hold_the_true_present_and_future(a2d2, drive_folder, truth, tmp_pa
             found = [float(row[column]) for row in rows]
             assert found == pytest.approx(truth.bus(times + later)[name], abs=0.01)
         assert {row[f"{name}_in_60s"] for row in rows} == {""}
+    now, later = (truth.world_from_vehicle(times + ahead) for ahead in (0, 500_000))
+    moved = np.linalg.inv(now) @ later
+    path = np.array([[float(row[f"{n}_in_0.5s"]) for n in ("x", "y", "yaw")] for row in rows])
+    assert path[:, :2] == pytest.approx(moved[:, :2, 3], abs=0.03)
+    assert path[:, 2] == pytest.approx(np.arcsin(moved[:, 1, 0]), abs=0.002)
+    assert {row["x_in_60s"] for row in rows} == {""}
 
 
 def test_labelled_scenes_share_one_table(labelled, tmp_path):
