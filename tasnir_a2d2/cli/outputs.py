@@ -22,8 +22,9 @@ from tasnir_a2d2.cli.viewing import color_option
 @click.option(
     "--as",
     "kind",
-    type=click.Choice(["overlay", "depth", "points"]),
-    help="Points on the image (the default), a 16-bit depth map, or a labelled PLY cloud.",
+    type=click.Choice(["overlay", "depth", "points", "ndvi", "evi"]),
+    help="Points on the image (the default), a 16-bit depth map, a labelled PLY cloud, or a "
+    "vegetation index as a float32 TIFF.",
 )
 @color_option
 @click.option("--frame", help="The coordinate frame of the PLY cloud. [default: the camera's]")
@@ -36,7 +37,7 @@ from tasnir_a2d2.cli.viewing import color_option
 @run_options
 @dataset_options("limit")
 def project(dataset: "ta.Dataset", out: Path, **options: Any) -> None:
-    """Project lidar into images. Each frame with lidar gives one file, named after its key."""
+    """Project lidar into images, or write NDVI or EVI. Each frame gives a file named by its key."""
     print_report(lambda: ta.project(dataset, out, **given(options)))
 
 

@@ -1,6 +1,7 @@
-"""`ta.project`, which combines lidar and images into overlays, depth maps or labelled clouds."""
+"""`ta.project`, which writes lidar overlays, depth maps, labelled clouds or vegetation indices."""
 
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import Literal, Unpack, get_args
 
@@ -16,9 +17,11 @@ from devkit.formats.ply import encode_ply
 from devkit.geometry.cloud import PointCloud
 from tasnir_a2d2.draw.overlays import COLORINGS, lidar_overlay, point_colors
 from tasnir_a2d2.export.shared import SWEEP_REACH_US, DriveJob
-from tasnir_a2d2.jobs import Output, Report, RunOptions, run
+from tasnir_a2d2.jobs import Job, Output, Report, RunOptions, run
 
-Kind = Literal["overlay", "depth", "points"]
+Kind = Literal["overlay", "depth", "points", "ndvi", "evi"]
+_INDEX_BANDS = {"ndvi": [0], "evi": [0, 2]}  # the colour bands that each index uses beside NIR
+_GDAL_NODATA = 42113
 _STEPS_PER_METRE = 256
 _MAX_ACCUMULATION_S = 30
 
@@ -36,16 +39,19 @@ def project(
     keep_hidden: bool = False,
     **options: Unpack[RunOptions],
 ) -> Report:
-    """Project the lidar of each frame into its camera, and write one file named after its key.
+    """Write a lidar projection or a vegetation index of each frame, in a file named after its key.
 
-    The same call resumes a run that was stopped. Frames without lidar are skipped.
+    The same call resumes a run that was stopped. Frames without lidar, or for an index without
+    NIR, are skipped.
 
     Args:
         dataset: The frames, in the view whose pixels the output should have.
         out: A new or empty folder outside the data set, or the folder of a run to resume.
         kind: `overlay` is a PNG of the points on the image. `depth` is an (H, W) 16-bit PNG of
             metres times 256, with 0 for no depth. `points` is a PLY cloud in metres, with colours
-            and, if the frame has a label, classes.
+            and, if the frame has a label, classes. `ndvi` and `evi` are (H, W) float32 TIFFs, with
+            NaN where NIR is absent or all bands of the index are black. They take none of the
+            options from `color` to `keep_hidden`.
         color: What colours the points: `depth`, `reflectance`, `sensor`, `class` or `image`. By
             default overlays use `depth`, and clouds the first of `image`, `class` and `depth` that
             the frame has.
@@ -67,6 +73,12 @@ def project(
         MissingError: There is no calibration, or no frame has the modalities that are needed.
         FramesFailedError: Some frames are damaged. All others are finished first.
     """
+    if kind in _INDEX_BANDS:
+        of_lidar = {"color": color, "frame": frame, "accumulate": accumulate, "dense": dense}
+        for option, value in {**of_lidar, "poses": poses, "keep_hidden": keep_hidden}.items():
+            if value:
+                raise RequestError(f"{option} applies to lidar, not to {kind}.")
+        return run(VegetationIndexJob(kind), dataset, out, **options)
     job = ProjectionJob(
         poses,
         kind=kind,
@@ -79,9 +91,37 @@ def project(
     return run(job, dataset, out, **options)
 
 
+@dataclass(frozen=True)
+class VegetationIndexJob(Job):
+    """The job that writes the NDVI or the EVI of each frame as a raster."""
+
+    format = "project"
+    needs = uses = "image", "nir"
+    losses = ("The rasters are in the image's pixels, and have no georeference.",)
+
+    kind: Kind
+
+    @override
+    def write_frame(self, sample: Sample, index: int, output: Output) -> None:
+        import tifffile
+
+        sample = sample.cached()
+        values = sample.ndvi() if self.kind == "ndvi" else sample.evi()
+        # The index is 0 / 0 in black pixels, such as the border that undistortion leaves.
+        is_black, image = sample.nir() == 0, sample.image()
+        for band in _INDEX_BANDS[self.kind]:
+            is_black &= image[..., band] == 0
+        values[is_black] = np.nan
+        content, no_data = BytesIO(), (_GDAL_NODATA, "s", 0, "nan", True)
+        tifffile.imwrite(
+            content, values, description=self.kind.upper(), metadata=None, extratags=[no_data]
+        )
+        output.write(f"{sample.key}.tif", content.getvalue())
+
+
 @dataclass(frozen=True, kw_only=True)
 class ProjectionJob(DriveJob):
-    """The job behind `project`, whose docstring describes the fields."""
+    """The job that projects lidar for `project`, whose docstring describes the fields."""
 
     format = "project"
     revision = 1

@@ -4,6 +4,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
+import tifffile
 
 import tasnir_a2d2 as ta
 from tests.support import LIDAR_KEY, file_of
@@ -93,3 +94,29 @@ def test_a_job_with_no_usable_frame_says_what_is_missing(a2d2, incomplete_copy, 
     (incomplete_copy / "cams_lidars.json").unlink()
     assert "cams_lidars.json" in a2d2("project", incomplete_copy, "-o", out, status=1).stderr
     assert not out.exists()
+
+
+@pytest.mark.parametrize("kind", ["ndvi", "evi"])
+def test_an_index_is_a_float_raster_with_no_data_where_it_is_undefined(a2d2, kind, tmp_path):
+    random = np.random.default_rng(0)
+    bgr, nir = (random.integers(1, 256, (20, 30, *c), np.uint8) for c in ([3], []))
+    bgr[0], nir[0], nir[1] = 0, 0, 0
+    for band, pixels in ("rgb", bgr), ("nir", nir):
+        (tmp_path / "pairs" / band).mkdir(parents=True)
+        cv2.imwrite(str(tmp_path / "pairs" / band / "a.png"), pixels)
+    a2d2("project", tmp_path / "pairs", "--as", kind, "-o", tmp_path / "out")
+    (file,) = (tmp_path / "out").rglob("a.tif")
+    n, r, b = (band[1:].astype(float) for band in (nir, bgr[..., 2], bgr[..., 0]))
+    expected = (n - r) / (n + r) if kind == "ndvi" else 2 * (n - r) / (n + 6 * r + 7.5 * b)
+    for values in read(file), tifffile.imread(file):  # OpenCV reads with libtiff, as GDAL does
+        assert values.dtype == np.float32 and np.isnan(values[0]).all()
+        np.testing.assert_allclose(values[1:], expected, atol=1e-6)
+    with tifffile.TiffFile(file) as tiff:
+        assert tiff.pages[0].tags["GDAL_NODATA"].value == "nan"
+
+
+def test_an_index_needs_nir_and_takes_no_option_of_lidar(labelled, tmp_path):
+    with pytest.raises(ta.MissingError, match="0 with nir"):
+        ta.project(labelled, tmp_path, kind="ndvi")
+    with pytest.raises(ta.RequestError, match="dense applies to lidar"):
+        ta.project(labelled, tmp_path, kind="evi", dense=True)
