@@ -33,7 +33,7 @@ class _VisualizeCommand(SectionedCommand):
 @click.option("-o", "--out", type=Path, metavar="FILE", help="A .png, .mp4, .rrd or .geojson.")
 @click.option(
     "--show",
-    type=click.Choice(["sheet", "surround", "mosaic", "panorama", "bus", "rig"]),
+    type=click.Choice(["sheet", "grid", "surround", "mosaic", "panorama", "bus", "rig"]),
     help="What a .png or .mp4 shows. [default: surround for a drive, else sheet]",
 )
 @color_option
@@ -41,7 +41,7 @@ class _VisualizeCommand(SectionedCommand):
 def visualize(dataset: "ta.Dataset", out: Path | None, **options: Any) -> None:
     """Open a 3D window on frames, a drive or a PLY cloud. With -o, draw into a file instead.
 
-    In the window, N and P step through the frames, C changes the colouring and Q quits.
+    In the window, N and P step through the frames, space plays, and a panel lists all keys.
     A .png shows the first frame with the most modalities. --key or --start chooses another.
     """
     if path := ta.visualize(dataset, out, **given(options)):

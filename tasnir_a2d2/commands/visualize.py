@@ -14,16 +14,16 @@ from devkit.formats.images import encode_png
 from devkit.reporting import progress_bar, warn
 from devkit.writing import atomic, require_outside
 from tasnir_a2d2.draw import canvas, plots, window
-from tasnir_a2d2.draw.moments import STEP_US, DriveMoment, Moment, Playback
+from tasnir_a2d2.draw.contact_sheet import contact_sheet
+from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
 from tasnir_a2d2.draw.overlays import COLORINGS
 from tasnir_a2d2.draw.sheet import sheet, surround_page
 from tasnir_a2d2.jobs import FramesFailedError, Report
 
 T = TypeVar("T")
-Show = Literal["sheet", "surround", "mosaic", "panorama", "bus", "rig"]
+Show = Literal["sheet", "grid", "surround", "mosaic", "panorama", "bus", "rig"]
 _SHOWS = {".png": get_args(Show), ".mp4": ("sheet", "surround", "mosaic", "panorama")}
 """The values of `show` that each type of file allows. The other outputs allow none."""
-_SHEETS_PER_SECOND = 2
 
 
 def visualize(
@@ -42,8 +42,10 @@ def visualize(
             `.geojson` holds a drive's GPS track.
         show: What an image or a video shows. The default is `surround` for several frames of one
             drive, and otherwise the `sheet` of each frame. `mosaic` and `panorama` are parts of
-            `surround`. `bus` and `rig` are plots, for `.png` only.
+            `surround`. For `.png` only, `grid` is a contact sheet of up to 96 evenly spaced
+            frames, and `bus` and `rig` are plots.
         color: The colouring of the points: `depth`, `reflectance`, `sensor`, `class` or `image`.
+            With `class`, the `grid` shows the labels.
 
     Returns:
         The path of the file, or None after the window is closed.
@@ -52,7 +54,7 @@ def visualize(
         RequestError: The extension, `show` or `color` is unknown, or they do not fit together.
         MissingError: Nothing can be drawn, or an extra or a display is missing.
         DataError: A file that the output needs is damaged, or the output cannot be written.
-        FramesFailedError: A video or recording was written, but without some damaged frames.
+        FramesFailedError: A video, grid or recording was written, but without some damaged frames.
     """
     _check_request(out, show, color)
     if isinstance(data, str | Path) and Path(data).suffix.lower() == ".ply":
@@ -102,6 +104,8 @@ class _Drawing:
     def write_png(self, path: Path) -> None:
         if self.show == "rig":
             image = plots.rig_plot(self.dataset.rig)
+        elif self.show == "grid":
+            image, self.drawn, self.failed = contact_sheet(self.dataset, self.color == "class")
         elif self.show == "bus":
             span = Playback.of_drive(self.dataset).span_us()
             image = plots.bus_plots(self.dataset.drive().dataset[0].drive(), *span)
@@ -112,8 +116,7 @@ class _Drawing:
 
     def write_mp4(self, path: Path) -> None:
         playback = self._playback()
-        rate = 1_000_000 // STEP_US if playback.drive else _SHEETS_PER_SECOND
-        canvas.write_video(self._draw_each(playback, self._page), path, rate)
+        canvas.write_video(self._draw_each(playback, self._page), path, playback.rate)
 
     def write_rrd(self, path: Path) -> None:
         from tasnir_a2d2.draw.recording import recording

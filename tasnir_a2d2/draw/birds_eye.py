@@ -12,7 +12,7 @@ from devkit.geometry.box import Box
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.transform import require_frame
 from tasnir_a2d2.draw import canvas
-from tasnir_a2d2.draw.overlays import BOX, BOX_FRONT, by_height, dots
+from tasnir_a2d2.draw.overlays import BoxColors, by_height, dots, edge_colors
 
 if TYPE_CHECKING:
     from devkit.core.drive import Drive
@@ -63,6 +63,7 @@ def birds_eye(
     boxes: Iterable[Box] = (),
     colors: UInt8s | None = None,
     *,
+    box_colors: BoxColors | None = None,
     size: tuple[int, int] = (960, 604),
     range_m: float | None = None,
 ) -> UInt8s:
@@ -72,6 +73,8 @@ def birds_eye(
         cloud: N points in the `vehicle` frame, in metres, or None to draw only the boxes.
         boxes: Boxes in the `vehicle` frame.
         colors: (N, 3) uint8 RGB for the points. By default they are coloured by height.
+        box_colors: One RGB colour for all boxes, or one for each. The default is white, with a
+            yellow front.
         size: The width and height of the image, in pixels.
         range_m: How far the view reaches ahead and behind, in metres. By default it fits the data.
 
@@ -79,7 +82,7 @@ def birds_eye(
         (H, W, 3) uint8 RGB.
 
     Raises:
-        RequestError: The cloud or a box is not in the `vehicle` frame.
+        RequestError: The cloud or a box is not in the `vehicle` frame, or the colours do not fit.
     """
     boxes = list(boxes)
     for frame in [box.frame for box in boxes] + ([] if cloud is None else [cloud.frame]):
@@ -94,10 +97,10 @@ def birds_eye(
         order = np.argsort(cloud.xyz[:, 2], kind="stable")
         colors = by_height(cloud.xyz[:, 2]) if colors is None else colors
         dots(image, ground.pixels(cloud.xyz[order]), colors[order], float(len(cloud) < 40_000))
-    for box in boxes:
+    for box, (color, front) in zip(boxes, edge_colors(box_colors, len(boxes)), strict=True):
         footprint = ground.pixels(box.corners[[0, 1, 2, 3, 0]])
-        canvas.lines(image, [footprint], BOX)
-        canvas.lines(image, [footprint[1:3]], BOX_FRONT, 2)
+        canvas.lines(image, [footprint], color)
+        canvas.lines(image, [footprint[1:3]], front, 2 + (front == color))
     canvas.lines(image, [ground.pixels(EGO)], canvas.INK, 2)
     return image
 

@@ -56,6 +56,12 @@ def write(
     area[:] = behind + (np.array(color) - behind) * cover
 
 
+def shortened(text: str, width: int, size: int) -> str:
+    """Replace the start of a text with dots, if it is wider than `width` pixels at this size."""
+    endings = (f"...{text[first:]}" for first in range(max(1, len(text) - width // 3), len(text)))
+    return next((t for t in chain([text], endings) if _text_mask(t, size).shape[1] <= width), "")
+
+
 def lines(image: UInt8s, paths: Iterable[Floats], color: Color, width: int = 1) -> None:
     """Draw polylines of (N, 2) pixel coordinates in place. Points that are NaN are left out."""
     finite = (path[np.isfinite(path).all(axis=1)].clip(-1e6, 1e6) for path in paths)
@@ -149,12 +155,12 @@ def write_video(images: Iterable[UInt8s], path: Path, rate: int) -> None:
         # The frames are converted as BT.601. Without this tag, players assume BT.709 for HD video.
         codec.colorspace = 6
         for image in chain(first, rest):
-            frame = av.VideoFrame.from_ndarray(_letterboxed(image, width, height), "rgb24")
+            frame = av.VideoFrame.from_ndarray(letterboxed(image, width, height), "rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
-def _letterboxed(image: UInt8s, width: int, height: int) -> UInt8s:
+def letterboxed(image: UInt8s, width: int, height: int) -> UInt8s:
     """Centre an image on a background of this size, and shrink it if it does not fit."""
     widest = min(width, image.shape[1], height * image.shape[1] // image.shape[0])
     small = to_width(image, max(1, widest))

@@ -19,12 +19,14 @@ from devkit.drive.times import NO_TIME
 from devkit.errors import MissingError, if_present
 from devkit.geometry.box import Box
 from devkit.geometry.cloud import PointCloud
-from tasnir_a2d2.draw.overlays import UNKNOWN, point_colors
+from tasnir_a2d2.draw import overlays
+from tasnir_a2d2.draw.overlays import UNKNOWN, BoxColors, Legend, point_colors, point_legend
 
 if TYPE_CHECKING:
     from devkit.core.drive import Drive
 
 STEP_US = 100_000  # one revolution of the lidars
+_FRAMES_PER_SECOND = 2  # of frames that are no drive
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +66,25 @@ class Moment:
         """Compute (N, 3) RGB for the points of `cloud`, with one of `colorings`."""
         return point_colors(self.sample.lidar(), by, self.sample)
 
+    @property
+    def box_colors(self) -> BoxColors | None:
+        """The colours of `boxes`, or None for the default."""
+        return None
+
+    def legend(self, by: str) -> Legend:
+        """List what the colours of the points and the boxes mean."""
+        entries = point_legend(self.cloud, by, self.sample) if self.cloud else []
+        return entries + [("front of a box", overlays.BOX_FRONT)] * bool(self.boxes)
+
+    def annotated(self, image: UInt8s, view: Sample, by: str) -> UInt8s:
+        """Draw the boxes on the image of a resized sample and, if `by` is `class`, the label."""
+        if by == "class":
+            image = overlays.with_label(image, view.label(), view.taxonomy)
+        if self.boxes:
+            boxes = map(view.transform_into("vehicle").inverse().apply, self.boxes)
+            image = overlays.with_boxes(image, view.camera, boxes, self.box_colors, names=False)
+        return image
+
 
 @dataclass(frozen=True, eq=False)
 class DriveMoment:
@@ -93,6 +114,10 @@ class DriveMoment:
         return []
 
     @property
+    def box_colors(self) -> None:
+        """None, since drives have no 3D boxes."""
+
+    @property
     def colorings(self) -> list[str]:
         """The names of the point colourings that a drive allows."""
         return ["depth", "reflectance", "sensor", "image"]
@@ -105,6 +130,10 @@ class DriveMoment:
             return point_colors(self.cloud, by)
         rgb, seen = self.drive.colors(self.cloud, self.time_us)
         return np.where(seen[:, None], rgb, np.array(UNKNOWN, np.uint8))
+
+    def legend(self, by: str) -> Legend:
+        """List what the colours of the points mean."""
+        return point_legend(self.cloud, by) if self.cloud else []
 
 
 @dataclass(frozen=True)
@@ -150,6 +179,11 @@ class Playback:
         if self.drive is None:
             return Moment(self.dataset[index])
         return DriveMoment(self.drive, self.times_us[index])
+
+    @property
+    def rate(self) -> int:
+        """The moments per second in a video or the window. A drive plays in real time."""
+        return 1_000_000 // STEP_US if self.drive else _FRAMES_PER_SECOND
 
     def span_us(self) -> tuple[int, int]:
         """Return the start and the end of a drive's playback, in microseconds."""

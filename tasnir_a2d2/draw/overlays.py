@@ -3,13 +3,13 @@
 The scales are fixed, so a colour means the same in every frame.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import cv2
 import numpy as np
 
-from devkit.arrays import Array, Floats, UInt8s
+from devkit.arrays import Array, Floats, UInt8s, UInt16s
 from devkit.core.sample import Sample
 from devkit.core.taxonomy import IGNORE, Color, Taxonomy
 from devkit.errors import MissingError, RequestError, unknown
@@ -36,6 +36,9 @@ BOX: Color = (255, 255, 255)
 BOX_FRONT: Color = (255, 214, 10)
 FRONT_EDGES = [1, 5, 9, 10]
 """The indices in `devkit.geometry.box.EDGES` of the edges around a box's front face."""
+BoxColors = Color | Sequence[Color] | UInt8s
+"""One RGB colour for all boxes, or one for each box."""
+Legend = list[tuple[str, Color]]
 
 
 def by_value(values: Array, low: float, high: float, colormap: int = cv2.COLORMAP_TURBO) -> UInt8s:
@@ -91,12 +94,10 @@ def point_colors(
     """
     if by == "depth":
         return by_distance(cloud.xyz[:, 0] if sample else np.linalg.norm(cloud.xyz, axis=1))
-    if by == "reflectance":  # diffuse surfaces reach 100, and only retroreflectors exceed it
-        return by_value(np.sqrt(cloud.reflectance, dtype=np.float32), -1, 11, cv2.COLORMAP_PLASMA)
+    if by == "reflectance":
+        return _by_reflectance(cloud.reflectance)
     if by == "sensor":
-        others = list(SENSORS.values())
-        colors = [SENSORS.get(n, others[i % len(others)]) for i, n in enumerate(cloud.sensor_names)]
-        return np.array(colors, np.uint8)[cloud.sensor_id]
+        return _sensor_colors(cloud)[cloud.sensor_id]
     if by not in COLORINGS:
         raise RequestError(unknown("colouring", by, COLORINGS))
     if sample is None:
@@ -104,6 +105,17 @@ def point_colors(
     if by == "class":
         return _by_class(sample, keep_hidden)
     return _by_image(cloud, sample, keep_hidden)
+
+
+def _by_reflectance(values: Array) -> UInt8s:
+    # Diffuse surfaces reach 100, and only retroreflectors exceed it.
+    return by_value(np.sqrt(values, dtype=np.float32), -1, 11, cv2.COLORMAP_PLASMA)
+
+
+def _sensor_colors(cloud: PointCloud) -> UInt8s:
+    others = list(SENSORS.values())
+    colors = [SENSORS.get(n, others[i % len(others)]) for i, n in enumerate(cloud.sensor_names)]
+    return np.array(colors, np.uint8)
 
 
 def _by_class(sample: Sample, keep_hidden: bool) -> UInt8s:
@@ -117,6 +129,39 @@ def _by_image(cloud: PointCloud, sample: Sample, keep_hidden: bool) -> UInt8s:
     colors = np.full((len(cloud), 3), UNKNOWN, np.uint8)
     colors[projection.visible] = as_8_bits(sample.image())[projection.pixels()]
     return colors
+
+
+def point_legend(cloud: PointCloud, by: str, sample: Sample | None = None) -> Legend:
+    """List what the colours of `point_colors` mean."""
+    if by == "class" and sample:
+        return class_legend(sample.point_labels(), sample.taxonomy, ("no class", UNKNOWN))
+    if by == "depth":
+        metres = np.array([NEAR_M, 5, 10, 20, 40, FAR_M])
+        names, colors = [f"{value:g} m" for value in metres], by_distance(metres)
+    elif by == "reflectance":
+        values = np.array([0, 10, 25, 50, 100])
+        names, colors = list(map(str, values)), _by_reflectance(values)
+    elif by == "sensor":
+        names, colors = list(cloud.sensor_names), _sensor_colors(cloud)
+    else:
+        return [("not seen by a camera", UNKNOWN)]
+    return [(name, (r, g, b)) for name, (r, g, b) in zip(names, colors.tolist(), strict=True)]
+
+
+def class_legend(
+    ids: UInt8s, taxonomy: Taxonomy, ignored: tuple[str, Color] = ("ignored", (0, 0, 0))
+) -> Legend:
+    """List the classes among some ids with their colours, with the most frequent first."""
+    counts = np.bincount(ids.ravel(), minlength=256)
+    present = [i for i in np.argsort(-counts, kind="stable") if counts[i] and i != IGNORE]
+    entries = [(taxonomy.names[i], taxonomy.colors[i]) for i in present]
+    return entries + [ignored] * bool(counts[IGNORE])
+
+
+def fitted(sample: Sample, side: int) -> Sample:
+    """Resize a sample so that its longer side has this many pixels."""
+    width, height = (max(1, round(length * side / max(sample.size))) for length in sample.size)
+    return sample.resized(width=width, height=height)
 
 
 def image_or_blank(sample: Sample) -> UInt8s:
@@ -218,34 +263,77 @@ def with_label(picture: UInt8s, label: UInt8s, taxonomy: Taxonomy, opacity: floa
     return np.asarray(cv2.addWeighted(picture, 1 - opacity, colors, opacity, 0), np.uint8)
 
 
-def with_boxes(picture: UInt8s, camera: Camera, boxes: Iterable[Box]) -> UInt8s:
-    """Draw 3D boxes on a copy of an image, in white with the front face in yellow.
+def with_instances(picture: UInt8s, instances: UInt16s, opacity: float = 1) -> UInt8s:
+    """Blend a colour for each instance id over a copy of an image. The id 0 is left clear."""
+    blended = cv2.addWeighted(picture, 1 - opacity, _id_colors().take(instances, 0), opacity, 0)
+    return np.asarray(cv2.copyTo(blended, (instances > 0).view(np.uint8), picture.copy()), np.uint8)
 
-    Each box's category is written above it, unless the text would cover that of a nearer box.
+
+@cache
+def _id_colors() -> UInt8s:
+    return by_value(np.arange(1 << 16) * 0.618034 % 1, 0, 1)  # the golden ratio spreads the ids
+
+
+def edge_colors(colors: BoxColors | None, count: int) -> list[tuple[Color, Color]]:
+    """List the colour of each box and that of its front face, by default white and yellow."""
+    if colors is None:
+        return [(BOX, BOX_FRONT)] * count
+    rgb = np.asarray(colors)
+    fits = rgb.shape in ((3,), (count, 3)) or rgb.size == count == 0
+    if not fits or (rgb.size and (rgb.dtype.kind not in "iu" or rgb.min() < 0 or rgb.max() > 255)):
+        raise RequestError(
+            f"Give one colour, or one for each of the {count} boxes, as red, green and blue "
+            f"integers from 0 to 255, not {colors!r:.60}."
+        )
+    rows = np.broadcast_to(rgb.reshape(-1, 3), (count, 3)).tolist()
+    return [((r, g, b), (r, g, b)) for r, g, b in rows]
+
+
+def box_name(box: Box) -> str:
+    """Return a box's category, followed by its score if it is a prediction."""
+    score = getattr(box, "score", None)
+    return box.category if score is None else f"{box.category} {score:.2f}"
+
+
+def with_boxes(
+    picture: UInt8s,
+    camera: Camera,
+    boxes: Iterable[Box],
+    colors: BoxColors | None = None,
+    *,
+    names: bool = True,
+) -> UInt8s:
+    """Draw 3D boxes on a copy of an image.
 
     Args:
         picture: (H, W, 3) uint8 RGB, in the camera's pixels.
         camera: The camera that projects the boxes.
         boxes: Boxes in the camera's frame, as `Sample.boxes()` returns them.
+        colors: One RGB colour for all boxes, or one for each. The front face then has thicker
+            lines. By default a box is white, and its front face is yellow.
+        names: Write each box's category and score above it, unless the text would cover that of a
+            nearer box.
 
     Returns:
         The new (H, W, 3) uint8 RGB image.
 
     Raises:
-        RequestError: A box is not in the camera's coordinate frame.
+        RequestError: A box is not in the camera's coordinate frame, or the colours do not fit.
     """
-    result, width = picture.copy(), max(1, round(camera.width / 1100))
-    outlines = [(box, box.outline(camera)) for box in sorted(boxes, key=lambda b: b.center[0])]
-    for _, outline in reversed(outlines):
-        canvas.lines(result, outline, BOX, width)
-        canvas.lines(result, outline[FRONT_EDGES], BOX_FRONT, width)
+    result, width, boxes = picture.copy(), max(1, round(camera.width / 1100)), list(boxes)
+    colored = zip(boxes, edge_colors(colors, len(boxes)), strict=True)
+    outlines = [(b, b.outline(camera), c) for b, c in sorted(colored, key=lambda p: p[0].center[0])]
+    for _, outline, (color, front) in reversed(outlines):
+        canvas.lines(result, outline, color, width)
+        canvas.lines(result, outline[FRONT_EDGES], front, width + (front == color))
     taken = np.zeros(picture.shape[:2], bool)
-    for box, outline in outlines:
-        uv = outline.reshape(-1, 2)
+    for box, outline, (color, _) in outlines if names else ():
+        uv, name = outline.reshape(-1, 2), box_name(box)
         if len(seen := uv[((uv >= 0) & (uv < camera.size)).all(axis=1)]):
             left, top = np.maximum(seen.min(axis=0) - (0, 19), 0).astype(int)
-            text_area = taken[top : top + 18, left : left + 8 * len(box.category) + 8]
+            text_area = taken[top : top + 18, left : left + 8 * len(name) + 8]
             if not text_area.any():
                 text_area[:] = True
-                canvas.write(result, box.category, left, top, 13, background=canvas.BACKGROUND)
+                ink = canvas.INK if colors is None else color
+                canvas.write(result, name, left, top, 13, ink, canvas.BACKGROUND)
     return result

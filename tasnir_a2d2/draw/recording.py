@@ -18,6 +18,7 @@ import numpy as np
 
 from devkit.arrays import Array
 from devkit.core.sample import Sample
+from devkit.core.taxonomy import IGNORE, Taxonomy
 from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
 from devkit.formats.images import encode_jpeg
 from devkit.geometry.box import EDGES
@@ -72,6 +73,8 @@ def recording(
         try:
             stream.save(pipe, _layout(playback))
             stream.log("world", rr.ViewCoordinates.FLU, static=True)
+            if playback.dataset.has("label").any():
+                stream.log("world", _classes(playback.dataset.taxonomy), static=True)
             if playback.drive:
                 _log_bus_and_gps(stream, playback.drive, *playback.span_us())
             yield log
@@ -164,6 +167,7 @@ class _MomentLogger:
             yield f"{_CAR}/{name}", partial(_camera, sample)
         for name, sample in moment.samples.items():
             yield f"{_CAR}/{name}/image", partial(_image, sample)
+            yield f"{_CAR}/{name}/label", partial(_label, sample)
 
     def _show(self, contents: dict[str, _Content]) -> None:
         """Log the content of each entity, and clear those that only the previous moment had."""
@@ -247,11 +251,25 @@ def _camera(sample: Sample) -> _Content:
 
 
 def _image(sample: Sample) -> _Content:
-    if "image" not in sample.modalities:
+    return [_jpeg(_pinhole(sample).image())] if "image" in sample.modalities else []
+
+
+def _label(sample: Sample) -> _Content:
+    if "label" not in sample.modalities:
         return []
-    if if_present(lambda: sample.camera):
-        sample = sample.undistorted()  # Rerun has only the pinhole model
-    return [_jpeg(sample.image())]
+    return [rr.SegmentationImage(_pinhole(sample).label(), opacity=0.5)]
+
+
+def _pinhole(sample: Sample) -> Sample:
+    """Undistort a sample that has a calibration, since Rerun has only the pinhole model."""
+    return sample.undistorted() if if_present(lambda: sample.camera) else sample
+
+
+def _classes(taxonomy: Taxonomy) -> rr.AnnotationContext:
+    """Give Rerun the name and the colour of each class id."""
+    named = zip(taxonomy.names, taxonomy.colors, strict=True)
+    classes = [rr.AnnotationInfo(number, name, color) for number, (name, color) in enumerate(named)]
+    return rr.AnnotationContext([*classes, rr.AnnotationInfo(IGNORE, "ignored", (0, 0, 0))])
 
 
 def _jpeg(image: Array) -> rr.EncodedImage:

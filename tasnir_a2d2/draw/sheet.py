@@ -9,7 +9,6 @@ import numpy as np
 
 from devkit.arrays import Array, Floats, UInt8s
 from devkit.core.sample import Sample
-from devkit.core.taxonomy import IGNORE
 from devkit.errors import MissingError, if_present
 from devkit.formats.images import as_8_bits, as_rgb
 from devkit.geometry.camera import Camera
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from tasnir_a2d2.draw.moments import DriveMoment
 
 _DEPTH_SCALE = f"depth, {overlays.NEAR_M:g} m (red) to {overlays.FAR_M:g} m (blue)"
-_MOSAIC = ("front_left", "front_center", "front_right", "side_left", "rear_center", "side_right")
+MOSAIC = ("front_left", "front_center", "front_right", "side_left", "rear_center", "side_right")
 _TILE_WIDTH = 640
 _WIDTH = 3 * _TILE_WIDTH + 2 * canvas.GAP  # of the surround page and its panorama
 _TOP, _BOTTOM = np.radians(23), np.radians(-26)  # the elevations of the panorama's edges
@@ -56,9 +55,7 @@ def sheet(sample: Sample, color: str = "depth", panel_width: int = 960) -> UInt8
     if not has & {"image", "nir", "label", "instances", "lidar", "boxes"}:
         raise MissingError(f"{sample.key} has nothing to draw.")
     sample = sample.cached()
-    width, height = sample.size
-    scale = panel_width / max(width, height)
-    small = sample.resized(width=max(1, round(width * scale)), height=max(1, round(height * scale)))
+    small = overlays.fitted(sample, panel_width)
     image, label = overlays.image_or_blank(small), small.label() if "label" in has else None
     panels = [*_pixel_panels(small, image, label)]
     # Without a calibration, show only the images. If there are none, let the error be raised.
@@ -68,7 +65,9 @@ def sheet(sample: Sample, color: str = "depth", panel_width: int = 960) -> UInt8
     columns = 3 if len(panels) > 4 else 2
     body = canvas.grid([canvas.titled(panel, title) for title, panel in panels], columns)
     parts = [canvas.heading(sample.key, body.shape[1]), body]
-    return canvas.page(parts if label is None else [*parts, _legend(sample, label, body.shape[1])])
+    if label is not None:
+        parts.append(canvas.legend(overlays.class_legend(label, sample.taxonomy), body.shape[1]))
+    return canvas.page(parts)
 
 
 def _pixel_panels(
@@ -88,38 +87,32 @@ def _pixel_panels(
         blended = overlays.with_label(image, label, sample.taxonomy, 0.65 if "image" in has else 1)
         yield f"labels ({sample.taxonomy.name})", blended
     elif "instances" in has:
-        ids = sample.instances()
-        colors = overlays.by_value(ids * 0.618034 % 1, 0, 1)  # the golden ratio spreads the ids
-        yield "instances", np.where(ids[..., None] > 0, colors, image)
+        yield "instances", overlays.with_instances(image, sample.instances())
 
 
 def _geometry_panels(sample: Sample, image: UInt8s, color: str) -> Iterator[tuple[str, UInt8s]]:
     """Yield the title and image of the lidar and box overlay, and of the bird's-eye view."""
-    has, titles, cloud, colors = set(sample.modalities), [], None, None
-    camera, boxes = sample.camera, sample.boxes() if "boxes" in has else []
-    vehicle_from_camera = sample.transform_into("vehicle")
-    if "lidar" in has:
-        cloud = sample.lidar()
+    has, titles = set(sample.modalities), []
+    cloud = sample.lidar() if "lidar" in has else None
+    if cloud is not None:
         image = overlays.with_lidar(image, sample, cloud, color)
         titles.append(f"lidar by {_DEPTH_SCALE if color == 'depth' else color}")
-        colors = overlays.point_colors(cloud, "class", sample) if "label" in has else None
-        cloud = vehicle_from_camera.apply(cloud)
     if "boxes" in has:
-        image = overlays.with_boxes(image, camera, boxes)
+        image = overlays.with_boxes(image, sample.camera, boxes := sample.boxes())
         titles.append(f"{len(boxes)} box{'es' * (len(boxes) != 1)}")
     yield "; ".join(titles), image
-    above = birds_eye(cloud, map(vehicle_from_camera.apply, boxes), colors, size=camera.size)
-    by = "" if cloud is None else ", by height" if colors is None else ", by class"
-    yield f"from above{by}", above
+    by = "" if cloud is None else ", by class" if "label" in has else ", by height"
+    yield f"from above{by}", from_above(sample, sample.size, cloud)
 
 
-def _legend(sample: Sample, label: UInt8s, width: int) -> UInt8s:
-    """Draw a legend of the classes in a label, with the most frequent first."""
-    counts = np.bincount(label.ravel(), minlength=256)
-    taxonomy = sample.taxonomy
-    present = [i for i in np.argsort(-counts, kind="stable") if counts[i] and i != IGNORE]
-    entries = [(taxonomy.names[i], taxonomy.colors[i]) for i in present]
-    return canvas.legend(entries + [("ignored", (0, 0, 0))] * bool(counts[IGNORE]), width)
+def from_above(sample: Sample, size: tuple[int, int], cloud: PointCloud | None = None) -> UInt8s:
+    """Draw a frame's boxes and lidar from above. `cloud` is its `lidar()`, if that was read."""
+    has, colors = set(sample.modalities), None
+    if "lidar" in has:
+        cloud = sample.lidar() if cloud is None else cloud
+        colors = overlays.point_colors(cloud, "class", sample) if "label" in has else None
+        cloud = sample.transform_into("vehicle").apply(cloud)
+    return birds_eye(cloud, sample.boxes("vehicle") if "boxes" in has else [], colors, size=size)
 
 
 def surround_page(moment: "DriveMoment", color: str = "depth", show: str = "surround") -> UInt8s:
@@ -167,7 +160,7 @@ def _tile(sample: Sample) -> tuple[Sample, UInt8s]:
 def _mosaic(tiles: _Tiles, cloud: PointCloud | None, colors: UInt8s | None) -> UInt8s:
     height = max((image.shape[0] for _, image in tiles.values()), default=403)
     panels = []
-    for name in _MOSAIC:
+    for name in MOSAIC:
         if name not in tiles:
             panels.append(canvas.titled(canvas.blank(_TILE_WIDTH, height), f"{name}: no frame"))
             continue

@@ -2,106 +2,184 @@
 
 import os
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from devkit.arrays import Floats, UInt8s
-from devkit.core.sample import Sample
 from devkit.core.taxonomy import Color
 from devkit.errors import DataError, Error, MissingError, RequestError, needs_extra
-from devkit.geometry.box import EDGES
-from devkit.geometry.rig import ROAD_Z
-from devkit.reporting import status, warn
+from devkit.reporting import warn
 from tasnir_a2d2.draw import canvas
-from tasnir_a2d2.draw.birds_eye import EGO
-from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
-from tasnir_a2d2.draw.overlays import BOX, BOX_FRONT, FRONT_EDGES
+from tasnir_a2d2.draw.moments import Playback
+from tasnir_a2d2.draw.overlays import by_value
+from tasnir_a2d2.draw.window_content import PANEL_SIZE, Viewer, WindowContent
 
-_RIGHT_ARROW, _LEFT_ARROW = 262, 263
-_FRUSTUM: Color = (64, 200, 255)
-_FRUSTUM_M = 1.2
-_KEY_HELP = "N or right arrow: next   P or left arrow: previous   C: colouring   Q: quit"
+_WIDTH, _FIELD_OF_VIEW_DEG, _NEAR_M, _FAR_M = 1360, 60, 0.2, 5000
 _NO_DISPLAY = "A window needs a display with OpenGL. Draw a file instead: -o x.png"
 
 
 def show_playback(playback: Playback, color: str) -> None:
     """Show the moments of a playback in a 3D window, and return when the user closes it."""
-    viewer = _Viewer(playback, color)
-    first = viewer.geometries()  # so that bad data fails before a window opens
-    window = _open_window()
-    _add_geometries(window, first)
-    _look_at(window, eye=(-14, 0, 10), target=(12, 0, 0))
-    actions = {
-        (ord("N"), _RIGHT_ARROW): lambda: viewer.step(1),
-        (ord("P"), _LEFT_ARROW): lambda: viewer.step(-1),
-        (ord("C"),): viewer.next_coloring,
+    viewer = Viewer(playback, color)
+    first = viewer.content()  # so that bad data fails before a window opens
+    actions: dict[str, Callable[[], None]] = {
+        **dict.fromkeys(["N", "RIGHT"], partial(viewer.step, 1)),
+        **dict.fromkeys(["P", "LEFT"], partial(viewer.step, -1)),
+        "SPACE": viewer.toggle_playing,
+        "C": viewer.next_coloring,
+        "V": viewer.next_camera,
+        "B": viewer.toggle_names,
     }
-    for keys, action in actions.items():
-        for key in keys:
-            window.register_key_callback(key, _redrawing(viewer, action))
-    status(_KEY_HELP)
-    window.run()
-    window.destroy_window()
+    next_step = 0.0
+    with closing(_Window(first, eye=(-14, 0, 10), target=(12, 0, 0))) as window:
+        for keys in window.run():
+            due = [actions[key] for key in keys if key in actions]
+            if not due and viewer.is_playing and time.monotonic() >= next_step:
+                due, next_step = [actions["N"]], time.monotonic() + 1 / playback.rate
+            for action in due:
+                action()
+            if due:
+                window.show(_content_or_error(viewer))
+
+
+def _content_or_error(viewer: Viewer) -> WindowContent:
+    try:
+        return viewer.content()
+    except Error as error:  # one bad frame should not close the window
+        warn(f"Error: {error}")
+        return viewer.error_content(error)
 
 
 def show_ply(path: Path) -> None:
     """Show the point cloud of a PLY file in a 3D window, and return when the user closes it."""
     if not path.is_file():
         raise RequestError(f"{path} does not exist.")
-    cloud = _open3d().io.read_point_cloud(str(path))
+    cloud = _open3d().io.read_point_cloud(str(path)).remove_non_finite_points()
     if not cloud.has_points():
         raise DataError(path, "holds no points, or is not a PLY file")
-    window = _open_window()
-    window.add_geometry(cloud)
-    center, span = cloud.get_center(), np.ptp(np.asarray(cloud.points), axis=0).max()
-    _look_at(window, eye=center + span * np.array([-0.5, -0.2, 0.45]), target=center)
-    window.run()
-    window.destroy_window()
+    xyz, colors = np.asarray(cloud.points), np.rint(np.asarray(cloud.colors) * 255).astype(np.uint8)
+    center, span = xyz.mean(axis=0), max(np.ptp(xyz, axis=0).max(), 1)
+    if not len(colors):
+        colors = by_value(xyz[:, 2], xyz[:, 2].min() - 1, xyz[:, 2].max() + 1)
+    # A GPU computes in float32, which is too coarse for map coordinates far from the origin.
+    content = WindowContent(points=(xyz - center, colors))
+    eye = span * np.array([-0.5, -0.2, 0.45])
+    with closing(_Window(content, eye, (0, 0, 0), path.name)) as window:
+        for _ in window.run():
+            pass
 
 
-class _Viewer:
-    """The state of the window: the current moment and the colouring of its points."""
+class _Window:
+    """An Open3D window with a 3D view and a side panel. It handles the keys R and Q itself."""
 
-    def __init__(self, playback: Playback, color: str) -> None:
-        self._playback, self._color = playback, color
-        self._index = playback.most_complete() if playback.drive else 0
-        self._moment = playback[self._index]
+    def __init__(
+        self, content: WindowContent, eye: ArrayLike, target: ArrayLike, title: str = "a2d2"
+    ) -> None:
+        self._gui, self._rendering = (v := _open3d().visualization).gui, v.rendering
+        _require_display()
+        self._gui.Application.instance.initialize()
+        self._window = self._gui.Application.instance.create_window(title, _WIDTH, PANEL_SIZE[1])
+        self._view = self._gui.SceneWidget()
+        self._view.scene = scene = self._rendering.Open3DScene(self._window.renderer)
+        scene.set_background([*np.divide(canvas.BACKGROUND, 255) ** (1 / 2.2), 1])  # takes sRGB
+        scene.view.set_post_processing(False)  # tone mapping would change the legend's colours
+        self._window.add_child(self._view)
+        self._panel = None if content.panel is None else self._add_panel(content.panel)
+        self._eye, self._target = np.asarray(eye, np.float32), np.asarray(target, np.float32)
+        self._labels: list[Any] = []
+        self._pressed: list[str] = []
+        self._is_open = True
+        self._window.set_on_layout(lambda _: self._lay_out())
+        self._window.set_on_key(self._on_key)
+        self._window.set_on_close(self._on_close)
+        self.show(content)
+        self._reset_view()
 
-    def step(self, by: int) -> None:
-        self._index = (self._index + by) % len(self._playback)
-        self._moment = self._playback[self._index]
+    def run(self) -> Iterator[list[str]]:
+        """Run the window until it is closed, and yield the names of the keys after each tick."""
+        while self._gui.Application.instance.run_one_tick() and self._is_open:
+            keys, self._pressed = self._pressed, []
+            if "R" in keys:
+                self._reset_view()
+            if {"Q", "ESCAPE"} & {*keys}:
+                return
+            yield keys
 
-    def next_coloring(self) -> None:
-        choices = self._moment.colorings
-        self._color = choices[(choices.index(self._coloring()) + 1) % len(choices)]
+    def close(self) -> None:
+        """Close the window. If it stayed open after an error, the process could not end."""
+        if self._is_open:
+            self._window.close()
+        self._gui.Application.instance.run_one_tick()
 
-    def geometries(self) -> list[Any]:
-        moment = self._moment
-        status(f"{moment.title}, by {self._coloring()}")
-        if not moment.cloud:
-            return [_lines(moment)]
-        return [_points(moment.cloud.xyz, moment.colors(self._coloring())), _lines(moment)]
+    def show(self, content: WindowContent) -> None:
+        """Replace what the window shows, and keep the viewpoint."""
+        scene = self._view.scene
+        scene.clear_geometry()
+        if content.points:
+            scene.add_geometry(
+                "points", _points(*content.points), self._material("defaultUnlit"), False
+            )
+        if content.lines:
+            scene.add_geometry("lines", _lines(content.lines), self._material("unlitLine"))
+        while self._labels:
+            self._view.remove_3d_label(self._labels.pop())
+        for text, position, color in content.names:
+            self._labels.append(self._view.add_3d_label(position.astype(np.float32), text))
+            self._labels[-1].color = self._gui.Color(*np.divide(color, 255))
+        if self._panel is not None:
+            self._panel.update_image(_open3d().geometry.Image(content.panel))
+        self._project()
+        self._view.force_redraw()
+        self._window.post_redraw()
 
-    def _coloring(self) -> str:
-        return self._color if self._color in self._moment.colorings else "depth"
+    def _add_panel(self, image: UInt8s) -> Any:
+        panel = self._gui.ImageWidget(_open3d().geometry.Image(image))
+        panel.ui_image.scaling = self._gui.UIImage.Scaling.ASPECT
+        self._window.add_child(panel)
+        return panel
 
+    def _material(self, shader: str) -> Any:
+        material = self._rendering.MaterialRecord()
+        material.shader, scaling = shader, self._window.scaling
+        material.point_size, material.line_width = 2.5 * scaling, 2 * scaling
+        return material
 
-def _redrawing(viewer: _Viewer, action: Callable[[], None]) -> Callable[[Any], bool]:
-    """Make a key callback that runs `action` and then redraws the window."""
+    def _lay_out(self) -> None:
+        area, side = self._window.content_rect, 0
+        if self._panel is not None:
+            side = min(area.height * PANEL_SIZE[0] // PANEL_SIZE[1], area.width // 2)
+            self._panel.frame = self._gui.Rect(area.get_right() - side, area.y, side, area.height)
+        self._view.frame = self._gui.Rect(area.x, area.y, area.width - side, area.height)
+        self._project()
 
-    def callback(window: Any) -> bool:
-        action()
-        window.clear_geometries()
-        try:
-            _add_geometries(window, viewer.geometries(), keep_view=True)
-        except Error as error:  # one bad frame should not close the window
-            warn(f"Error: {error}")
+    def _project(self) -> None:
+        camera, frame = self._view.scene.camera, self._view.frame
+        aspect = max(frame.width, 1) / max(frame.height, 1)
+        vertical = self._rendering.Camera.FovType.Vertical
+        camera.set_projection(_FIELD_OF_VIEW_DEG, aspect, _NEAR_M, _FAR_M, vertical)
+
+    def _reset_view(self) -> None:
+        self._view.setup_camera(_FIELD_OF_VIEW_DEG, self._view.scene.bounding_box, self._target)
+        self._view.look_at(self._target, self._eye, np.array([0, 0, 1], np.float32))
+        self._project()
+        self._window.post_redraw()
+
+    def _on_key(self, event: Any) -> bool:
+        if event.type == self._gui.KeyEvent.Type.DOWN:
+            names = self._gui.KeyName.__members__
+            self._pressed += [name for name, key in names.items() if int(key) == event.key]
+        return False
+
+    def _on_close(self) -> bool:
+        self._is_open = False
         return True
-
-    return callback
 
 
 def _open3d() -> Any:
@@ -113,31 +191,12 @@ def _open3d() -> Any:
     return open3d
 
 
-def _open_window() -> Any:
-    window = _open3d().visualization.VisualizerWithKeyCallback()
-    if not window.create_window("a2d2", 1280, 800):
+def _require_display() -> None:
+    """Try the display with Open3D's plain window. Its GUI would abort the process instead."""
+    trial = _open3d().visualization.Visualizer()
+    if not trial.create_window(width=8, height=8, visible=False):
         raise MissingError(_NO_DISPLAY)
-    options = window.get_render_option()
-    options.background_color, options.point_size = np.array(canvas.BACKGROUND) / 255, 2.5
-    return window
-
-
-def _add_geometries(window: Any, geometries: list[Any], keep_view: bool = False) -> None:
-    for geometry in geometries:
-        window.add_geometry(geometry, reset_bounding_box=not keep_view)
-
-
-def _look_at(window: Any, eye: Any, target: Any) -> None:
-    """Place the window's camera at `eye` and point it at `target`, with z up."""
-    forward = np.subtract(target, eye) / np.linalg.norm(np.subtract(target, eye))
-    right = np.cross(forward, (0, 0, 1)) / np.hypot(*forward[:2])
-    rotation = np.array([right, np.cross(forward, right), forward])
-    control = window.get_view_control()
-    camera = control.convert_to_pinhole_camera_parameters()
-    camera.extrinsic = np.vstack([np.column_stack([rotation, -rotation @ eye]), (0, 0, 0, 1)])
-    control.convert_from_pinhole_camera_parameters(camera, allow_arbitrary=True)
-    control.set_constant_z_near(0.2)
-    control.set_constant_z_far(5000)
+    trial.destroy_window()
 
 
 def _points(xyz: Floats, colors: UInt8s) -> Any:
@@ -147,27 +206,11 @@ def _points(xyz: Floats, colors: UInt8s) -> Any:
     return cloud
 
 
-def _lines(moment: Moment | DriveMoment) -> Any:
-    """Build one Open3D line set with the car's outline, the camera frustums and the boxes."""
-    car = np.column_stack([EGO, np.full(len(EGO), ROAD_Z)])
-    parts: list[tuple[Floats, Color]] = [(np.stack([car[:-1], car[1:]], axis=1), canvas.INK)]
-    parts += [(_frustum(sample), _FRUSTUM) for sample in moment.samples.values()]
-    for box in moment.boxes:
-        parts.append((box.corners[np.delete(EDGES, FRONT_EDGES, axis=0)], BOX))
-        parts.append((box.corners[EDGES[FRONT_EDGES]], BOX_FRONT))
-    ends = np.concatenate([segments for segments, _ in parts]).reshape(-1, 3)
-    colors = np.concatenate([np.tile(color, (len(segments), 1)) for segments, color in parts])
+def _lines(groups: list[tuple[Floats, Color]]) -> Any:
+    ends = np.concatenate([segments for segments, _ in groups]).reshape(-1, 3)
+    colors = np.concatenate([np.tile(color, (len(segments), 1)) for segments, color in groups])
     open3d = _open3d()
     pairs = open3d.utility.Vector2iVector(np.arange(len(ends)).reshape(-1, 2))
     lines = open3d.geometry.LineSet(open3d.utility.Vector3dVector(ends), pairs)
     lines.colors = open3d.utility.Vector3dVector(colors / 255)
     return lines
-
-
-def _frustum(sample: Sample) -> Floats:
-    """Compute the (8, 2, 3) line segments of a camera's frustum, in the vehicle frame."""
-    camera = sample.camera
-    rays = camera.unproject(np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * camera.size - 0.5)
-    corners = rays / np.linalg.norm(rays, axis=1, keepdims=True) * _FRUSTUM_M
-    starts = np.vstack([np.zeros((4, 3)), np.roll(corners, 1, axis=0)])
-    return sample.transform_into("vehicle").apply(np.stack([starts, np.tile(corners, (2, 1))], 1))
