@@ -22,6 +22,7 @@ import tasnir_a2d2 as ta
 from benchmarks.checking_peer import Script
 from benchmarks.harness import compare, real_data, report
 from benchmarks.real_frames import compose
+from benchmarks.table import use_empty_cache
 from devkit.arrays import Array
 from tasnir_a2d2.checks.alignment import (
     Edges,
@@ -36,13 +37,19 @@ from tasnir_a2d2.synthetic.rig import CAMERAS, LIDARS, Misalignment
 
 def speed(frames: int) -> None:
     cv2.setNumThreads(1)
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as cache:
+        use_empty_cache(Path(cache))
         folder = compose(real_data(), Path(name), frames)
         script, dataset = Script(folder), ta.open(folder)
         counted = sum(ta.stats(dataset, workers=1)["instances"].values())
         if ta.check(dataset).errors or not all(script.check()) or counted != script.stats()[1]:
             sys.exit("The two sides disagree.")
-        jobs = {"check": (ta.check, script.check), "stats": (ta.stats, script.stats)}
+
+        def uncached_stats(dataset: ta.Dataset, workers: int) -> None:
+            use_empty_cache(Path(cache))
+            ta.stats(dataset, workers=workers)
+
+        jobs = {"check": (ta.check, script.check), "stats": (uncached_stats, script.stats)}
         rows = [
             compare(title, lambda job=job: job(dataset, workers=1), peer, target=2, items=frames)
             for title, (job, peer) in jobs.items()

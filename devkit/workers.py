@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from multiprocessing import current_process
@@ -54,6 +55,18 @@ def run_tasks(work: Callable[[T], R], tasks: Iterable[T], workers: int) -> Itera
     if workers == 1:
         yield from map(work, tasks)
         return
+    try:
+        with process_pool(work, workers) as submit:
+            yield from _submit_gradually(submit, tasks, 4 * workers)
+    except BrokenExecutor as error:
+        raise Error(
+            "A worker died, perhaps for lack of memory. Run the command again with fewer --workers."
+        ) from error
+
+
+@contextmanager
+def process_pool(work: Callable[[T], R], workers: int) -> Iterator[Callable[[T], Future[R]]]:
+    """Start processes that each receive `work` once, and yield the function that submits a task."""
     # Unlike the standard pools, loky neither forks threads nor runs the user's script again.
     from loky import ProcessPoolExecutor
 
@@ -61,11 +74,7 @@ def run_tasks(work: Callable[[T], R], tasks: Iterable[T], workers: int) -> Itera
         workers, initializer=_start_worker, initargs=(work, os.getpid()), env=_ONE_THREAD
     )
     try:
-        yield from _submit_gradually(lambda task: pool.submit(_call, task), tasks, 4 * workers)
-    except BrokenExecutor as error:
-        raise Error(
-            "A worker died, perhaps for lack of memory. Run the command again with fewer --workers."
-        ) from error
+        yield partial(pool.submit, _call)
     finally:
         pool.shutdown(kill_workers=True)
 
@@ -143,6 +152,12 @@ def _call_on_cluster(run: str, pickled: bytes, task: object) -> Any:
     return _this_thread.work(task)
 
 
+def require_workers(workers: int | None) -> None:
+    """Raise `RequestError` if the number of processes is less than 1."""
+    if workers is not None and workers < 1:
+        raise RequestError("workers must be 1 or more.")
+
+
 def map_tasks(
     work: Callable[[T], R], tasks: Sequence[T], workers: int | None, scheduler: str | None = None
 ) -> Iterator[R]:
@@ -156,12 +171,8 @@ def map_tasks(
 
     Returns:
         The results, in the order of completion.
-
-    Raises:
-        RequestError: `workers` is less than 1.
     """
-    if workers is not None and workers < 1:
-        raise RequestError("workers must be 1 or more.")
+    require_workers(workers)
     if scheduler is not None:
         return run_on_cluster(work, tasks, scheduler)
     useful = len(tasks) // _MIN_TASKS_PER_WORKER

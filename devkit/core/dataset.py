@@ -3,7 +3,9 @@
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, SupportsIndex, overload
+from numbers import Integral
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
 import numpy as np
 
@@ -11,8 +13,10 @@ from devkit.arrays import Array, Bools, Ints, UInt8s
 from devkit.core import splits
 from devkit.core.catalog import Group, modality_bits
 from devkit.core.drive import Drive
+from devkit.core.key_files import read_keys
 from devkit.core.sample import Sample
 from devkit.core.source import Conventions, Source
+from devkit.core.table.measures import hashes
 from devkit.core.view import View, Viewable
 from devkit.drive.bus import RawBus
 from devkit.drive.times import NO_TIME
@@ -20,12 +24,16 @@ from devkit.errors import MissingError, RequestError, UnknownKeyError, unknown
 from devkit.reporting import warn
 from devkit.storage.accounting import Unread
 
+if TYPE_CHECKING:
+    import polars as pl
+
 Names = str | Iterable[str]
+_FEW_KEYS = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset(Viewable):
-    """A sequence of samples in key order. Selections and views read no frame."""
+    """A sequence of samples in key order. Views, and selections without `where`, read no frame."""
 
     rows: Ints
     """The row of each frame in the source's catalog. Equal rows mean the same frame."""
@@ -126,8 +134,13 @@ class Dataset(Viewable):
         has: Names = (),
         start: float | None = None,
         end: float | None = None,
+        keys: str | PathLike[str] | None = None,
+        where: str | None = None,
+        every: int | None = None,
+        random: int | None = None,
+        seed: int = 0,
     ) -> Self:
-        """Keep the frames that meet all conditions.
+        """Keep the frames that meet all conditions. `where`, `every` and `random` come last.
 
         Args:
             split: A name such as `val`, `scheme/name`, `file.toml/name`, or `all`.
@@ -138,15 +151,25 @@ class Dataset(Viewable):
             has: One modality, or several, that a frame must have.
             start: Seconds from the earliest image of each frame's scene.
             end: Seconds on the same clock. A frame at this time is left out.
+            keys: A file with one key in each line, or a table that `ta.table` wrote.
+            where: An SQL condition over the columns of `table()`, which are computed and cached as
+                needed. A frame whose needed file is damaged is left out with a warning.
+            every: Keep the first frame, and then one in this many.
+            random: Keep this many frames, chosen at random, or all if there are fewer.
+            seed: The seed of `random`. The same seed and keys give the same frames everywhere.
 
         Returns:
             The selected frames, in their present order and view.
 
         Raises:
-            RequestError: A name is unknown, or `start` does not lie before `end`.
+            RequestError: A name is unknown, `where` or a count is invalid, or `start` does not lie
+                before `end`.
             MissingError: A key is not in the selection, or no frame has a time.
-            DataError: The split file is invalid.
+            DataError: The split file or the file of keys is invalid.
         """
+        for name, count in ("every", every), ("random", random):
+            if count is not None and not (isinstance(count, Integral) and count >= 1):
+                raise RequestError(f"{name} must be a whole number from 1 up, not {count!r}.")
         wanted = modality_bits(listed(has))
         keep = self.modality_bits & wanted == wanted
         if split is not None:
@@ -157,11 +180,55 @@ class Dataset(Viewable):
             keep &= self._among("camera", listed(camera))
         if key is not None:
             keep &= np.isin(self.rows, self._rows_of(listed(key)))
+        if keys is not None:
+            keep &= np.isin(self.rows, self._rows_of(read_keys(keys), f", which {keys} lists,"))
         if unwanted := listed(exclude):
             keep &= ~np.isin(self.rows, self._rows_among(unwanted))
         scheme = self.scheme if split is None else splits.scheme_and_name(split)[0]
         kept = self._replaced(rows=self.rows[keep], scheme=scheme)
-        return kept if start is None and end is None else kept._between(start, end)
+        if start is not None or end is not None:
+            kept = kept._between(start, end)
+        if where is not None:
+            from devkit.core.table.frame_table import FrameTable  # Polars is slow to import
+
+            kept = kept[FrameTable(kept).matching(where)]
+        kept = kept[::every]
+        if random is None:
+            return kept
+        ranks = hashes([f"{seed}/{text}" for text in kept.keys()])  # noqa: SIM118 (not a dict)
+        return kept[np.sort(np.argsort(ranks, kind="stable")[:random])]
+
+    def table(
+        self,
+        columns: Names | None = None,
+        *,
+        workers: int | None = None,
+        scheduler: str | None = None,
+    ) -> "pl.DataFrame":
+        """Describe each frame in one row, with its class shares, boxes, bus signals and more.
+
+        Only the files that the columns need are read. The values are cached outside the data, and
+        are computed again for the frames whose files have changed.
+
+        Args:
+            columns: One name or several, in which `*` stands for any text. The default is all.
+            workers: The number of processes, by default one for each core.
+            scheduler: The address of a Dask scheduler, whose workers then read the frames.
+
+        Returns:
+            A Polars table with `key` and the columns, in the dataset's order, pixels and classes.
+            What a frame lacks is null. Damaged frames give a warning, and the column `error`.
+
+        Raises:
+            RequestError: A column is unknown, or `workers` is below 1.
+        """
+        from devkit.core.table.frame_table import FrameTable, describe_failures, failures
+
+        names = None if columns is None else listed(columns)
+        table = FrameTable(self, workers, scheduler).compute(names)
+        if failed := failures(table):
+            warn(describe_failures(failed))
+        return table
 
     def splits(self, scheme: str | None = None) -> dict[str, Self]:
         """Divide the frames into their splits.
@@ -308,18 +375,26 @@ class Dataset(Viewable):
             return self._rows_of(index.tolist())
         return self.rows[index]
 
-    def _rows_of(self, keys: Sequence[str]) -> Ints:
-        found = [self.source.catalog.find(key) for key in keys]
-        rows = np.array([-1 if row is None else row for row in found], np.int64)
+    def _rows_of(self, keys: Sequence[str], origin: str = "") -> Ints:
+        rows = np.array([-1 if row is None else row for row in self._find(keys)], np.int64)
         for place in np.flatnonzero(~np.isin(rows, self.rows))[:1].tolist():
             example = f" Keys look like {self[0].key!r}." if len(self) else ""
-            raise UnknownKeyError(f"There is no frame {keys[place]!r} in this selection.{example}")
+            raise UnknownKeyError(
+                f"There is no frame {keys[place]!r}{origin} in this selection.{example}"
+            )
         return rows
+
+    def _find(self, keys: Sequence[str]) -> list[int | None]:
+        """Find the catalog row of each key. Many keys are looked up in a dictionary."""
+        known = {}
+        if len(keys) > _FEW_KEYS:
+            known = dict(zip(self.keys(), self.rows.tolist(), strict=True))
+        return [known[key] if key in known else self.source.catalog.find(key) for key in keys]
 
     def _rows_among(self, keys: Sequence[str]) -> list[int]:
         if keys[0].lower().endswith(".json"):
             raise RequestError(f"exclude takes keys: ta.CheckReport.load({keys[0]!r}).error_keys.")
-        return [row for row in map(self.source.catalog.find, keys) if row is not None]
+        return [row for row in self._find(keys) if row is not None]
 
     def _between(self, start: float | None, end: float | None) -> Self:
         first, last = -np.inf if start is None else start, np.inf if end is None else end

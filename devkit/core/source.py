@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from types import MappingProxyType
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from devkit.geometry.rig import Rig
 from devkit.storage import File, Store
 from devkit.storage.accounting import ANY_NAME, Account, Cause, Unread
 
+T = TypeVar("T")
 ALL_ROWS = slice(None)
 Stored = Literal["raw", "undistorted"]
 
@@ -51,6 +52,8 @@ class Conventions:
     scenes_without_lidar: tuple[str, ...] = ()
     time_file: str = "metadata file"
     """What messages call the file that gives a frame's time."""
+    box_categories: tuple[str, ...] = ()
+    """The categories of the 3D boxes. Without them, the table finds them in the data."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,14 @@ class OpenRequest:
     def account(self, store: Store) -> Account:
         """Start a new record of the files that are left unread in one of the stores."""
         return Account(store, self.stores)
+
+
+def stamp_or_error(stamp: Callable[[T], object], subject: T) -> str:
+    """Describe the state of files. An error is a state too, and reading the frame reports it."""
+    try:
+        return str(stamp(subject))
+    except DataError as error:
+        return str(error)
 
 
 class Source(ABC):
@@ -178,6 +189,18 @@ class Source(ABC):
         Returns:
             A text that changes when the files do.
         """
+
+    def part_stamps(self, rows: Ints, parts: Sequence[str]) -> list[str]:
+        """Describe the state of some files of each frame, so that the table can tell what to redo.
+
+        Args:
+            rows: The frames' rows in the catalog.
+            parts: The files that matter: modalities, `info` for the time, and `calibration`.
+
+        Returns:
+            For each row, a text that changes at least when those files do.
+        """
+        return [stamp_or_error(self.stamp, row) for row in rows.tolist()]
 
     def encoded(self, row: int, modality: str) -> bytes | None:
         """Return an image file of `image` or `nir` that decodes to `pixels`, if there is one."""

@@ -1,4 +1,4 @@
-"""The commands that describe the data: `info`, `stats` and `check`."""
+"""The commands that describe the data: `info`, `table`, `stats` and `check`."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ import click
 
 import tasnir_a2d2 as ta
 from devkit.writing import atomic, require_outside
-from tasnir_a2d2.cli.options import SectionedCommand, dataset_options, workers_option
+from tasnir_a2d2.cli.options import SectionedCommand, dataset_options, parallel_options
 
 _FINDINGS_PER_KIND = 10
 _INPUT_NAMES = {
@@ -20,6 +20,7 @@ _INPUT_NAMES = {
     "instances": "instance files",
     "derived_instances": "instances derived from the label (crowd regions are not counted)",
     "boxes": "boxes",
+    "nir": "NIR",
 }
 
 
@@ -68,12 +69,53 @@ def _summary_lines(summary: dict[str, Any]) -> list[str]:
 
 
 @click.command(cls=SectionedCommand)
+@click.option(
+    "-o", "--out", type=Path, metavar="FILE",
+    help="A .parquet or .csv file, or a .txt file for the keys alone. [default: print CSV]",
+)  # fmt: skip
+@click.option(
+    "--columns", multiple=True, metavar="A,B",
+    help="Only these columns, such as brightness,share_*. Repeatable. [default: all]",
+)  # fmt: skip
+@click.option("--list-columns", is_flag=True, help="Only print the names of the columns.")
+@parallel_options
+@dataset_options()
+def table(
+    dataset: "ta.Dataset",
+    out: Path | None,
+    columns: tuple[str, ...],
+    list_columns: bool,
+    **options: Any,
+) -> None:
+    """Describe each frame in one row, with its class shares, boxes, bus signals and more.
+
+    The values are cached, and --where selects frames by them. Each file that this command writes
+    also saves the selection: --keys FILE repeats it.
+    """  # noqa: DOC501 (this is the help text)
+    from devkit.core.table.frame_table import FrameTable
+    from tasnir_a2d2.commands.table import IncompleteTableError, as_csv
+
+    def show(frames: Any) -> None:
+        click.echo(f"Wrote {len(frames):,} frames to {out}\n" if out else as_csv(frames), nl=False)
+
+    if list_columns:
+        click.echo("\n".join(FrameTable(dataset, **options).all_names()))
+        return
+    names = [name for text in columns for name in text.split(",") if name.strip()]
+    try:
+        show(ta.table(dataset, out, columns=names or None, **options))
+    except IncompleteTableError as error:
+        show(error.table)
+        raise
+
+
+@click.command(cls=SectionedCommand)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 @click.option("-o", "--out", type=Path, help="Plot into a .png, .svg or .pdf, or into a folder.")
-@workers_option
+@parallel_options
 @dataset_options("limit")
 def stats(dataset: "ta.Dataset", as_json: bool, out: Path | None, **options: Any) -> None:
-    """Count class pixels and instances, and boxes by distance and azimuth."""
+    """Count class pixels, instances and boxes, and give the distribution of NDVI and EVI."""
     from tasnir_a2d2.commands.stats import UnreadFramesError
 
     show = (lambda statistics: click.echo(json.dumps(statistics))) if as_json else _print_statistics
@@ -97,6 +139,11 @@ def _print_statistics(statistics: dict[str, Any]) -> None:
     )
     boxes = [_box_row(name, entry, statistics) for name, entry in statistics["boxes"].items()]
     _print_table(["class", "boxes", "mean (m)", "distances (m)", "azimuths (degrees)"], boxes)
+    indices = [
+        (name.upper(), *(f"{x:.2f}" for x in (e["mean"], e["std"], *e["percentiles"].values())))
+        for name, e in statistics["vegetation"].items()
+    ]
+    _print_table(["index", "mean", "std", "5%", "25%", "median", "75%", "95%"], indices)
     parts = [
         f"{n:,} with {_INPUT_NAMES[name]}" for name, n in statistics["frames_with"].items() if n
     ]
@@ -137,9 +184,9 @@ def _print_table(headers: list[str], rows: Sequence[tuple[str, ...]]) -> None:
     "-o", "--out", type=click.Path(dir_okay=False, path_type=Path), metavar="REPORT.json",
     help="Also save the JSON, for --exclude.",
 )  # fmt: skip
-@workers_option
+@parallel_options
 @dataset_options()
-def check(dataset: "ta.Dataset", as_json: bool, out: Path | None, workers: int | None) -> None:
+def check(dataset: "ta.Dataset", as_json: bool, out: Path | None, **options: Any) -> None:
     """Read every file, and report what is broken, missing, inconsistent or misaligned.
 
     The exit status is 1 if there are errors. Files that were not downloaded give only warnings.
@@ -148,7 +195,7 @@ def check(dataset: "ta.Dataset", as_json: bool, out: Path | None, workers: int |
     with atomic(require_outside(dataset.roots, out)) if out else nullcontext() as path:
         if path:
             path.touch()
-        report = ta.check(dataset, workers=workers)
+        report = ta.check(dataset, **options)
         text = json.dumps(report.as_json(), indent=2)
         if path:
             path.write_text(text + "\n")

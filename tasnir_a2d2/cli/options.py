@@ -21,6 +21,14 @@ _SECTIONS = OWN, SELECTION, VIEWS, OPENING, RUNNING = (
 class SectionedCommand(click.Command):
     """A command whose help lists its own options first, and then the shared ones by topic."""
 
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        # A command's own option, such as the --seed of train, stands in for the shared one.
+        own = {param.name for param in self.params if not isinstance(param, _SharedOption)}
+        self.params = [
+            p for p in self.params if not (isinstance(p, _SharedOption) and p.name in own)
+        ]
+
     @override
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
@@ -79,9 +87,12 @@ workers_option = shared_option(
     RUNNING, "--workers", type=click.IntRange(1),
     help="The number of processes. [default: one per core]",
 )  # fmt: skip
-run_options = combined(
+parallel_options = combined(
     workers_option,
     shared_option(RUNNING, "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+)
+run_options = combined(
+    parallel_options,
     shared_option(RUNNING, "--shard", metavar="I/N", help="Do part I of N, into a shared folder."),
 )
 
@@ -95,6 +106,22 @@ _declare_dataset = combined(
     _selection("--split", help=SPLIT_HELP),
     _selection("--key", multiple=True, help="Only this frame, as scene/camera/number. Repeatable."),
     _selection(
+        "--keys", type=Path, metavar="FILE", help="Only the frames that this file or table lists."
+    ),
+    _selection(
+        "--has",
+        multiple=True,
+        metavar="MODALITY",
+        help="Only frames with image, nir, label, instances, lidar, boxes or bus. Repeatable.",
+    ),
+    _selection(
+        "--where",
+        multiple=True,
+        metavar="EXPR",
+        help="Only frames that meet this SQL condition on the columns of `a2d2 table`, such as "
+        '"nearest_pedestrian_m < 15". Repeatable.',
+    ),
+    _selection(
         "--exclude",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
         multiple=True,
@@ -103,6 +130,9 @@ _declare_dataset = combined(
     ),
     _selection("--start", type=float, help="Start this many seconds after a scene's first image."),
     _selection("--end", type=float, help="End before this time, in seconds as for --start."),
+    _selection("--every", type=click.IntRange(1), metavar="N", help="Take one frame in N."),
+    _selection("--random", type=click.IntRange(1), metavar="N", help="Take N frames at random."),
+    _selection("--seed", type=int, help="The seed of --random. [default: 0]"),
     _selection("--limit", type=click.IntRange(1), help="Take at most this many usable frames."),
     _view("--undistort", is_flag=True, help="Remove lens distortion."),
     _view(
@@ -139,6 +169,7 @@ def dataset_options(*passed_on: str) -> Decorator:
             passed = {name: options[name] for name in passed_on}
             options |= dict.fromkeys(passed_on)
             dataset = _viewed(_selected(_opened(options), options), options)
+            dataset = _sampled(_filtered(dataset, options), options, passed)
             callback(dataset=dataset[: options.pop("limit")], **passed, **options)
 
         return _declare_dataset(with_dataset)
@@ -171,11 +202,47 @@ def _opened(options: dict[str, Any]) -> "ta.Dataset":
 
 def _selected(dataset: "ta.Dataset", options: dict[str, Any]) -> "ta.Dataset":
     """Select the frames, and remove the selection options from `options`."""
-    names = "scene", "camera", "split", "key", "start", "end"
+    from devkit.core.key_files import read_keys
+
+    if (path := options.pop("keys")) is not None:  # read here, so that a bucket is listed in part
+        options["key"] = (*options["key"], *read_keys(path))
+    options["has"] = tuple(n.strip().lower() for text in options["has"] for n in text.split(","))
+    names = "scene", "camera", "split", "key", "has", "start", "end"
     dataset = dataset.select(**given({name: options.pop(name) for name in names}))
     for path in options.pop("exclude"):
         dataset = ta.CheckReport.load(path).usable_frames(dataset)
     return dataset
+
+
+def _filtered(dataset: "ta.Dataset", options: dict[str, Any]) -> "ta.Dataset":
+    """Apply and remove `--where`. It follows the views, whose pixels and classes it describes."""
+    if not (conditions := options.pop("where")):
+        return dataset
+    from devkit.core.table.frame_table import FrameTable
+
+    for condition in conditions:
+        table = FrameTable(dataset, options.get("workers") or None, options.get("scheduler"))
+        dataset = dataset[table.matching(condition)]
+    return dataset
+
+
+def _sampled(
+    dataset: "ta.Dataset", options: dict[str, Any], passed: dict[str, Any]
+) -> "ta.Dataset":
+    """Apply and remove `--every` and `--random`, in each split if the command chooses the split."""
+    from devkit.core.splits import EVERY_FRAME, scheme_and_name
+
+    params = click.get_current_context().command.params
+    is_shared = any(isinstance(p, _SharedOption) and p.name == "seed" for p in params)
+    seed = options.pop("seed") if is_shared else options["seed"]
+    if not (counts := given({name: options.pop(name) for name in ("every", "random")})):
+        return dataset
+    parts = [dataset]
+    if (split := passed.get("split", EVERY_FRAME)) != EVERY_FRAME:
+        parts = list(dataset.splits(split and scheme_and_name(split)[0]).values())
+        parts.append(dataset.select(exclude=[key for part in parts for key in part.keys()]))  # noqa: SIM118
+    taken = (part.select(**counts, seed=seed or 0) for part in parts)
+    return dataset.select(key=[key for part in taken for key in part.keys()])  # noqa: SIM118
 
 
 def _viewed(dataset: "ta.Dataset", options: dict[str, Any]) -> "ta.Dataset":

@@ -1,35 +1,33 @@
-"""The `stats` command, which counts class pixels, instances and 3D boxes over a dataset."""
+"""The `stats` command, which sums up the cached records of the table over a dataset."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 
-from devkit.arrays import Array, RunLengths
-from devkit.core.dataset import Dataset, as_dataset
-from devkit.core.sample import Sample
+from devkit.arrays import Array
+from devkit.core.dataset import Dataset, as_dataset, require_frames
+from devkit.core.table import measures
+from devkit.core.table.columns import class_pixels
+from devkit.core.table.frame_table import describe_failures, errors_by_key
+from devkit.core.table.measures import INDEX_BINS_PER_UNIT, INDEX_RANGES, Measure
+from devkit.core.table.records import Records, fill
 from devkit.core.taxonomy import IGNORE
-from devkit.core.view import View
-from devkit.datasets.a2d2.instances import (
-    INDEX_BITS,
-    INSTANCE_CLASSES,
-    is_crowd,
-    remnants_as_crowd,
-)
-from devkit.errors import DataError, Error, MissingError, RequestError, if_present
-from devkit.geometry.box import Box
-from devkit.workers import map_frames
+from devkit.datasets.a2d2.instances import INSTANCE_CLASSES
+from devkit.datasets.a2d2.objects import OBJECTS
+from devkit.errors import Error, MissingError, RequestError
 from devkit.writing import require_outside
 from tasnir_a2d2.draw.plots import StatisticsSheet
 
+_MEASURES = measures.LABEL, OBJECTS, measures.BOXES, measures.VEGETATION
+_PERCENTILES = 5, 25, 50, 75, 95
 _DISTANCE_EDGES_M = np.arange(0, 151, 5)
 _AZIMUTH_EDGES_DEG = np.arange(-180, 181, 2)
-_ORIGINS = ("label", "instances", "derived_instances", "boxes")
-_INSTANCE_NAMES: dict[object, str] = {number: name for name, number in INSTANCE_CLASSES.items()}
+_INSTANCE_NAMES: dict[int, str] = {number: name for name, number in INSTANCE_CLASSES.items()}
 
 
 class UnreadFramesError(Error):
@@ -44,10 +42,7 @@ class UnreadFramesError(Error):
         self.statistics = statistics
 
     def __str__(self) -> str:
-        failed = self.statistics["failed"]
-        lines = [f"  {key}: {cause}" for key, cause in list(failed.items())[:20]]
-        advice = "`a2d2 check` lists all broken frames, and --exclude leaves them out."
-        return "\n".join([f"{len(failed):,} failed and were not counted:", *lines, advice])
+        return describe_failures(self.statistics["failed"], "not counted")
 
 
 def stats(
@@ -56,11 +51,13 @@ def stats(
     *,
     limit: int | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
 ) -> dict[str, Any]:
-    """Count the pixels of each class, the instances, and the boxes by distance and azimuth.
+    """Count class pixels, instances and boxes, and give the distribution of NDVI and EVI.
 
     Pixels are counted in the dataset's view and classes. Distances in metres and azimuths in
     degrees are those of each box's centre, in the camera's x-y plane, with left positive.
+    Each frame's counts share the cache of `Dataset.table`.
 
     Args:
         dataset: The frames to count, or one sample.
@@ -68,12 +65,13 @@ def stats(
             Either needs the `viz-headless` extra.
         limit: The highest number of frames to count.
         workers: The number of processes, by default one for each core.
+        scheduler: The address of a Dask scheduler, whose workers then read the frames.
 
     Returns:
-        Plain JSON values, with the counts under `classes`, `instances` and `boxes`.
+        Plain JSON values, with the counts under `classes`, `instances`, `boxes` and `vegetation`.
 
     Raises:
-        MissingError: No frame has a label, instances or boxes, or `out` needs the extra.
+        MissingError: No frame has a label, instances, boxes or NIR, or `out` needs the extra.
         RequestError: An argument is invalid, or `out` lies inside the data.
         UnreadFramesError: Some frames are broken. This `ta.Error` is raised at the end, and its
             `statistics` holds the result for the other frames.
@@ -81,135 +79,88 @@ def stats(
     dataset = as_dataset(dataset)
     if limit is not None and limit < 1:
         raise RequestError("limit must be 1 or more.")
-    usable = dataset[dataset.has("label", "instances", "boxes")]
-    if dataset and not usable:
-        raise MissingError(f"None of the {len(dataset):,} frames has a label, instances or boxes.")
+    usable = require_frames(dataset)[dataset.has("label", "instances", "boxes", "nir")]
+    if not usable:
+        raise MissingError(
+            f"None of the {len(dataset):,} frames has a label, instances, boxes or NIR."
+        )
     sheet = None if out is None else StatisticsSheet(require_outside(dataset.roots, Path(out)))
-    total = _Counts()
-    for _, found in map_frames("stats", _count_frame, usable[:limit], workers):
-        total.add(found)
+    taken = usable[:limit]
+    errors = fill(taken, _MEASURES, workers=workers, scheduler=scheduler, title="stats")
+    counted = taken[~np.isin(taken.rows, list(errors))]
+    objects = _records(counted, OBJECTS, origin=pl.String(), classes=pl.List(pl.Int64))
+    origins = Counter(objects["origin"])
     statistics = {
-        "frames": len(usable[:limit]) - len(total.failed),
+        "frames": len(counted),
         "skipped": len(dataset) - len(usable),
-        "failed": dict(sorted(total.failed.items())),
-        "frames_with": {origin: total.counts["frames"][origin] for origin in _ORIGINS},
-        **_classes(dataset, total),
+        "failed": errors_by_key(dataset, errors),
+        "frames_with": {
+            "label": int(counted.has("label").sum()),
+            "instances": origins["instances"],
+            "derived_instances": origins["derived_instances"],
+            "boxes": int(counted.has("boxes").sum()),
+            "nir": int(counted.has("nir").sum()),
+        },
+        **_classes(counted[counted.has("label")]),
         "instances": {
             _INSTANCE_NAMES.get(number, f"class {number}"): count
-            for number, count in _largest_first(total.counts["instances"])
+            for number, count in _largest_first(_items(objects["classes"]))
         },
-        **_boxes(total),
+        **_boxes(counted),
+        "vegetation": {name: found for name in INDEX_RANGES if (found := _index(counted, name))},
     }
-    if sheet and statistics["frames"]:
+    if sheet and counted:
         sheet.write(statistics)
-    if total.failed:
+    if errors:
         raise UnreadFramesError(statistics)
     return statistics
 
 
-@dataclass
-class _Counts:
-    """Counts that add up over frames. All are integers, so the frames' order does not matter."""
-
-    counts: dict[str, Counter[object]] = field(default_factory=lambda: defaultdict(Counter))
-    """For each quantity, the counts by class id, by category, or by category and bin."""
-    failed: dict[str, str] = field(default_factory=dict)
-
-    def add(self, other: "_Counts") -> None:
-        for name, counts in other.counts.items():
-            self.counts[name].update(counts)
-        self.failed |= other.failed
+def _records(dataset: Dataset, measure: Measure, **types: pl.DataType) -> pl.DataFrame:
+    """Get fields of the frames' records, in key order, so that sums are always rounded alike."""
+    fields = (pl.col(name).cast(kind) for name, kind in types.items())
+    return Records.of(dataset, measure).select(np.sort(dataset.rows), *fields).drop_nulls()
 
 
-def _count_frame(sample: Sample) -> _Counts:
-    """Count one frame. A frame with a broken file is only listed under `failed`."""
-    found = _Counts()
-    try:
-        if "label" in sample.modalities:
-            _count_label(sample, found)
-        if "instances" in sample.modalities:
-            _count_objects(_areas(sample.instances()), "instances", found)
-        if "boxes" in sample.modalities:
-            _count_boxes(sample.stored_boxes(), found)
-    except DataError as error:
-        return _Counts(failed={sample.key: str(error)})
-    return found
+def _items(lists: pl.Series) -> pl.Series:
+    return lists.filter(lists.list.len() > 0).explode()
 
 
-def _count_label(sample: Sample, found: _Counts) -> None:
-    """Count a label's pixels and, if the frame has no instance file, its derived instances."""
-    view, sample = sample.view, sample.cached()
-    # The label is read in the stored classes, whose sub-colours tell instances apart.
-    label = sample.with_view(View(view.undistort, view.steps)).label()
-    for stored_id, pixels in _areas(label).items():
-        found.counts["pixels"][view.lookup[stored_id]] += pixels
-    found.counts["frames with class"].update(found.counts["pixels"].keys())
-    found.counts["frames"]["label"] += 1
-    if "instances" not in sample.modalities:
-        derived = if_present(lambda: sample.instances(derived=True))
-        if derived is not None:
-            objects = (value for value in _areas(remnants_as_crowd(derived)) if not is_crowd(value))
-            _count_objects(objects, "derived_instances", found)
-
-
-def _count_objects(values: Iterable[int], origin: str, found: _Counts) -> None:
-    found.counts["instances"].update(value >> INDEX_BITS for value in values if value)
-    found.counts["frames"][origin] += 1
-
-
-def _count_boxes(boxes: list[Box], found: _Counts) -> None:
-    for box in boxes:
-        forward, left, _ = box.center
-        distance, azimuth = np.hypot(forward, left), np.degrees(np.arctan2(left, forward))
-        found.counts["boxes"][box.category] += 1
-        found.counts["millimetres"][box.category] += round(distance * 1000)
-        found.counts["distances"][box.category, _bin(distance, _DISTANCE_EDGES_M)] += 1
-        found.counts["azimuths"][box.category, _bin(azimuth, _AZIMUTH_EDGES_DEG)] += 1
-    found.counts["frames"]["boxes"] += 1
-
-
-def _bin(value: float, edges: Array) -> int:
-    """Find the histogram bin of a value. The last bin includes all larger values."""
-    return int(np.digitize(value, edges[1:-1]))
-
-
-def _areas(ids: Array) -> dict[int, int]:
-    """Count the pixels of each id, by run-length encoding, which is fast on masks."""
-    runs = RunLengths.of(ids)
-    areas = np.bincount(runs.values(ids), runs.lengths)
-    return {int(value): int(areas[value]) for value in np.flatnonzero(areas)}
-
-
-def _classes(dataset: Dataset, total: _Counts) -> dict[str, Any]:
+def _classes(labelled: Dataset) -> dict[str, Any]:
     """Summarise each class in id order, even if absent. Shares leave out the ignored pixels."""
-    pixels, frames = total.counts["pixels"], total.counts["frames with class"]
-    taxonomy = dataset.taxonomy if pixels else None
-    labelled = max(1, pixels.total() - pixels[IGNORE])
+    if not labelled:
+        return {"taxonomy": None, "classes": {}, "ignored_pixels": 0}
+    names = labelled.taxonomy.names
+    columns = (class_pixels(labelled, n).alias(str(n)) for n in (*range(len(names)), IGNORE))
+    counts = Records.of(labelled, measures.LABEL).select(labelled.rows, *columns)
+    *pixels, ignored = counts.sum().row(0)
+    frames = counts.select(pl.all() > 0).sum().row(0)
     classes = {
-        name: {
-            "pixels": pixels[number],
-            "share": pixels[number] / labelled,
-            "frames": frames[number],
-        }
-        for number, name in enumerate(taxonomy.names if taxonomy else ())
+        name: {"pixels": pixels[n], "share": pixels[n] / max(1, sum(pixels)), "frames": frames[n]}
+        for n, name in enumerate(names)
     }
-    name = taxonomy and taxonomy.name
-    return {"taxonomy": name, "classes": classes, "ignored_pixels": pixels[IGNORE]}
+    return {"taxonomy": labelled.taxonomy.name, "classes": classes, "ignored_pixels": ignored}
 
 
-def _boxes(total: _Counts) -> dict[str, Any]:
-    def histogram(name: str, category: object, edges: Array) -> list[int]:
-        return [total.counts[name][category, number] for number in range(len(edges) - 1)]
-
-    boxes = {
-        category: {
+def _boxes(dataset: Dataset) -> dict[str, Any]:
+    numbers = pl.List(pl.Float64)
+    lists = _records(
+        dataset,
+        measures.BOXES,
+        categories=pl.List(pl.String),
+        distances_m=numbers,
+        azimuths_deg=numbers,
+    )
+    categories, distances, azimuths = map(_items, lists)
+    boxes = {}
+    for category, count in _largest_first(categories):
+        own = categories == category
+        boxes[category] = {
             "count": count,
-            "mean_distance_m": round(total.counts["millimetres"][category] / count / 1000, 3),
-            "distances": histogram("distances", category, _DISTANCE_EDGES_M),
-            "azimuths": histogram("azimuths", category, _AZIMUTH_EDGES_DEG),
+            "mean_distance_m": round(float(distances.filter(own).to_numpy().mean()), 3),
+            "distances": _histogram(distances.filter(own), _DISTANCE_EDGES_M),
+            "azimuths": _histogram(azimuths.filter(own), _AZIMUTH_EDGES_DEG),
         }
-        for category, count in _largest_first(total.counts["boxes"])
-    }
     return {
         "boxes": boxes,
         "distance_edges_m": _DISTANCE_EDGES_M.tolist(),
@@ -217,5 +168,37 @@ def _boxes(total: _Counts) -> dict[str, Any]:
     }
 
 
-def _largest_first(counts: Counter[object]) -> list[tuple[object, int]]:
-    return sorted(counts.items(), key=lambda item: (-item[1], str(item[0])))
+def _histogram(values: pl.Series, edges: Array) -> list[int]:
+    """Count the values in each bin. The last bin includes all larger values."""
+    return list(np.histogram(values.to_numpy().clip(max=edges[-1]), edges)[0].tolist())
+
+
+def _index(dataset: Dataset, name: str) -> dict[str, Any] | None:
+    """Describe a vegetation index over all pixels that have NIR, or return None without any."""
+    low, high = INDEX_RANGES[name]
+    edges = np.linspace(low, high, round((high - low) * INDEX_BINS_PER_UNIT) + 1).round(2)
+    types: dict[str, pl.DataType] = {
+        "nir_pixels": pl.Int64(),
+        name: pl.Float64(),
+        f"{name}_deviation": pl.Float64(),
+        f"{name}_histogram": pl.List(pl.Int64),
+    }
+    if (frames := _records(dataset, measures.VEGETATION, **types)).is_empty():
+        return None
+    pixels, means, deviations = (column.to_numpy() for column in frames.get_columns()[:3])
+    counts = _items(frames[f"{name}_histogram"]).to_numpy().reshape(len(frames), -1).sum(axis=0)
+    mean = np.average(means, weights=pixels)
+    variance = np.average(deviations**2 + (means - mean) ** 2, weights=pixels)
+    below = 100 * np.concatenate([[0], counts.cumsum()]) / counts.sum()
+    return {
+        "pixels": int(pixels.sum()),
+        "mean": round(float(mean), 6),
+        "std": round(float(np.sqrt(variance)), 6),
+        "percentiles": {str(p): round(float(np.interp(p, below, edges)), 3) for p in _PERCENTILES},
+        "histogram": counts.tolist(),
+        "edges": edges.tolist(),
+    }
+
+
+def _largest_first(values: Iterable[Any]) -> list[tuple[Any, int]]:
+    return sorted(Counter(values).items(), key=lambda item: (-item[1], str(item[0])))

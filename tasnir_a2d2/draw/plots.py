@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _DEGREES = 180 / np.pi
 # The label of each bus plot, and its signals with the factors that convert them from SI units.
-_BUS_PLOTS: dict[str, dict[str, float]] = {
+BUS_PLOTS: dict[str, dict[str, float]] = {
     "speed (km/h)": {"vehicle_speed": 3.6},
     "steering wheel (°)": {"steering_wheel_angle": _DEGREES},
     "yaw rate (°/s)": {"angular_velocity_omega_z": _DEGREES},
@@ -40,9 +40,9 @@ def bus_plots(drive: "Drive", start_us: int, end_us: int) -> UInt8s:
     """Plot a drive's main bus signals between two times beside its GPS track, as an RGB image."""
     bus, figure = drive.bus, _new_figure(15, 8)
     figure.suptitle(f"{drive.scene}: bus signals (left is positive) and GPS")
-    cells = figure.add_gridspec(len(_BUS_PLOTS), 2, width_ratios=[3, 2])
+    cells = figure.add_gridspec(len(BUS_PLOTS), 2, width_ratios=[3, 2])
     axes = None
-    for row, (label, signals) in enumerate(_BUS_PLOTS.items()):
+    for row, (label, signals) in enumerate(BUS_PLOTS.items()):
         axes = figure.add_subplot(cells[row, 0], sharex=axes, ylabel=label)
         axes.grid(alpha=0.3)
         for name in sorted(signals.keys() & bus.keys()):
@@ -157,6 +157,7 @@ def _plot_statistics(figure: Any, statistics: dict[str, Any]) -> None:
     wanted = [["Pixels"], ["Instances", "3D boxes"]]
     rows = [shown for row in wanted if (shown := [title for title in row if bars[title]])]
     rows += [["distances", "azimuths"]] * bool(boxes)
+    rows += [list(statistics["vegetation"])] * bool(statistics["vegetation"])
     figure.set_figheight(_ROW_INCHES * max(1, len(rows)))
     figure.suptitle(f"{statistics['frames']:,} frames")
     panels = figure.subplot_mosaic([[row[0], row[-1]] for row in rows]) if rows else {}
@@ -170,6 +171,19 @@ def _plot_statistics(figure: Any, statistics: dict[str, Any]) -> None:
         panels["distances"].set(title="Box distances", xlabel="metres from the camera")
         panels["azimuths"].set(title="Box azimuths", xlabel="degrees (left is positive)")
         panels["azimuths"].invert_xaxis()
+    for name, entry in statistics["vegetation"].items():
+        _plot_index(panels[name], name.upper(), entry)
+
+
+def _plot_index(axes: Any, name: str, entry: dict[str, Any]) -> None:
+    """Plot the histogram of a vegetation index, with its mean."""
+    shares = 100 * np.array(entry["histogram"]) / entry["pixels"]
+    axes.stairs(shares, entry["edges"], fill=True, color="tab:green")
+    axes.axvline(entry["mean"], color="black", linewidth=1, label=f"mean {entry['mean']:.2f}")
+    axes.set(title=f"{name} of the pixels that have NIR", xlabel=name, ylabel="% of the pixels")
+    axes.set_axisbelow(True)
+    axes.grid(alpha=0.3)
+    axes.legend()
 
 
 def _plot_bars(axes: Any, title: str, counts: Mapping[str, int]) -> None:

@@ -49,6 +49,7 @@ CONVENTIONS = Conventions(
     },
     scenes_without_lidar=("20181016_095036", "20181204_191844"),
     time_file="camera JSON",
+    box_categories=CATEGORIES,
 )
 _PART_BY_KIND = {
     ("camera", ".png"): "image",

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from typing_extensions import override
 
-from devkit.arrays import Array
+from devkit.arrays import Array, Ints
 from devkit.core.catalog import modality_bits
 from devkit.core.dataset import Dataset
-from devkit.core.source import ALL_ROWS, Discrepancy, OpenRequest, Source, Stored
+from devkit.core.source import ALL_ROWS, Discrepancy, OpenRequest, Source, Stored, stamp_or_error
 from devkit.core.taxonomy import ids_from_colors, taxonomy
 from devkit.datasets.a2d2.calibration import Calibration, read_calibration
 from devkit.datasets.a2d2.copies import choose, differ, differing_copies
@@ -206,6 +206,23 @@ class A2D2Source(Source):
         parts.append(self._index.bus_candidates(str(self.catalog.group(row).scene)))
         parts.extend([file] for file in self._calibrations if self._is_refined)
         return repr([file and file.state() for files in parts for file in files or (None,)])
+
+    @override
+    def part_stamps(self, rows: Ints, parts: Sequence[str]) -> list[str]:
+        def states(files: Sequence[File]) -> str:
+            return "".join([stamp_or_error(File.state, file) for file in files])
+
+        own, groups = [part for part in parts if part in PARTS], self.catalog.group_numbers(rows)
+        calibration = states(self._calibrations) if "calibration" in parts else ""
+        shared = dict.fromkeys(groups.tolist(), calibration)
+        for group in shared if "bus" in parts else ():
+            shared[group] += states(
+                self._index.bus_candidates(str(self.catalog.groups[group].scene))
+            )
+        return [
+            shared[group] + states([f for part in own for f in self._index.candidates(row, part)])
+            for row, group in zip(rows.tolist(), groups.tolist(), strict=True)
+        ]
 
     @property
     def _is_refined(self) -> bool:

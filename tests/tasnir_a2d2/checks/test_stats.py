@@ -117,3 +117,27 @@ def test_a_sample_is_counted_and_a_path_refused(labelled, labelled_folder):
     assert ta.stats(labelled[0])["frames"] == 1
     with pytest.raises(ta.RequestError, match=r"ta\.open"):
         ta.stats(labelled_folder)
+
+
+@pytest.mark.parametrize("name", ["ndvi", "evi"])
+def test_vegetation_of_real_frames_without_labels(a2d2, real_data, tmp_path, name):
+    values = []
+    for number, sample in enumerate(ta.open(real_data / "cwfid")[:3]):
+        image, nir = sample.image()[: 200 + 50 * number], sample.nir()[: 200 + 50 * number]
+        for kind, pixels in ("rgb", image[..., ::-1]), ("nir", nir):
+            (tmp_path / kind).mkdir(exist_ok=True)
+            cv2.imwrite(tmp_path / kind / f"{number}.png", pixels)
+        red, blue, nir = (band.ravel().astype(float) for band in (*image.T[::2], nir.T))
+        below = nir + red if name == "ndvi" else (nir + 6 * red + 7.5 * blue) / 2
+        values += [np.divide(nir - red, below, out=np.zeros_like(red), where=below > 0)]
+    values, found = np.concatenate(values), ta.stats(ta.open(tmp_path))["vegetation"][name]
+    assert found["pixels"] == sum(found["histogram"]) == len(values)
+    assert (found["mean"], found["std"]) == pytest.approx((values.mean(), values.std()), abs=1e-5)
+    expected = np.percentile(values, [5, 25, 50, 75, 95])
+    assert [*found["percentiles"].values()] == pytest.approx(expected, abs=0.02)
+    below = np.cumsum(found["histogram"])[:-1]  # a value on an edge may be rounded either way
+    low, high = (
+        np.sort(values).searchsorted(np.add(found["edges"][1:-1], e)) for e in (-1e-6, 1e-6)
+    )
+    assert (low <= below).all() and (below <= high).all()
+    assert f"{values.mean():.2f}" in a2d2("stats", tmp_path).stdout
