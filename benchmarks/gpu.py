@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
@@ -22,12 +23,13 @@ from baselines.checkpoint import encode_checkpoint
 from baselines.hardware import default_workers
 from baselines.inference.predictor import Predictor
 from baselines.models import Network, build_network
+from baselines.pixels import MEAN, STD
 from baselines.recipes import Recipe, load_recipe
 from baselines.training.trainer import Batches, ProcessGroup, Trainer, join_group
 from benchmarks.harness import Row, compare, milliseconds, real_data, report
-from benchmarks.inference import plain_labels
 from benchmarks.real_frames import compose
 from benchmarks.training_crops import ImreadDataset, png_pairs
+from devkit.arrays import Array
 from devkit.metrics.masks import summed_confusion
 
 RECIPES = "a2d2-pspnet-r101", "tas-nir-deeplabv3plus"
@@ -85,13 +87,22 @@ def training(trainer: Trainer, folder: Path, sources: dict[str, ta.Dataset]) -> 
         yield Row(f"train {recipe.model}, from {name}", time, peer, target=2)
 
 
+@torch.inference_mode()
+def plain_labels(network: Network, image: Array) -> Array:
+    pixels, mean, std = (torch.as_tensor(a, device=GPU) for a in (image, MEAN[:3], STD[:3]))
+    images = ((pixels / 255 - mean) / std).permute(2, 0, 1)[None].contiguous()
+    labels: Array = network(images)[0][0].argmax(0).byte().cpu().numpy()
+    return labels
+
+
 def inference(predictor: Predictor, plain: Network, sample: ta.Sample) -> Iterator[Row]:
     for width, height in (1200, 480), sample.size:
         image = sample.resized(width=width, height=height).image()
-        equal = 100 * (predictor.labels_of(image) == plain_labels(plain, image)).mean()
+        in_memory = ta.Sample.from_arrays(image).resized(width=width, height=height)
+        equal = 100 * (predictor.labels(in_memory) == plain_labels(plain, image)).mean()
         yield compare(
             f"{predictor.card.recipe.model} at {width}x{height}: {equal:.2f}% of labels equal",
-            lambda image=image: predictor.labels_of(image),
+            lambda in_memory=in_memory: predictor.labels(in_memory),
             lambda image=image: plain_labels(plain, image),
             target=2,
             rounds=50,
@@ -120,9 +131,8 @@ def scoring(predictor: Predictor, plain: Network, folder: Path, frames: ta.Datas
     )
 
 
-def as_loaded(trainer: Trainer, frames: ta.Dataset, file: Path) -> Predictor:
-    recipe, data = trainer.recipe, {"taxonomy": frames.taxonomy, "split": "", "frames": ()}
-    card = Card(recipe=recipe, geometry=InputGeometry.of(frames[0]), step=recipe.steps, **data)
+def as_loaded(trainer: Trainer, card: Card, file: Path) -> Predictor:
+    card = replace(card, step=card.recipe.steps)
     file.write_bytes(encode_checkpoint(trainer.result.model.state_dict(), card))
     return ta.baselines.load_run(file)
 
@@ -134,10 +144,12 @@ def rows(scratch: Path, group: ProcessGroup) -> Iterator[Row]:
     for name in RECIPES:
         torch.backends.cudnn.benchmark = True  # as in `a2d2 train`
         recipe = load_recipe(name, pretrained=False, background=False)
-        trainer = Trainer(recipe, len(frames.taxonomy), Batches(frames, recipe, group), group)
+        data = {"taxonomy": frames.taxonomy, "split": "", "frames": ()}
+        card = Card(recipe=recipe, geometry=InputGeometry.of(frames[0]), **data)
+        trainer = Trainer(card, Batches(frames, recipe, group), group)
         yield from training(trainer, folder, {"PNG files": frames, "a pack": pack})
         torch.backends.cudnn.benchmark = False  # as in `a2d2 evaluate`
-        predictor = as_loaded(trainer, frames, scratch / "model.safetensors")
+        predictor = as_loaded(trainer, card, scratch / "model.safetensors")
         plain = deepcopy(trainer.result).to(memory_format=torch.contiguous_format).eval()
         yield from inference(predictor, plain, frames[0])
         yield scoring(predictor, plain, folder, frames)

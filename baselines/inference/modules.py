@@ -8,6 +8,7 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from baselines.card import Card
 from baselines.models import Network
 from baselines.models.layers import BatchNorm, ConvUnit
 from baselines.pixels import MEAN, STD
@@ -19,20 +20,24 @@ _PLAIN_NORMS = BatchNorm, nn.BatchNorm2d, nn.SyncBatchNorm  # timm's subclasses 
 class PixelNetwork(nn.Module):
     """A network that takes (1, H, W, C) float32 pixels in 0..255, and gives (1, K, H, W) logits."""
 
-    mean: Tensor
     gain: Tensor
+    offset: Tensor
 
-    def __init__(self, network: Network, channels: int, classes: int) -> None:
+    def __init__(self, network: Network, card: Card) -> None:
         super().__init__()
-        self.network, self._classes = network, classes
+        self.network, self._classes = network, len(card.taxonomy)
+        self.channels = channels = card.recipe.in_channels
         device = next(network.parameters()).device
-        self.register_buffer("mean", torch.tensor(255 * MEAN[:channels], device=device))
         self.register_buffer("gain", torch.tensor(1 / (255 * STD[:channels]), device=device))
+        self.register_buffer("offset", torch.tensor((-MEAN / STD)[:channels], device=device))
         self.eval()
 
     def forward(self, image: Tensor) -> Tensor:
         """Normalise the pixels, and compute the logits of the main head."""
-        logits: Tensor = self.network(((image - self.mean) * self.gain).permute(0, 3, 1, 2))[0]
+        # Whole rows are normalised, since broadcasting over three values is several times slower.
+        width = image.shape[2]
+        rows = image.flatten(2) * self.gain.repeat(width) + self.offset.repeat(width)
+        logits: Tensor = self.network(rows.view_as(image).permute(0, 3, 1, 2))[0]
         return logits[:, : self._classes]  # a learnt background is not a class
 
 
@@ -40,12 +45,13 @@ def prepared(network: Network, dtype: torch.dtype) -> Network:
     """Copy a built-in network for inference under autocast to `dtype`. It cannot be trained."""
     network = deepcopy(network).eval().requires_grad_(False)
     on_gpu = next(network.parameters()).is_cuda
-    for parent in list(network.modules()):
+    for path, parent in list(network.named_modules()):
         _fold_norms(parent, dtype)
+        in_head = "backbone" not in path
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.AdaptiveAvgPool2d) and on_gpu:
                 setattr(parent, name, BinMeans(child.output_size))
-            elif dtype != torch.float32 and _is_classifier(child, network.classes):
+            elif in_head and dtype != torch.float32 and _is_classifier(child, network.classes):
                 setattr(parent, name, _InFloat32(child))
     return network.to(memory_format=torch.channels_last)
 

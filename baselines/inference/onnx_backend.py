@@ -6,7 +6,7 @@ entry, since ONNX has no checksum, and would run damaged weights.
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -28,6 +28,9 @@ from devkit.errors import (
     unknown,
 )
 from devkit.storage.folder import file_at
+
+if TYPE_CHECKING:
+    import onnx
 
 # ONNX Runtime would send usage data to Microsoft. It reads this variable when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -52,21 +55,30 @@ class ExportHeader(msgspec.Struct, frozen=True):
     """`float32` or `int8`."""
 
 
-def onnx_metadata(card: Card, checkpoint: str, dtype: str) -> dict[str, str]:
-    """Return the metadata of an exported file. The plain entries are for other programs."""
+def encode_onnx(model: "onnx.ModelProto", card: Card, checkpoint: str, dtype: str) -> bytes:
+    """Set the metadata of a model, and serialise it. The plain entries are for other programs."""
     entries = {
         CARD_KEY: ExportHeader(FORMAT_VERSION, card, checkpoint, dtype),
         "classes": card.taxonomy.names,
         "channels": ("red", "green", "blue", "nir")[: card.recipe.in_channels],
         "training_size": card.geometry.size,
         "training_scale": card.geometry.scale,
+        "window": card.recipe.window,
     }
-    return {key: msgspec.json.encode(value).decode() for key, value in entries.items()}
+    del model.metadata_props[:]
+    for key, value in entries.items():
+        model.metadata_props.add(key=key, value=msgspec.json.encode(value).decode())
+    return _with_checksum(model.SerializeToString())
 
 
-def with_checksum(model: bytes) -> bytes:
+def _with_checksum(model: bytes) -> bytes:
     """Append the checksum to a serialised model. Protobuf reads it as one more metadata entry."""
     return model + _CHECKSUM_ENTRY + b"%08x" % isal_zlib.crc32(model)
+
+
+def has_checksum(model: bytes) -> bool:
+    """Tell whether a serialised model ends with the checksum that `encode_onnx` adds."""
+    return model[-_CHECKSUM_BYTES:].startswith(_CHECKSUM_ENTRY)
 
 
 def as_levels(pixels: Array) -> Floats32:
@@ -116,8 +128,7 @@ def read_onnx(
     _providers(device := device or "cpu")  # a wrong device is no fault of the file
     with reading(file, _EXPECTED):
         model = file_at(file).read(MAX_WEIGHTS_BYTES)
-        has_checksum = model[-_CHECKSUM_BYTES:].startswith(_CHECKSUM_ENTRY)
-        if has_checksum and with_checksum(model[:-_CHECKSUM_BYTES]) != model:
+        if has_checksum(model) and _with_checksum(model[:-_CHECKSUM_BYTES]) != model:
             raise DataError(file, "is damaged: its content does not match its checksum")
         backend = OnnxBackend(model, device)
         if (text := backend.network.get_modelmeta().custom_metadata_map.get(CARD_KEY)) is None:

@@ -66,7 +66,7 @@ class Predictor:
         self.card, self._backend = card, network
         self.network, self.device, self.dtype = network.network, network.device, network.dtype
         passes = passes or Passes()
-        self._passes = replace(passes, window=passes.window or getattr(card.recipe, "window", None))
+        self._passes = replace(passes, window=passes.window or card.recipe.window)
 
     @property
     def taxonomy(self) -> Taxonomy:

@@ -64,14 +64,12 @@ class TorchBackend(Backend):
 
     def __init__(self, network: Network, card: Card, precision: Precision = "auto") -> None:
         self.device = next(network.parameters()).device
-        self._built_in = card.recipe.model in BUILT_IN_MODELS
+        built_in = card.recipe.model in BUILT_IN_MODELS
         if precision == "auto" and self.device.type == "cpu":
             precision = "fp32"  # only some CPUs have bfloat16, and it changes the scores
-        elif precision == "auto" and self._built_in:
-            precision = "fp16"  # it is as fast as bfloat16, whose rounding lowers the scores
         self.dtype = choose_dtype(self.device, precision)
-        self.network = prepared(network, self.dtype) if self._built_in else network
-        self._module = PixelNetwork(self.network, card.recipe.in_channels, len(card.taxonomy))
+        self.network = prepared(network, self.dtype) if built_in else network
+        self._module = PixelNetwork(self.network, card)
 
     @override
     @torch.no_grad()
@@ -121,11 +119,14 @@ class CheckpointBackend(TorchBackend):
     def __init__(self, file: Path, device: str | None, precision: Precision, trust: bool) -> None:
         place = choose_device(device)
         self.card, network = load_network(file, trust)
+        built_in = self.card.recipe.model in BUILT_IN_MODELS
+        if precision == "auto" and place.type == "cuda" and built_in:
+            precision = "fp16"  # it is as fast as bfloat16, whose rounding lowers the scores
         super().__init__(network.to(place), self.card, precision)
         self._file = file
         self._weights = sum(parameter.numel() for parameter in network.parameters())
         self._work = 0
-        may_export = self._built_in and self.device.type == "cpu" and self.dtype == torch.float32
+        may_export = built_in and place.type == "cpu" and self.dtype == torch.float32
         self._final: Backend | None = None if may_export else self
 
     @override
@@ -144,6 +145,6 @@ class CheckpointBackend(TorchBackend):
 
             self._final = self
             with suppress(RequestError):  # a few of timm's backbones cannot be exported
-                model = export_graph(self._module).SerializeToString()
+                model = export_graph(self.network, self.card).SerializeToString()
                 self._final = OnnxBackend(model, threads=torch.get_num_threads())
         return self._final or self

@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 
 import tasnir_a2d2 as ta
 from baselines.checkpoint import encode_checkpoint
-from baselines.torch_dataset import normalised, normalised_on
 from baselines.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -47,11 +46,34 @@ def test_it_learns_and_the_cpu_scores_the_same(shapes, tiny, tmp_path, precision
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
-def test_pixels_are_normalised_alike(dtype):
-    pixels = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(5, 7, 4), dtype=dtype)
-    for given in pixels, pixels[..., 2::-1]:
-        on_gpu = normalised_on(torch.device("cuda"), given)
-        torch.testing.assert_close(on_gpu.cpu(), normalised(given))
+@pytest.mark.parametrize(
+    "passes", [{}, {"window": (48, 32)}, {"flip": True, "scales": [0.75, 1]}], ids=str
+)
+def test_probabilities_are_those_of_the_cpu(run, shapes, dtype, passes):
+    sample = ta.Sample.from_arrays(shapes[0].image() * dtype(np.iinfo(dtype).max // 255))
+    on_gpu, on_cpu = (ta.baselines.load_run(run, device=d, **passes) for d in ("cuda", "cpu"))
+    assert on_gpu.dtype == torch.float16
+    np.testing.assert_allclose(
+        on_gpu.probabilities(sample), on_cpu.probabilities(sample), atol=0.03
+    )
+    assert (on_gpu.labels(sample) == on_cpu.labels(sample)).mean() > 0.99
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("backbone", ["vit_small_patch14_dinov2", "test_convnext"])
+def test_foundation_learns_and_scores_as_on_the_cpu(shapes, tmp_path, backbone, precision):
+    settings = {"backbone": backbone, "pretrained": False, "steps": 100, "window": (48, 32)}
+    on_gpu = {"device": "cuda", "precision": precision}
+    run = ta.train(shapes, tmp_path, recipe="foundation", **settings, **on_gpu)
+    on_cpu = ta.evaluate(shapes, run, device="cpu")
+    assert on_cpu.miou > 70
+    assert ta.evaluate(shapes, run, **on_gpu).miou == pytest.approx(on_cpu.miou, abs=0.5)
+
+
+def test_a_run_on_the_gpu_exports(run, shapes, tmp_path):
+    on_gpu = ta.baselines.load_run(run, device="cuda")
+    exported = ta.baselines.load_run(ta.export_model(on_gpu, tmp_path / "model.onnx"))
+    assert (exported.labels(shapes[0]) == on_gpu.labels(shapes[0])).mean() > 0.99
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
