@@ -121,7 +121,7 @@ def filtering(scratch: Path, frames: int, limit_ms: int) -> Iterator[Row]:
 
 
 def rows(scratch: Path, size: float) -> Iterator[Row]:
-    yield building(scratch, max(2, round(16 * size)), cores=1)
+    yield building(scratch, max(2, round(32 * size)), cores=1)
     yield building(scratch, max(2, round(256 * size)), cores=2)
     for frames, limit_ms in (41_277, 100), (392_556, 500):
         yield from filtering(scratch, round(frames * size), limit_ms)

@@ -140,7 +140,7 @@ def _print_statistics(statistics: dict[str, Any]) -> None:
     boxes = [_box_row(name, entry, statistics) for name, entry in statistics["boxes"].items()]
     _print_table(["class", "boxes", "mean (m)", "distances (m)", "azimuths (degrees)"], boxes)
     indices = [
-        (name.upper(), *(f"{x:.2f}" for x in (e["mean"], e["std"], *e["percentiles"].values())))
+        (name.upper(), *(f"{x:z.2f}" for x in (e["mean"], e["std"], *e["percentiles"].values())))
         for name, e in statistics["vegetation"].items()
     ]
     _print_table(["index", "mean", "std", "5%", "25%", "median", "75%", "95%"], indices)

@@ -10,6 +10,7 @@ import click
 from typing_extensions import override
 
 import tasnir_a2d2 as ta
+from devkit.errors import UnknownKeyError
 
 Callback = Callable[..., None]
 Decorator = Callable[[Callback], Callback]
@@ -208,7 +209,10 @@ def _selected(dataset: "ta.Dataset", options: dict[str, Any]) -> "ta.Dataset":
         options["key"] = (*options["key"], *read_keys(path))
     options["has"] = tuple(n.strip().lower() for text in options["has"] for n in text.split(","))
     names = "scene", "camera", "split", "key", "has", "start", "end"
-    dataset = dataset.select(**given({name: options.pop(name) for name in names}))
+    try:
+        dataset = dataset.select(**given({name: options.pop(name) for name in names}))
+    except UnknownKeyError as error:
+        raise UnknownKeyError(f"{error}{f' Check the keys in {path}.' * bool(path)}") from None
     for path in options.pop("exclude"):
         dataset = ta.CheckReport.load(path).usable_frames(dataset)
     return dataset

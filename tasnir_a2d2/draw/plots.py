@@ -159,7 +159,7 @@ def _plot_statistics(figure: Any, statistics: dict[str, Any]) -> None:
     rows += [["distances", "azimuths"]] * bool(boxes)
     rows += [list(statistics["vegetation"])] * bool(statistics["vegetation"])
     figure.set_figheight(_ROW_INCHES * max(1, len(rows)))
-    figure.suptitle(f"{statistics['frames']:,} frames")
+    figure.suptitle(f"{statistics['frames']:,} frame" + "s" * (statistics["frames"] != 1))
     panels = figure.subplot_mosaic([[row[0], row[-1]] for row in rows]) if rows else {}
     for title in bars.keys() & panels.keys():
         _plot_bars(panels[title], title, bars[title])
@@ -179,7 +179,7 @@ def _plot_index(axes: Any, name: str, entry: dict[str, Any]) -> None:
     """Plot the histogram of a vegetation index, with its mean."""
     shares = 100 * np.array(entry["histogram"]) / entry["pixels"]
     axes.stairs(shares, entry["edges"], fill=True, color="tab:green")
-    axes.axvline(entry["mean"], color="black", linewidth=1, label=f"mean {entry['mean']:.2f}")
+    axes.axvline(entry["mean"], color="black", linewidth=1, label=f"mean {entry['mean']:z.2f}")
     axes.set(title=f"{name} of the pixels that have NIR", xlabel=name, ylabel="% of the pixels")
     axes.set_axisbelow(True)
     axes.grid(alpha=0.3)

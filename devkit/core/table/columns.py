@@ -170,7 +170,7 @@ class _BusSignalColumns(ColumnGroup):
         columns: dict[str, Floats] = {name: np.full(len(dataset), np.nan) for name in names}
         for positions, scene in _scenes_with_bus(dataset):
             try:
-                bus = scene.drive().bus
+                bus = scene[0].drive().bus
             except DataError as error:
                 errors |= dict.fromkeys(scene.rows.tolist(), str(error))
                 continue
@@ -193,7 +193,7 @@ def _scenes_with_bus(dataset: "Dataset") -> Iterator[tuple[Ints, "Dataset"]]:
 def _readable_buses(dataset: "Dataset") -> Iterator[Bus]:
     for _, scene in _scenes_with_bus(dataset):
         with suppress(DataError):  # it is reported with the values
-            yield scene.drive().bus
+            yield scene[0].drive().bus
 
 
 def _signals(bus: Bus, names: Sequence[str]) -> Iterator[tuple[str, Signal]]:

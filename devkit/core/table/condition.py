@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import polars as pl
 
@@ -91,7 +92,7 @@ class Condition:
     def _check(self, tokens: list[str]) -> None:
         """Refuse queries, and chains such as `1 < x < 3`, which SQL reads as `(1 < x) < 3`."""
         has_compared = [False]  # for each open parenthesis
-        for before, token in zip(["", *tokens], tokens, strict=False):
+        for before, token in pairwise(["", *tokens]):
             if _QUERY_WORDS.intersection(token.split(".")) and (before, token) != _IS_DISTINCT:
                 raise self._invalid(
                     f"{token.upper()} is not allowed, since it may use only columns"
@@ -107,7 +108,7 @@ class Condition:
             elif token in _COMPARISONS or token in _SEPARATORS:
                 has_compared[-1] = token in _COMPARISONS
         # The items of a list do not nest, so they are not counted.
-        if len(tokens) - 2 * tokens.count(",") > 2 * _MAX_OPERATORS:
+        if sum("," not in pair for pair in pairwise(tokens)) > 2 * _MAX_OPERATORS:
             raise self._invalid(f"it has over {_MAX_OPERATORS} operators. Use IN (...) or --keys")
 
     def _column(self, typed: str, resolve: Callable[[str], str]) -> str:

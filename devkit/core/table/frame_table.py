@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 ERROR = "error"
 """The column with each frame's error, which a table has only if some frame is damaged."""
 _ERRORS_SHOWN = 20
+# Looking at every file takes longer than a filter, so a series of large filters does it once.
+_FEW_FRAMES, _TRUSTED_SECONDS = 2000, 60
 _PREFIXES = {"label": ("share_",), "boxes": ("boxes_", "nearest_")}
 
 
@@ -43,7 +45,7 @@ class FrameTable:
         if group not in self._names:
             columns = GROUPS[group]
             if columns.measure and columns.names_need_records(self.dataset):
-                self._fill([columns.measure], recheck=False)
+                self._fill([columns.measure], np.inf)
             self._names[group] = columns.names(self.dataset)
         return self._names[group]
 
@@ -75,7 +77,9 @@ class FrameTable:
             RequestError: A column is unknown.
         """
         names = self.all_names() if columns is None else self._expand(columns)
-        table, errors = self._compute(list(dict.fromkeys(["key", *names])), recheck)
+        table, errors = self._compute(
+            list(dict.fromkeys(["key", *names])), 0 if recheck else np.inf
+        )
         if not errors:
             return table
         causes = text_column(ERROR, list(errors.values()))
@@ -97,7 +101,7 @@ class FrameTable:
         condition = self.condition(where)
         names = condition.columns or ["scene"]
         condition.mask(self._values(names, self.dataset[:0], {}))  # fails before the long work
-        table, errors = self._compute(names, recheck=False)
+        table, errors = self._compute(names, _TRUSTED_SECONDS * (len(self.dataset) > _FEW_FRAMES))
         mask = condition.mask(table)
         if not errors:
             return mask
@@ -105,9 +109,9 @@ class FrameTable:
         warn(describe_failures(failed, "left out, since the condition cannot be tested"))
         return mask & ~np.isin(self.dataset.rows, list(errors))
 
-    def _compute(self, names: Sequence[str], recheck: bool) -> tuple[pl.DataFrame, dict[int, str]]:
+    def _compute(self, names: Sequence[str], max_age: float) -> tuple[pl.DataFrame, dict[int, str]]:
         needed = dict.fromkeys(GROUPS[group].measure for group in self._by_group(names))
-        errors = self._fill(list(filter(None, needed)), recheck)
+        errors = self._fill(list(filter(None, needed)), max_age)
         return self._values(names, self.dataset, errors), errors
 
     def _values(
@@ -116,11 +120,11 @@ class FrameTable:
         parts = [GROUPS[g].values(frames, own, errors) for g, own in self._by_group(names).items()]
         return pl.DataFrame([column for part in parts for column in part]).select(names)
 
-    def _fill(self, measures: Sequence[Measure], recheck: bool) -> dict[int, str]:
+    def _fill(self, measures: Sequence[Measure], max_age: float) -> dict[int, str]:
         return fill(
             self.dataset,
             measures,
-            recheck=recheck,
+            max_age=max_age,
             workers=self.workers,
             scheduler=self.scheduler,
             progress=self.progress,

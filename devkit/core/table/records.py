@@ -84,6 +84,8 @@ class Records:
         """The position in `_frame` of each catalog row's record, or -1."""
         self._is_current = np.zeros(len(keys), bool)
         """Whether a row's record was found to match the frame's files."""
+        self._checked_at = np.full(len(keys), -np.inf)
+        """The time of that comparison, on the clock of `time.monotonic`."""
         if (stored := self._load()) is not None:
             rows = keys.to_frame().with_row_index("row")
             self._append(stored.join(rows, on="key"))
@@ -115,23 +117,25 @@ class Records:
         """Return the (N,) mask of the frames that have a record, even an outdated one."""
         return np.asarray(self._places[dataset.rows] >= 0)
 
-    def missing(self, dataset: "Dataset", *, recheck: bool = False) -> Bools:
+    def missing(self, dataset: "Dataset", max_age: float = np.inf) -> Bools:
         """Find the frames that must be read.
 
         Args:
             dataset: The frames.
-            recheck: Compare the records with the files even if this opening did that before.
+            max_age: The seconds for which a comparison of a record with its files is trusted.
 
         Returns:
             The (N,) mask of the applicable frames whose record is absent or outdated.
         """
         rows, applicable = dataset.rows, self.applicable(dataset)
-        doubtful = rows[applicable & self.stored(dataset) & (recheck | ~self._is_current[rows])]
+        is_trusted = self._is_current[rows] & (self._checked_at[rows] > time.monotonic() - max_age)
+        doubtful = rows[applicable & self.stored(dataset) & ~is_trusted]
         if len(doubtful):
             stamps = self._present_stamps(dataset, doubtful)
             with _lock:
                 recorded = self._frame["stamp"].to_numpy()[self._places[doubtful]]
                 self._is_current[doubtful] = stamps == recorded
+                self._checked_at[doubtful] = time.monotonic()
         return np.asarray(applicable & ~self._is_current[rows])
 
     def select(self, rows: Ints, *columns: pl.Expr) -> pl.DataFrame:
@@ -150,7 +154,8 @@ class Records:
             self._write(new.with_columns(self._keys.gather(new["row"])).drop("row"))
             with _lock:
                 self._append(new)
-                self._is_current[new["row"].to_numpy()] = True
+                rows = new["row"].to_numpy()
+                self._is_current[rows], self._checked_at[rows] = True, time.monotonic()
 
     def _append(self, new: pl.DataFrame) -> None:
         self._places[new["row"].to_numpy()] = len(self._frame) + np.arange(len(new))
@@ -191,7 +196,7 @@ def fill(
     dataset: "Dataset",
     measures: Sequence[Measure],
     *,
-    recheck: bool = True,
+    max_age: float = 0,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
@@ -202,7 +207,7 @@ def fill(
     Args:
         dataset: The frames, in the view to measure.
         measures: The measures that are needed.
-        recheck: False trusts the records that this opening has already compared with the files.
+        max_age: The seconds for which a comparison of a record with its files is trusted.
         workers: The number of processes, or None for up to one for each core.
         scheduler: The address of a Dask scheduler, whose workers are used instead.
         progress: A function to call instead of showing a progress bar.
@@ -213,7 +218,7 @@ def fill(
     """
     require_workers(workers)
     stores = [Records.of(dataset, measure) for measure in measures]
-    missing = np.array([store.missing(dataset, recheck=recheck) for store in stores], bool)
+    missing = np.array([store.missing(dataset, max_age) for store in stores], bool)
     if not missing.any():
         return {}
     rows, firsts = np.unique(dataset.rows[unread := missing.any(axis=0)], return_index=True)

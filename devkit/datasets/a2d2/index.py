@@ -45,7 +45,8 @@ CONVENTIONS = Conventions(
     scenes=(*LABELLED_SCENES, *DRIVES),
     cameras=CAMERAS,
     split_schemes={
-        name: Path(__file__).parent / "splits" / f"{name}.toml" for name in ("authors", "xmuda")
+        name: Path(__file__).parent / "splits" / f"{name}.toml"
+        for name in ("authors", "xmuda", "gcfs", "curvecloudnet")
     },
     scenes_without_lidar=("20181016_095036", "20181204_191844"),
     time_file="camera JSON",

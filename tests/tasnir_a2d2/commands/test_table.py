@@ -76,7 +76,7 @@ def test_bad_key_files(a2d2, labelled_folder, tmp_path):
     for text, status, message in ("\n", 1, "no key"), (f"{IMAGE_KEY}9", 2, f"{IMAGE_KEY}9"):
         (tmp_path / "a.txt").write_text(text)
         result = a2d2("info", labelled_folder, "--keys", tmp_path / "a.txt", status=status)
-        assert message in result.stderr
+        assert message in result.stderr and "a.txt" in result.stderr
 
 
 def test_csv_holds_no_formula(tmp_path):

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 import tasnir_a2d2 as ta
+from devkit.storage import Folder
 from tests.support import IMAGE_KEY, LIDAR_KEY, file_of
 
 
@@ -89,3 +90,17 @@ def test_image_folder_with_odd_classes(tmp_path):
 def test_an_empty_selection_has_the_types(labelled):
     names = ["scene", "split", "points", "share_car", "boxes_car", "timestamp_us"]
     assert labelled[:0].table(names).schema == labelled.table(names).schema
+
+
+def test_box_categories_of_a_plug_in_come_from_its_data(tmp_path):
+    class Trams(ta.FileSource):
+        def boxes(self, row):
+            return [ta.Box("Old tram", np.array([3.0, 4, 9]), np.ones(3), np.eye(3), "camera/c")][
+                :row
+            ]
+
+    (tmp_path / "a").touch()
+    files = {f"s/c/{number}": {"image": "a", "boxes": "a"} for number in range(2)}
+    data = ta.Dataset.of(Trams(Folder(tmp_path), files))
+    assert data.select(where="nearest_old_tram_m = 5").keys() == ["s/c/1"]
+    assert data.table("boxes_*").rows() == [("s/c/0", 0), ("s/c/1", 1)]

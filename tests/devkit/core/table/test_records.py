@@ -27,6 +27,7 @@ def test_changed_files_are_read_again(frames, reads):
     for path in frames.rglob(file_of(frames, first, "camera", ".json").name):
         edit_json(path, lambda info: info.update(cam_tstamp=12345))
     reads.clear()
+    assert data.select(where="timestamp_us = 12345").keys() == [first]
     after = data.table(names)
     assert reads["label.png"] == 1 and not reads["camera.png"]
     assert after.row(0)[1:3] == (before["share_car"][1], 12345) != before.row(0)[1:3]
@@ -108,3 +109,12 @@ def test_a_damaged_bus_is_reported(frames, caplog):
         path.write_text("{")
     with pytest.raises(ta.RequestError, match="A bus file is damaged"):
         ta.open(frames).select(where="vehicle_speed > 0")
+
+
+def test_a_bucket(s3, incomplete, incomplete_folder, files_in, reads):
+    s3.put("table-frames", files_in(incomplete_folder))
+    names = ["share_car", "points"]
+    assert ta.open("s3://table-frames").table(names).equals(incomplete.table(names))
+    reads.clear()
+    assert len(ta.open("s3://table-frames").select(where="share_sky > 0")) == 4
+    assert not reads
