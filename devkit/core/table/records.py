@@ -42,22 +42,22 @@ _REQUESTS_AT_ONCE = 16
 
 
 @dataclass
-class _Opening:
+class _SharedRecords:
     """What all selections and views of one opened data set share."""
 
     keys: pl.Series
     records: dict[Path, "Records"] = field(default_factory=dict)
 
 
-_openings = WeakKeyDictionary[Source, _Opening]()
+_openings = WeakKeyDictionary[Source, _SharedRecords]()
 _lock = threading.RLock()  # a table may be filled in the background while it is read
 
 
-def _opening(source: Source) -> _Opening:
+def _opening(source: Source) -> _SharedRecords:
     with _lock:
         if source not in _openings:
             keys = source.catalog.keys(np.arange(len(source.catalog)))
-            _openings[source] = _Opening(text_column("key", keys))
+            _openings[source] = _SharedRecords(text_column("key", keys))
         return _openings[source]
 
 
