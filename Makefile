@@ -31,4 +31,6 @@ $(VENV)/.core: pyproject.toml
 $(VENV)/.test: $(VENV)/.core
 	$(BIN)/pip install -e '.[$(TEST_EXTRAS)]'
 	$(BIN)/pip install -e '.[pydensecrf,readers]' || echo "These need a C++ compiler: their tests will skip."
+	@# Its dependencies would install opencv-python over the headless build. The extras have the rest.
+	$(BIN)/pip install --no-deps ultralytics ultralytics-thop
 	touch $@

@@ -26,23 +26,30 @@ from tasnir_a2d2.export import FORMATS
 )  # fmt: skip
 @click.option(
     "--horizon", "horizons", type=float, multiple=True, metavar="SECONDS",
-    help="csv: add the steering signals this many seconds later. Repeatable.",
+    help="csv: add the steering signals and the position this many seconds later. Repeatable.",
 )  # fmt: skip
 @click.option(
     "--scheme",
     help="How frames are divided into splits: authors, xmuda or a TOML file. "
     "[default: that of --split]",
 )
+@click.option(
+    "--objects", metavar="instances|boxes|CLASSES",
+    help="coco, yolo: take the objects from the instances (the default), from the 3D boxes, or "
+    "from classes of the label, such as 'Car,Traffic sign'.",
+)  # fmt: skip
+@click.option("--segment", is_flag=True, help="yolo: write polygons instead of boxes.")
+@click.option("--voxel", type=float, metavar="METRES", help="colmap: point spacing. [default: 0.1]")
 @click.option("--a2d2-names", is_flag=True, help="kitti: keep A2D2's box classes.")
 @click.option(
     "--poses", type=Path, metavar="TUM_FILE",
-    help="semantic-kitti, mcap: use this trajectory, such as that of `a2d2 map`.",
+    help="semantic-kitti, colmap, mcap: use this trajectory, such as that of `a2d2 map`.",
 )  # fmt: skip
 @click.option("--frames-per-file", type=int, help="mcap: frames in each file. [default: 900]")
 @click.option(
     "--keep-hidden",
     is_flag=True,
-    help="semantic-kitti: label the points that the camera cannot see too.",
+    help="semantic-kitti, xmuda: label the points that the camera cannot see too.",
 )
 @run_options
 @dataset_options("limit")

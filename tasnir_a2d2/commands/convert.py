@@ -20,21 +20,26 @@ def convert(dataset: Dataset, out: str | Path, *, to: str, **options: Any) -> Re
     Args:
         dataset: The frames to write.
         out: A new or empty folder outside the data set, or the folder of a run to resume.
-        to: The format: `hdf5`, `kitti`, `semantic-kitti`, `cityscapes`, `coco`, `mcap` or `csv`.
+        to: The format: `hdf5`, `kitti`, `semantic-kitti`, `cityscapes`, `coco`, `yolo`,
+            `xmuda`, `colmap`, `mcap` or `csv`.
         **options: The options of the run and of the format.
 
             - `limit`: The largest number of frames to write.
             - `workers`: The number of processes. The default is one for each core.
             - `scheduler`: The address of a Dask scheduler to run on instead.
             - `shard`: `"I/N"` or `(I, N)`, to do only part I of N.
-            - `scheme` (kitti, semantic-kitti, cityscapes, coco): The split scheme, as a name or a
-              TOML file. The default is that of the selection, or else the data's own.
+            - `scheme` (formats with splits): The split scheme, as a name or a TOML file. The
+              default is that of the selection, or else the data's own, or `xmuda` for xmuda.
+            - `objects` (coco, yolo): `instances` (the default), `boxes` for the projected 3D
+              boxes, or classes of the label, such as `["Traffic sign", "Traffic signal"]`.
+            - `segment` (yolo): Write polygons instead of boxes.
+            - `voxel` (colmap): The spacing of the points in metres, by default 0.1.
             - `jpeg` (hdf5): A JPEG quality from 1 to 100. By default images are lossless.
             - `a2d2_names` (kitti): Keep A2D2's box classes.
-            - `keep_hidden` (semantic-kitti): Label the points that the camera cannot see too.
-            - `poses` (semantic-kitti, mcap): A TUM file that replaces the drive's trajectory.
+            - `keep_hidden` (semantic-kitti, xmuda): Also label points that the camera cannot see.
+            - `poses` (semantic-kitti, colmap, mcap): A TUM file with the drive's trajectory.
             - `frames_per_file` (mcap): The number of frames in an MCAP file, by default 900.
-            - `horizons` (csv): The seconds ahead at which to add the steering signals.
+            - `horizons` (csv): The seconds ahead at which to add the steering and the position.
 
     Returns:
         The numbers of frames that were written and skipped.
@@ -48,7 +53,7 @@ def convert(dataset: Dataset, out: str | Path, *, to: str, **options: Any) -> Re
     if to not in FORMATS:
         raise RequestError(unknown("format", to, FORMATS))
     job: type[Job] = resolve_name(FORMATS[to])
-    known = [field.name for field in fields(job)]
+    known = [field.name for field in fields(job) if field.init]
     for option in options.keys() - known:
         raise RequestError(unknown(f"{to} option", option, known))
     if "scheme" in known and not options.get("scheme"):

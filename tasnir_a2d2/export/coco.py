@@ -14,33 +14,36 @@ import msgspec
 import numpy as np
 from typing_extensions import override
 
-from devkit.arrays import Array, Ints, RunLengths
+from devkit.arrays import Array, Bools, Ints, RunLengths
 from devkit.core.dataset import Dataset
 from devkit.core.sample import Sample
 from devkit.core.taxonomy import IGNORE
-from devkit.datasets.a2d2.instances import INDEX_BITS, INSTANCE_CLASSES, is_crowd
-from devkit.errors import reading
-from tasnir_a2d2.export.shared import SplitJob, derivation_notes, image_file, instance_masks
+from devkit.errors import if_present, reading
+from devkit.formats.images import Size
+from tasnir_a2d2.export.objects import ImageObject, ObjectJob
+from tasnir_a2d2.export.outlines import outline
+from tasnir_a2d2.export.shared import image_file, write_ids
 from tasnir_a2d2.jobs import JobFrame, Output
 
 Json = dict[str, Any]
 _INFO = {"description": "Written by tasnir-a2d2. The licence of the source data applies."}
+# The polygons have a folder of their own, since Ultralytics converts every JSON file in a folder.
+_FILES = {"instances": "instances", "stuff": "stuff", "polygons": "polygons/instances"}
 _SHIFTS = np.arange(0, 35, 5)  # a run length has up to seven groups of five bits
 
 
 @dataclass(frozen=True)
-class CocoExport(SplitJob):
+class CocoExport(ObjectJob):
     """The job that writes the images, and the annotation files of each split."""
 
     format = "coco"
-    revision = 1
-    needs = "image", "label"
-    uses = "image", "label", "instances"
-    losses = ("Only images, labels and instances are kept.",)
+    revision = 2
+    losses = ("Only images, labels and 2D objects are kept.",)
 
+    @property
     @override
-    def notes(self, dataset: Dataset) -> tuple[str, ...]:
-        return derivation_notes(dataset)
+    def uses(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*super().uses, "label"]))
 
     @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> list[str]:
@@ -51,8 +54,9 @@ class CocoExport(SplitJob):
             "file_name": f"{index + 1:06}-{name}.{extension}",
             "key": sample.key,
         }
-        kinds = _annotations(sample)
-        if "instances" in kinds and "instances" not in sample.modalities:
+        kinds = self._annotations(sample.cached())
+        is_derived = "instances" not in sample.modalities and self.choice.uses_instances(sample)
+        if "instances" in kinds and is_derived:
             image["derived_instances"] = True
         output.write(f"images/{image['file_name']}", content)
         part = {"image": image | {"width": width, "height": height}, **kinds}
@@ -63,16 +67,32 @@ class CocoExport(SplitJob):
     def finish(
         self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
     ) -> list[JobFrame]:
-        categories = {"instances": list(INSTANCE_CLASSES), "stuff": dataset.taxonomy.names}
-        parts: dict[tuple[str, str], list[Path]] = {}
-        for index, (sample, frame) in enumerate(zip(dataset, frames, strict=True)):
+        splits, parts = self.lists_of(dataset), dict[tuple[str, str], list[Path]]()
+        for index, (split, frame) in enumerate(zip(splits, frames, strict=True)):
             for kind in frame.record or ():
-                place = kind, self.split_of(sample)
-                parts.setdefault(place, []).append(output.root / _part_file(index))
+                parts.setdefault((kind, split), []).append(output.root / _part_file(index))
         for (kind, split), paths in parts.items():
-            with output.file(f"annotations/{kind}_{split}.json") as path, path.open("wb") as file:
-                _join_parts(paths, kind, categories[kind], file)
+            names = dataset.taxonomy.names if kind == "stuff" else self.choice.names
+            name = f"annotations/{_FILES[kind]}_{split}.json"
+            with output.file(name) as path, path.open("wb") as file:
+                _join_parts(paths, kind, names, file)
+        write_ids(output, frames, [str(index + 1) for index in range(len(frames))], splits)
         return []
+
+    def _annotations(self, sample: Sample) -> dict[str, list[Json]]:
+        """Encode a frame's label as `stuff`, and any objects as `instances` and `polygons`."""
+        kinds = {}
+        if "label" in sample.modalities:
+            masks = encode_masks(sample.label(), IGNORE)
+            kinds["stuff"] = [{"category_id": index + 1, **mask} for index, mask in masks]
+        if (objects := if_present(lambda: self.choice.objects_in(sample))) is not None:
+            kinds["instances"] = [_annotation(found, sample.size) for found in objects]
+            if self.choice.has_masks:  # as in COCO itself, a crowd keeps its run lengths
+                kinds["polygons"] = [
+                    entry | ({} if o.is_crowd else {"segmentation": [outline(o).ravel().tolist()]})
+                    for o, entry in zip(objects, kinds["instances"], strict=True)
+                ]
+        return kinds
 
 
 def _part_file(index: int) -> str:
@@ -80,19 +100,30 @@ def _part_file(index: int) -> str:
     return f"annotations/by_image/{index + 1:06}.json"
 
 
-def _annotations(sample: Sample) -> dict[str, list[Json]]:
-    """Encode a frame's masks as `stuff` annotations and, if it has any, as `instances`."""
-    kinds = {
-        "stuff": [{"category_id": i + 1, **m} for i, m in encode_masks(sample.label(), IGNORE)]
-    }
-    if (instances := instance_masks(sample)) is not None:
-        derived = "instances" not in sample.modalities
-        kinds["instances"] = [
-            {"category_id": value >> INDEX_BITS, "iscrowd": int(derived and is_crowd(value)), **m}
-            for value, m in encode_masks(instances, 0)
-            if value >> INDEX_BITS in INSTANCE_CLASSES.values()
-        ]
-    return kinds
+def _annotation(found: ImageObject, size: Size) -> Json:
+    """Encode an object's class, box and area, and its mask if it has one."""
+    left, top, right, bottom = found.box
+    box = [round(side, 3) for side in (left, top, right - left, bottom - top)]
+    entry = {"category_id": found.class_index + 1, "iscrowd": int(found.is_crowd), "bbox": box}
+    if found.patch is None:
+        return entry | {"area": round(box[2] * box[3], 3)}
+    edges = _edges(found.patch, int(left), int(top), height=size[1])
+    area = int(np.count_nonzero(found.patch))
+    return entry | {"area": area, "segmentation": _run_lengths(edges, size[::-1])}
+
+
+def _edges(patch: Bools, left: int, top: int, height: int) -> Ints:
+    """Return where runs start and end, counting down the columns of the image around a patch."""
+    padded = cv2.copyMakeBorder(patch.view(np.uint8), 1, 1, 0, 0, cv2.BORDER_CONSTANT)
+    flat = cv2.transpose(padded).ravel()
+    columns, rows = np.divmod(np.flatnonzero(flat[1:] != flat[:-1]), len(padded))
+    edges, counts = np.unique((columns + left) * height + rows + top, return_counts=True)
+    return np.asarray(edges[counts == 1])  # a run that continues in the next column has no edge
+
+
+def _run_lengths(edges: Ints, shape: tuple[int, ...]) -> Json:
+    counts = np.trim_zeros(np.diff(edges, prepend=0, append=shape[0] * shape[1]), "b")
+    return {"size": shape, "counts": _compress_counts(counts)}
 
 
 def _join_parts(parts: list[Path], kind: str, names: Sequence[str], file: BinaryIO) -> None:
@@ -130,9 +161,7 @@ def encode_masks(ids: Array, background: int) -> Iterator[tuple[int, dict[str, A
     values = runs.values(columns)
     for value in np.unique(values[values != background]).tolist():
         starts, lengths = runs.starts[values == value], runs.lengths[values == value]
-        edges = np.stack([starts, starts + lengths], axis=1).ravel()
-        counts = np.trim_zeros(np.diff(edges, prepend=0, append=ids.size), "b")
-        segmentation = {"size": ids.shape, "counts": _compress_counts(counts)}
+        segmentation = _run_lengths(np.stack([starts, starts + lengths], axis=1).ravel(), ids.shape)
         box = _bounding_box(starts, starts + lengths - 1, height=len(ids))
         yield value, {"segmentation": segmentation, "area": int(lengths.sum()), "bbox": box}
 

@@ -16,7 +16,7 @@ from devkit.datasets.pack.format import NAME, encode_bus
 from devkit.datasets.pack.source import PackSource, verify_shard
 from devkit.errors import DataError, RequestError
 from devkit.storage.folder import Folder, file_at
-from tasnir_a2d2.export.shared import in_key_order
+from tasnir_a2d2.export.shared import in_key_order, write_ids
 from tasnir_a2d2.jobs import Job, JobFrame, Output, attempt
 
 
@@ -88,6 +88,7 @@ class PackExport(Job):
                 table.add(dataset[index], self._shard_name(index), facts)
         failed = [part.key for part in (*frames, *buses.values()) if part.failed]
         output.write(NAME, table.build([*failed, *dataset.damage]))
+        write_ids(output, frames, dataset.keys())
         return list(buses.values())
 
     def _add(self, sample: Sample, shard: writer.Shard) -> writer.FrameFacts:

@@ -4,8 +4,8 @@ KITTI's lidar frame is our `camera/<name>`, and its boxes and road planes are in
 public functions encode the files that the SemanticKITTI layout has too.
 """
 
-import csv
 import math
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import CAMERA_FROM_OPTICAL, ROAD_Z
 from devkit.geometry.transform import Transform
-from tasnir_a2d2.export.shared import SplitJob, escape_formula, png_file
+from tasnir_a2d2.export.shared import SplitJob, png_file, write_ids
 from tasnir_a2d2.jobs import JobFrame, Output
 
 _OPTICAL_FROM_CAMERA = CAMERA_FROM_OPTICAL.T
@@ -55,6 +55,7 @@ class KittiExport(SplitJob):
     """The job that writes each frame's image, scan, calibration, boxes and road plane."""
 
     format = "kitti"
+    training_lists = "train", "val"
     needs = "image", "lidar"
     uses = "image", "lidar", "boxes"
 
@@ -70,6 +71,21 @@ class KittiExport(SplitJob):
     @override
     def unrecorded_inputs(self, frame: JobFrame, root: Path) -> Sequence[str]:
         return self.uses if any("label_2" in name for name in frame.files) else self.needs
+
+    @override
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        lists = set(self.lists_of(dataset))
+        if "val" not in lists or lists & {"test", "test_labelled"}:
+            return super().notes(dataset)
+        return *super().notes(dataset), (
+            "No frame is in the test split. ImageSets/test.txt repeats one frame of val, because "
+            "MMDetection3D fails on an empty list. Do not report a score on it."
+        )
+
+    @override
+    def lists_of(self, dataset: Dataset) -> list[str]:
+        splits = ["test_labelled" if s == "test" else s for s in super().lists_of(dataset)]
+        return [s if has else "test" for s, has in zip(splits, dataset.has("boxes"), strict=True)]
 
     @override
     def prepare(self, dataset: Dataset) -> Dataset:
@@ -98,23 +114,26 @@ class KittiExport(SplitJob):
     def finish(
         self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
     ) -> list[JobFrame]:
+        ids, names = [f"{index:06}" for index in range(len(frames))], self.lists_of(dataset)
         lists: dict[str, list[str]] = {"train": [], "val": [], "test": []}
-        table = [["id", "list", "key"]]
-        for index, (sample, frame) in enumerate(zip(dataset, frames, strict=True)):
+        for frame_id, name, frame in zip(ids, names, frames, strict=True):
             if frame.written:
-                lists.setdefault(name := self._list_of(sample), []).append(f"{index:06}\n")
-                table.append([f"{index:06}", escape_formula(name), escape_formula(frame.key)])
-        for name, ids in lists.items():
-            output.write(f"ImageSets/{name}.txt", "".join(ids))
-        with output.file("ids.csv") as path, path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file, lineterminator="\n").writerows(table)
+                lists.setdefault(name, []).append(frame_id)
+        # The tools predict only on test.txt, and look for its frames in testing/.
+        repeated = lists.get("test_labelled") or ([] if lists["test"] else lists["val"][:1])
+        for frame_id in repeated:
+            for file in (
+                f"calib/{frame_id}.txt",
+                f"velodyne/{frame_id}.bin",
+                f"image_2/{frame_id}.png",
+            ):
+                with output.file(f"testing/{file}") as path:
+                    shutil.copyfile(output.root / "training" / file, path)
+        lists["test"] = sorted(lists["test"] + repeated)
+        for name, members in lists.items():
+            output.write(f"ImageSets/{name}.txt", "".join(f"{member}\n" for member in members))
+        write_ids(output, frames, ids, names)
         return []
-
-    def _list_of(self, sample: Sample) -> str:
-        """Name a frame's list. Readers expect `test` frames in `testing/`, without labels."""
-        if "boxes" not in sample.modalities:
-            return "test"
-        return "test_labelled" if (split := self.split_of(sample)) == "test" else split
 
 
 def encode_scan(cloud: PointCloud) -> bytes:

@@ -23,7 +23,7 @@ from devkit.drive.times import NO_TIME, nearest
 from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
 from tasnir_a2d2.export import ros_messages
 from tasnir_a2d2.export.ros_messages import POSE_STEP_US, STATIC_TOPIC, TYPES, Message
-from tasnir_a2d2.export.shared import ESTIMATED_POSES, DriveJob
+from tasnir_a2d2.export.shared import ESTIMATED_POSES, DriveJob, write_ids
 from tasnir_a2d2.jobs import JobFrame, Output, attempt
 
 with needs_extra("ros"):
@@ -113,6 +113,8 @@ class McapExport(DriveJob):
                 bags.setdefault(scene, {})[name] = msgspec.convert(frame.record, BagSummary)
         for scene, files in bags.items():
             output.write(f"{scene}/metadata.yaml", _metadata(files))
+        stamps = zip(dataset, dataset.readable_timestamps_us().tolist(), strict=True)
+        write_ids(output, frames, [f"{s.camera_name}/{time * 1000}" for s, time in stamps])
         return []
 
     def _write_file(

@@ -1,11 +1,12 @@
 """The 2D objects of a frame, as the detection formats write them and `evaluate` scores them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import cv2
 import numpy as np
+from typing_extensions import override
 
 from devkit.arrays import Array, Bools, RunLengths, UInt16s
 from devkit.core.dataset import Dataset
@@ -15,7 +16,7 @@ from devkit.datasets.a2d2.index import CATEGORIES
 from devkit.datasets.a2d2.instances import INDEX_BITS, INSTANCE_CLASSES, has_sub_colors, is_crowd
 from devkit.errors import DataError, MissingError, RequestError, corrected
 from devkit.formats.images import Size
-from tasnir_a2d2.export.shared import instance_masks, object_instances
+from tasnir_a2d2.export.shared import SplitJob, derivation_notes, instance_masks, object_instances
 
 Area = tuple[slice, slice]
 """The rows and the columns of a rectangle in an image."""
@@ -135,7 +136,10 @@ class ObjectChoice:
         if self.origin == "label":
             return self._label_objects(sample.cached())
         if (instances := instance_masks(sample)) is None:
-            raise MissingError(f"{sample.key} has no instances, and its label gives none.")
+            raise MissingError(
+                f"{sample.key} has no instances, and its label gives none. To take the objects "
+                "from the label, name their classes with --objects."
+            )
         derived = "instances" not in sample.modalities
         return [
             _with_mask((value >> INDEX_BITS) - 1, area, patch, derived and is_crowd(value))
@@ -174,6 +178,41 @@ class ObjectChoice:
             _with_mask((value >> _NUMBER_BITS) - 1, area, patch, not value % (1 << _NUMBER_BITS))
             for value, area, patch in regions(numbered)
         ]
+
+
+@dataclass(frozen=True)
+class ObjectJob(SplitJob):
+    """Base class of jobs that write images with their 2D objects."""
+
+    objects: str | Sequence[str] = "instances"
+    """`instances`, `boxes`, or the classes of the label to take objects from."""
+    choice: ObjectChoice = field(default=ObjectChoice(), init=False)
+    """The meaning of `objects`. `prepare` sets it, since class names depend on the dataset."""
+
+    @property
+    @override
+    def needs(self) -> tuple[str, ...]:
+        return "image", self.choice.modality
+
+    @property
+    @override
+    def uses(self) -> tuple[str, ...]:
+        return *self.needs, *["instances"] * self.choice.has_masks
+
+    @override
+    def prepare(self, dataset: Dataset) -> Dataset:
+        object.__setattr__(self, "choice", ObjectChoice.parse(self.objects, dataset))
+        return super().prepare(dataset)
+
+    @override
+    def settings(self) -> dict[str, Any]:
+        others = {k: v for k, v in super().settings().items() if k not in ("objects", "choice")}
+        return others | self.choice.settings()
+
+    @override
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        derived = derivation_notes(dataset) if self.choice.uses_instances(dataset) else ()
+        return *super().notes(dataset), *derived
 
 
 def _are_counted(instances: UInt16s, stored_id: int, sample: Sample) -> bool:

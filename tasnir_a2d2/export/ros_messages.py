@@ -28,6 +28,8 @@ TYPES = get_typestore(Stores.ROS2_HUMBLE)
 STATIC_TOPIC = "/tf_static"
 POSE_STEP_US = 20_000
 _BASE = "base_link"  # the name of the vehicle frame in ROS
+# ROS and Foxglove each know the fisheye model only under their own name, so each gets a topic.
+_FISHEYE_MODELS = {"camera_info": "equidistant", "camera_info_foxglove": "kannala_brandt"}
 
 # No field is named t, time or timestamp: SLAM systems would correct the motion a second time.
 _FLOATS = "x", "y", "z", "intensity", "time_offset"
@@ -75,8 +77,12 @@ def camera_messages(sample: Sample, time_us: int) -> list[Message]:
     head, topic = header(time_us, f"optical/{camera.name}"), f"/camera/{camera.name}"
     kind, data = extension.replace("jpg", "jpeg"), np.frombuffer(content, np.uint8)
     compressed = make("sensor_msgs/CompressedImage", head, kind, data)
+    models = _FISHEYE_MODELS if camera.model == "fisheye" else {"camera_info": "plumb_bob"}
     return [
-        Message(time_us, f"{topic}/camera_info", _camera_info(camera, head)),
+        *(
+            Message(time_us, f"{topic}/{n}", _camera_info(camera, m, head))
+            for n, m in models.items()
+        ),
         Message(time_us, f"{topic}/image/compressed", compressed),
     ]
 
@@ -187,13 +193,13 @@ def _transforms(time_us: int, parent: str, parent_from: dict[str, Floats]) -> An
     return make("tf2_msgs/TFMessage", stamped)
 
 
-def _camera_info(camera: Camera, head: Any) -> Any:
+def _camera_info(camera: Camera, model: str, head: Any) -> Any:
     return make(
         "sensor_msgs/CameraInfo",
         head,
         height=camera.height,
         width=camera.width,
-        distortion_model="equidistant" if camera.model == "fisheye" else "plumb_bob",
+        distortion_model=model,
         d=camera.distortion,
         k=camera.matrix.ravel(),
         r=np.eye(3).ravel(),

@@ -31,10 +31,12 @@ from tasnir_a2d2.export.shared import (
     derivation_notes,
     object_instances,
     png_file,
+    write_ids,
 )
 from tasnir_a2d2.jobs import JobFrame, Output, attempt
 
 _FRAME_RATE_HZ = 30
+_FIRST_WITHOUT_POSES = 11  # as in KITTI. Readers expect a file of poses for each lower number
 _SHORTEST_STEP_US, _LONGEST_STEP_US = 90_000, 150_000
 
 
@@ -43,6 +45,7 @@ class SemanticKittiExport(DriveJob, SplitJob):
     """The job that writes sequences of scans with their labels, images, times and poses."""
 
     format = "semantic-kitti"
+    training_lists = ("train",)
     frames_per_task = 8  # neighbouring sweeps read the same files
     revision = 1
     needs = ("lidar",)
@@ -71,7 +74,8 @@ class SemanticKittiExport(DriveJob, SplitJob):
 
     @override
     def notes(self, dataset: Dataset) -> tuple[str, ...]:
-        return derivation_notes(dataset)
+        labelled = dataset.select(has="label")
+        return (*super().notes(labelled), *derivation_notes(labelled)) if labelled else ()
 
     @override
     def prepare(self, dataset: Dataset) -> Dataset:
@@ -92,7 +96,8 @@ class SemanticKittiExport(DriveJob, SplitJob):
         for index in range(span.start, span.stop):
             number = int(bounds.searchsorted(index, "right")) - 1
             sequence, place = dataset[bounds[number] : bounds[number + 1]], index - bounds[number]
-            write = partial(self._write_scan, sequence, int(place), _folder(number), output)
+            folder = _folder(self._sequence_number(dataset, bounds, number))
+            write = partial(self._write_scan, sequence, int(place), folder, output)
             frames.append(attempt(dataset[index].key, output, write))
         return frames
 
@@ -101,13 +106,19 @@ class SemanticKittiExport(DriveJob, SplitJob):
         self, dataset: Dataset, frames: Sequence[JobFrame], output: Output
     ) -> list[JobFrame]:
         splits: dict[str, list[int]] = {"train": [], "valid": [], "test": []}
-        for number, (start, stop) in enumerate(pairwise(self._sequence_bounds(dataset))):
+        bounds, ids, lists = self._sequence_bounds(dataset), list[str](), list[str]()
+        for position, (start, stop) in enumerate(pairwise(bounds)):
+            number, split = self._sequence_number(dataset, bounds, position), ""
+            if "label" in (first := dataset[start]).modalities:
+                split = "valid" if (name := self.split_of(first)) == "val" else name
+            ids += [f"{number:02}/{place:06}" for place in range(stop - start)]
+            lists += [split] * (stop - start)
             # Loaders pair lines and scans by position, so a scan that failed gets no line.
             if scans := dataset[[i for i in range(start, stop) if frames[i].written]]:
                 self._write_sequence_files(scans, number, output)
-                if "label" in (first := dataset[start]).modalities:
-                    split = self.split_of(first)
-                    splits.setdefault("valid" if split == "val" else split, []).append(number)
+                if split:
+                    splits.setdefault(split, []).append(number)
+        write_ids(output, frames, ids, lists)
         labels = [output.root / n for frame in frames for n in frame.files if n.endswith(".label")]
         if labels:
             config = _config(dataset.taxonomy, labels, splits)
@@ -120,6 +131,13 @@ class SemanticKittiExport(DriveJob, SplitJob):
         for positions in list(dataset.groups().values())[1:]:
             changes[positions[0] - 1] = True
         return np.array([0, *np.flatnonzero(changes) + 1, len(dataset)])
+
+    def _sequence_number(self, dataset: Dataset, bounds: Ints, position: int) -> int:
+        """Number a sequence by its position. A drive without poses comes after all others."""
+        first = dataset[bounds[position]]
+        if first.in_drive and if_present(self.drive_of(first).poses) is None:
+            return max(_FIRST_WITHOUT_POSES, len(bounds) - 1) + position
+        return position
 
     def _write_scan(self, sequence: Dataset, place: int, folder: str, output: Output) -> None:
         sample = sequence[place]

@@ -1,14 +1,17 @@
 """Base classes and helpers that several export formats share.
 
 Subclass `SplitJob` for a format with splits, and `DriveJob` for one that needs a drive's sweeps or
-poses. The functions give a sample's image file and instance masks as exports write them.
+poses. The functions write `ids.csv`, and give a sample's image file and instance masks.
 """
 
+import csv
 import hashlib
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from typing_extensions import override
@@ -24,7 +27,7 @@ from devkit.errors import MAX_SPLIT_BYTES, MAX_TRAJECTORY_BYTES, RequestError, i
 from devkit.formats.images import PNG_SIGNATURE, decode_header, encode_png, opened
 from devkit.lru import LruCache
 from devkit.storage.folder import file_at
-from tasnir_a2d2.jobs import Job
+from tasnir_a2d2.jobs import Job, JobFrame, Output
 
 ESTIMATED_POSES = "A2D2 has no poses: these are estimated from the bus, or come from --poses."
 SWEEP_REACH_US = 250_000  # covers half a sweep, and a file's points 0.125 s from its image
@@ -37,6 +40,9 @@ _EXIF_ORIENTATION = 0x0112
 @dataclass(frozen=True)
 class SplitJob(Job):
     """Base class of jobs that sort frames into splits. They write the frames in key order."""
+
+    training_lists: ClassVar[tuple[str, ...]] = ()
+    """The lists without which the format's tools cannot train. An empty one causes a warning."""
 
     scheme: str | None = None
     """The split scheme: `authors` (the default on A2D2), `xmuda` or a TOML file."""
@@ -55,6 +61,23 @@ class SplitJob(Job):
     @override
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "scheme": self._scheme_digest or self.scheme}
+
+    @override
+    def notes(self, dataset: Dataset) -> tuple[str, ...]:
+        counts = Counter(self.lists_of(dataset))
+        empty = [name for name in self.training_lists if name not in counts]
+        if not empty and counts.keys() & {"train", "val", "test"}:
+            return ()
+        places = ", ".join(f"{count:,} in {name}" for name, count in counts.items())
+        return (
+            f"This export cannot be trained on as it is, because no frame is in "
+            f"{' or '.join(empty or ['train'])}: there are {places}. To train, select more frames, "
+            "or give a --scheme that divides them into train and val, such as authors for A2D2.",
+        )
+
+    def lists_of(self, dataset: Dataset) -> list[str]:
+        """Name the list that each frame is in. By default, this is its split."""
+        return [self.split_of(sample) for sample in dataset]
 
     def split_of(self, sample: Sample) -> str:
         """Return the name of a frame's split, or `other` if it is in none."""
@@ -180,6 +203,27 @@ def _file_digest(path: str | Path | None, limit: int) -> str | None:
 def escape_formula(cell: str) -> str:
     """Escape a CSV cell that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def write_ids(
+    output: Output,
+    frames: Sequence[JobFrame],
+    ids: Sequence[str],
+    lists: Sequence[str] | None = None,
+) -> None:
+    """Write `ids.csv`, which leads from the names in an export back to the frames' keys.
+
+    Args:
+        output: Takes the file.
+        frames: The result of each frame. Only those that were written get a row.
+        ids: For each frame, the name that the format's tools use for it.
+        lists: For each frame, the list or split that it is in, if the format has any.
+    """
+    rows = zip(ids, lists or [""] * len(frames), frames, strict=True)
+    with output.file("ids.csv") as path, path.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["id", "list", "key"])
+        table.writerows(map(escape_formula, (i, name, f.key)) for i, name, f in rows if f.written)
 
 
 def in_key_order(dataset: Dataset) -> Dataset:

@@ -1,7 +1,7 @@
 """Resumable jobs, which write files for each frame of a dataset.
 
-`job` has the base class, and `runner` runs it. `plan` divides a job into tasks, `workers` runs them
-in parallel, and `manifest` records which of them are finished.
+`job` has the base class, and `runner` runs it. `plan` divides a job into tasks, and `manifest`
+records which of them are finished.
 """
 
 from tasnir_a2d2.jobs.job import FramesFailedError, Job, JobFrame, Output, Report, attempt

@@ -13,11 +13,11 @@ import numpy as np
 from devkit.core.dataset import Dataset, as_dataset, require_frames
 from devkit.errors import DataError, MissingError, RequestError, unknown
 from devkit.reporting import progress_bar, warn
+from devkit.workers import run_on_cluster, run_tasks, worker_count
 from devkit.writing import WriteError, require_outside
 from tasnir_a2d2.jobs.job import FramesFailedError, Job, JobFrame, Output, Report, failures
 from tasnir_a2d2.jobs.manifest import Ledger, Manifest
 from tasnir_a2d2.jobs.plan import Assignment, Outcome, Plan
-from tasnir_a2d2.jobs.workers import run_on_cluster, run_tasks, worker_count
 
 _MIN_FRAMES_PER_WORKER = 12  # fewer frames do not repay the start of a process
 

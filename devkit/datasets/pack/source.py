@@ -64,7 +64,7 @@ class PackSource(Source):
             if labels := table.labels:
                 self.taxonomy = labels.stored.taxonomy()
                 self.default_classes = labels.shown.taxonomy(), bytes(labels.lookup)
-        self.files = [format.NAME, _MANIFEST, *self._shards, *self._buses.values()]
+        self.files = [format.NAME, _MANIFEST, "ids.csv", *self._shards, *self._buses.values()]
         if any(SCENE.fullmatch(group.scene or "") for group in self.catalog.groups):
             self.conventions = CONVENTIONS
 

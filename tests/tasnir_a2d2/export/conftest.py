@@ -1,6 +1,9 @@
 import json
 import os
 import subprocess
+import sys
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +15,33 @@ from devkit.drive.trajectory import Trajectory
 from tests.support import ROOT
 
 
+def run_reader(python, script, *arguments, **options):
+    command = [python, "-I", Path(__file__).parent / "readers" / script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 @pytest.fixture(scope="session")
 def old_numpy_reader():
     """Runs a script of `readers/` in the environment that has NumPy 1, and gives its JSON."""
     folder = os.environ.get("A2D2_READERS") or ROOT / ".venv-readers"
     if not (python := Path(folder) / "bin" / "python").exists():
         pytest.skip("needs the readers that want NumPy 1: run .ci/readers")
+    return partial(run_reader, python)
 
-    def run(script, *arguments):
-        command = [python, "-I", Path(__file__).parent / "readers" / script, *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout.splitlines()[-1])
 
-    return run
+@pytest.fixture(scope="session")
+def ultralytics_reader(tmp_path_factory):
+    """Runs `readers/run_ultralytics.py` without telemetry or downloads, and gives its JSON."""
+    if not find_spec("ultralytics"):
+        pytest.skip("needs Ultralytics: run make test")
+    home = tmp_path_factory.mktemp("ultralytics")
+    (home / "Ultralytics").mkdir()
+    (home / "Ultralytics" / "Arial.ttf").touch()  # it downloads this font, even without plots
+    switches = {"YOLO_CONFIG_DIR": str(home), "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+    options = {"env": os.environ | switches, "cwd": home}
+    return partial(run_reader, sys.executable, "run_ultralytics.py", **options)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,18 @@ import signal
 import sys
 
 import tasnir_a2d2 as ta
-from tasnir_a2d2.export import cityscapes, coco, csv, hdf5, kitti, mcap, semantic_kitti
+from tasnir_a2d2.export import (
+    cityscapes,
+    coco,
+    colmap,
+    csv,
+    hdf5,
+    kitti,
+    mcap,
+    semantic_kitti,
+    xmuda,
+    yolo,
+)
 from tasnir_a2d2.jobs import run
 from tasnir_a2d2.jobs.manifest import Ledger
 
@@ -25,7 +36,14 @@ class SteeringTable(csv.SteeringExport):
     frames_per_task = 2
 
 
+class Colmap(colmap.ColmapExport):
+    frames_per_task = 2
+
+
 _OTHERS = (
+    Colmap(),
+    xmuda.XmudaExport(),
+    yolo.YoloExport(segment=True),
     kitti.KittiExport(),
     cityscapes.CityscapesExport(),
     coco.CocoExport(),

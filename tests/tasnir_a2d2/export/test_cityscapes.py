@@ -85,3 +85,12 @@ def test_foreign_classes_are_told_how_to_map(tmp_path):
     ta.synthetic.write_offroad(tmp_path / "data", size=(48, 32))
     with pytest.raises(ta.RequestError, match=r"asphalt, gravel.*--taxonomy"):
         ta.convert(ta.open(tmp_path / "data"), tmp_path / "out", to="cityscapes")
+
+
+@pytest.mark.parametrize("source", ["labelled", "real_frame"])
+def test_cityscapes_draws_the_labels_from_the_polygons(source, request, old_numpy_reader, tmp_path):
+    """MMSegmentation's preparation does this, and overwrites the train ids with the result."""
+    ta.convert(request.getfixturevalue(source)[:2], tmp_path, to="cityscapes")
+    frames = old_numpy_reader("draw_polygons.py", tmp_path)
+    assert frames and all(frame["same_pixels"] > 0.998 for frame in frames)
+    assert all(frame["polygons"] == frame["instances"] > 0 for frame in frames)

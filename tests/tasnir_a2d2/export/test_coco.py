@@ -165,3 +165,48 @@ def test_a_scheme_file_is_found_from_a_workers_folder(labelled, tmp_path, monkey
     assert (
         run(job, labelled[:1], tmp_path / "a").out / "annotations/stuff_everything.json"
     ).exists()
+
+
+def test_chosen_classes_become_the_categories(real_frame, tmp_path):
+    ta.convert(real_frame, tmp_path, to="coco", objects=["Traffic sign", "car"])
+    ((_, objects),) = painted(tmp_path, "instances").values()
+    label = real_frame[0].label()
+    for number, name in enumerate(["Traffic sign", "Car"], 1):
+        masks = [mask for category, mask in objects if category == {"id": number, "name": name}]
+        assert np.array_equal(sum(masks), label == real_frame.taxonomy.index(name))
+    with pytest.raises(ta.RequestError, match=r"other settings \(objects"):
+        ta.convert(real_frame, tmp_path, to="coco", objects=["Car", "Traffic sign"])
+
+
+def test_3d_boxes_need_no_label(labelled_folder, tmp_path):
+    skipped = shutil.ignore_patterns("label", "instance")
+    dataset = ta.open(shutil.copytree(labelled_folder, tmp_path / "data", ignore=skipped))[:1]
+    ta.convert(dataset, tmp_path / "out", to="coco", objects="boxes")
+    (path,) = tmp_path.glob("out/annotations/*.json")
+    reader = coco.COCO(path)
+    assert len(reader.cats) == 14
+    names = [reader.cats[a["category_id"]]["name"] for a in reader.anns.values()]
+    assert names == [box.category for box in dataset[0].boxes()]
+
+
+def test_polygons_cover_the_pixels_of_the_masks(real_frame, tmp_path):
+    ta.convert(real_frame, tmp_path, to="coco", objects="Car,Truck,Traffic sign,Poles")
+    exact, traced = (
+        coco.COCO(tmp_path / f"annotations/{folder}instances_train.json")
+        for folder in ("", "polygons/")
+    )
+    assert len(exact.anns) > 20
+    for one, other in zip(exact.anns.values(), traced.anns.values(), strict=True):
+        assert isinstance(other["segmentation"], dict if one["iscrowd"] else list)
+        assert rle.iou([exact.annToRLE(one)], [traced.annToRLE(other)], [0]) > 0.93
+
+
+def test_an_object_of_the_full_height_has_pycocotools_run_lengths(tmp_path):
+    label = np.zeros((20, 12), np.uint8)
+    label[:, 3:7] = label[:9, 7] = label[:, 9:] = 1
+    sample = ta.Sample.from_arrays(label, label=label, taxonomy=["ground", "pole"])
+    ta.convert(sample, tmp_path, to="coco", objects="pole")
+    reader = coco.COCO(tmp_path / "annotations/instances_all.json")
+    for annotation, side in zip(reader.anns.values(), (False, True), strict=True):
+        theirs = rle.encode(np.asfortranarray(label * ((np.arange(12) > 8) == side)))
+        assert annotation["segmentation"]["counts"] == theirs["counts"].decode()

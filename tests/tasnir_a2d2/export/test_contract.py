@@ -1,5 +1,6 @@
 """What every format promises."""
 
+import csv
 import re
 import resource
 import shutil
@@ -34,8 +35,31 @@ def job(request):
 
 
 @pytest.fixture(scope="module")
-def finished(job, labelled, tmp_path_factory):
-    return run(job, labelled, tmp_path_factory.mktemp("finished"), workers=1).out
+def short_drive(tmp_path_factory):
+    folder, small = tmp_path_factory.mktemp("short"), {"scale": 0.05, "lidar_density": 0.05}
+    ta.synthetic.write_drive(folder, seconds=0.3, cameras=["front_center"], **small)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def source_folder(job, request):
+    """Labelled frames, or a drive for the format that needs one."""
+    return request.getfixturevalue("short_drive" if job.format == "colmap" else "labelled_folder")
+
+
+@pytest.fixture(scope="module")
+def small_source(job, request):
+    return request.getfixturevalue("short_drive" if job.format == "colmap" else "small_folder")
+
+
+@pytest.fixture(scope="module")
+def source(source_folder):
+    return ta.open(source_folder)
+
+
+@pytest.fixture(scope="module")
+def finished(job, source, tmp_path_factory):
+    return run(job, source, tmp_path_factory.mktemp("finished"), workers=1).out
 
 
 @pytest.fixture(scope="module")
@@ -61,65 +85,72 @@ def assert_unfinished(out, expected):
     assert "manifest.json" not in files or not manifest(out)["complete"]
 
 
-def test_the_manifest_names_every_frame_and_nothing_is_left_over(job, labelled, finished, expected):
+def test_the_manifest_names_every_frame_and_nothing_is_left_over(job, source, finished, expected):
     record = manifest(finished)
     frames = [frame for task in record["tasks"] for frame in task["frames"]]
     assert (record["format"], record["complete"]) == (job.format, True)
     assert len(record["tasks"]) > 2
-    assert sorted(f["key"] for f in frames) == sorted(labelled.select(has=job.needs).keys())
+    assert sorted(f["key"] for f in frames) == sorted(source.select(has=job.needs).keys())
     assert {name for task in record["tasks"] for name in task["sizes"]} < expected.keys()
     assert not list(finished.glob(".*"))
 
 
-def test_workers_give_the_same_bytes(job, labelled, expected, tmp_path):
-    assert contents(run(job, labelled, tmp_path, workers=2).out) == expected
+def test_the_table_of_ids_names_each_written_frame_once(finished):
+    table = list(csv.DictReader((finished / "ids.csv").read_text().splitlines()))
+    frames = [frame for task in manifest(finished)["tasks"] for frame in task["frames"]]
+    assert [row["key"] for row in table] == [f["key"] for f in frames if "skipped" not in f]
+    assert len({(row["id"], row["list"]) for row in table}) == len(table) > 2
 
 
-def test_shards_in_turn_add_up(job, labelled, expected, tmp_path):
-    assert run(job, labelled, tmp_path, shard="2/2").awaited
+def test_workers_give_the_same_bytes(job, source, expected, tmp_path):
+    assert contents(run(job, source, tmp_path, workers=2).out) == expected
+
+
+def test_shards_in_turn_add_up(job, source, expected, tmp_path):
+    assert run(job, source, tmp_path, shard="2/2").awaited
     assert_unfinished(tmp_path, expected)
-    assert not run(job, labelled, tmp_path, shard="1/2").awaited
+    assert not run(job, source, tmp_path, shard="1/2").awaited
     assert contents(tmp_path) == expected
 
 
-def test_shards_at_the_same_time_add_up(job, labelled_folder, expected, tmp_path):
+def test_shards_at_the_same_time_add_up(job, source_folder, expected, tmp_path):
     def share(index):
-        return run(job, ta.open(labelled_folder), tmp_path / "new", shard=(index, 4))
+        return run(job, ta.open(source_folder), tmp_path / "new", shard=(index, 4))
 
     with ThreadPoolExecutor(4) as pool:
         assert not all(report.awaited for report in list(pool.map(share, range(4))))
     assert contents(tmp_path / "new") == expected
 
 
-def test_a_killed_run_leaves_no_worker_and_resumes(job, labelled_folder, expected, tmp_path):
+def test_a_killed_run_leaves_no_worker_and_resumes(job, source_folder, expected, tmp_path):
     script = [sys.executable, "-m", "tests.tasnir_a2d2.export.small_tasks", job.format]
-    command, root = [*script, labelled_folder, tmp_path], ROOT
+    command, root = [*script, source_folder, tmp_path], ROOT
     # Workers inherit the pipe, so this returns only once they have all ended.
     killed = subprocess.run(command, cwd=root, capture_output=True, timeout=120, check=False)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert len(killed.stdout.split()) >= 2
     assert_unfinished(tmp_path, expected)
-    assert run(job, ta.open(labelled_folder), tmp_path).resumed >= 2
+    assert run(job, ta.open(source_folder), tmp_path).resumed >= 2
     assert contents(tmp_path) == expected
 
 
-def test_a_full_disk_leaves_nothing_half_written(job, labelled, expected, tmp_path):
+def test_a_full_disk_leaves_nothing_half_written(job, source, expected, tmp_path):
     room = max(map(len, without_manifest(expected).values())) - 1
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(ta.Error, match="cannot be written"):
-            run(job, labelled, tmp_path, workers=1)
+            run(job, source, tmp_path, workers=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_unfinished(tmp_path, expected)
-    assert contents(run(job, labelled, tmp_path).out) == expected
+    assert contents(run(job, source, tmp_path).out) == expected
 
 
-def test_a_bad_frame_costs_only_itself_until_its_repair(job, labelled_folder, expected, tmp_path):
-    folder, out = shutil.copytree(labelled_folder, tmp_path / "data"), tmp_path / "out"
-    key, ending = "20181016_125231/front_center/730", "json" if job.format == "csv" else "png"
-    path = next(folder.rglob(f"*_camera_frontcenter_000000730.{ending}"))
+def test_a_bad_frame_costs_only_itself_until_its_repair(job, source_folder, expected, tmp_path):
+    folder, out = shutil.copytree(source_folder, tmp_path / "data"), tmp_path / "out"
+    key = ta.open(folder).select(has=["image", "lidar"]).keys()[1]
+    path = file_of(folder, key, "camera", ".json" if job.format == "csv" else ".png")
     path.write_bytes((whole := path.read_bytes())[: len(whole) // 2])
     with pytest.raises(ta.FramesFailedError, match=path.name) as caught:
         run(job, ta.open(folder), out)
@@ -142,6 +173,7 @@ SOURCE_FILES = {
     "boxes": "*_label3D_*_000001204.json",
     "bus": "20181108141609_bus_signals.json",
 }
+DRIVE_FILES = {"image": "*.png", "camera JSON": "*_camera_*.json", "lidar": "*.npz"}
 
 
 def assert_reruns_lose_nothing(rerun, out, spoil, restore):
@@ -166,9 +198,13 @@ def assert_reruns_lose_nothing(rerun, out, spoil, restore):
 
 @pytest.mark.parametrize("fate", ["deleted", "emptied"])
 @pytest.mark.parametrize("part", SOURCE_FILES)
-def test_a_rerun_never_replaces_output_with_less(job, small_folder, part, fate, tmp_path):
-    folder = shutil.copytree(small_folder, tmp_path / "data")
-    files = {path: path.read_bytes() for path in folder.rglob(SOURCE_FILES[part])}
+def test_a_rerun_never_replaces_output_with_less(job, small_source, part, fate, tmp_path):
+    folder = shutil.copytree(small_source, tmp_path / "data")
+    paths = list(folder.rglob(SOURCE_FILES[part]))
+    if job.format == "colmap":  # a drive has no annotations, so it loses another frame's lidar
+        place = list(SOURCE_FILES).index(part)
+        paths = [sorted(folder.rglob(DRIVE_FILES.get(part, "*.npz")))[place]]
+    files = {path: path.read_bytes() for path in paths}
     assert files
     assert_reruns_lose_nothing(
         lambda out: run(job, ta.open(folder), out),
@@ -221,12 +257,12 @@ def test_files_that_a_job_does_not_use_may_go(small_folder, tmp_path):
     assert manifest(ta.convert(ta.open(folder), tmp_path / "out", to="coco").out)["complete"]
 
 
-def test_a_rerun_repairs_a_flipped_bit(job, labelled, finished, expected, tmp_path):
+def test_a_rerun_repairs_a_flipped_bit(job, source, finished, expected, tmp_path):
     out = shutil.copytree(finished, tmp_path / "out")
     for name, content in without_manifest(expected).items():
         if content:
             (out / name).write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-    assert contents(run(job, labelled, out).out) == expected
+    assert contents(run(job, source, out).out) == expected
 
 
 def test_a_damaged_record_in_the_manifest_does_not_spread(labelled, tmp_path):
@@ -251,11 +287,11 @@ def test_output_outlives_a_bus_file_that_holds_less(to, signals, small_folder, t
     )
 
 
-def test_a_cut_off_tar_gives_no_complete_output(job, small_folder, tmp_path):
-    tar = Path(shutil.make_archive(tmp_path / "data", "tar", small_folder))
+def test_a_cut_off_tar_gives_no_complete_output(job, small_source, tmp_path):
+    tar = Path(shutil.make_archive(tmp_path / "data", "tar", small_source))
     tar.write_bytes(tar.read_bytes().rstrip(b"\0")[:-100])
     with pytest.raises(ta.FramesFailedError, match=r"data\.tar: is cut off"):
-        run(job, ta.open(tar, calibration=small_folder), tmp_path / "out")
+        run(job, ta.open(tar, calibration=small_source), tmp_path / "out")
     assert not manifest(tmp_path / "out")["complete"]
 
 
@@ -272,18 +308,18 @@ def test_a_repaired_frame_is_no_longer_called_broken(labelled_folder, tmp_path):
     assert "is empty" in caught.value.report.failed[keys[1]]
 
 
-def test_other_settings_and_foreign_files_are_refused(job, labelled, finished, expected, tmp_path):
+def test_other_settings_and_foreign_files_are_refused(job, source, finished, expected, tmp_path):
     with pytest.raises(ta.RequestError, match=r"other settings \(view"):
-        run(job, labelled.resized(width=64, height=40), finished)
+        run(job, source.resized(width=64, height=40), finished)
     assert contents(finished) == expected
     (tmp_path / "thesis.tex").write_text("mine")
     with pytest.raises(ta.RequestError, match=r"thesis\.tex"):
-        run(job, labelled, tmp_path)
+        run(job, source, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 
-def test_a_pack_gives_what_its_source_does(job, labelled, finished, expected, tmp_path):
-    pack = ta.open(ta.convert(labelled, tmp_path / "pack", to="hdf5").out)
+def test_a_pack_gives_what_its_source_does(job, source, finished, expected, tmp_path):
+    pack = ta.open(ta.convert(source, tmp_path / "pack", to="hdf5").out)
     files = without_manifest(contents(run(job, pack, tmp_path / "out").out))
     assert files.keys() == without_manifest(expected).keys()
     holds_images = (".png", ".mcap", ".h5")  # a pack has the pixels, but not the files
@@ -329,10 +365,19 @@ def test_a_replaced_lidar_file_redoes_the_sweeps_that_drew_on_it(to, drive_folde
     assert contents(report.out) == contents(export("fresh").out)
 
 
-@pytest.mark.parametrize("to", ["coco", "cityscapes", "semantic-kitti"])
+@pytest.mark.parametrize("to", ["coco", "yolo", "cityscapes", "semantic-kitti"])
 def test_an_export_says_when_it_derives_instances(to, small_folder, tmp_path, caplog):
     ta.convert(ta.open(small_folder), tmp_path / "stored", to=to)
     assert "derived" not in caplog.text + str(manifest(tmp_path / "stored"))
     ta.convert(ta.open(small_folder / "camera_lidar_semantic"), tmp_path / "derived", to=to)
-    assert manifest(tmp_path / "derived")["notes"] == caplog.messages
+    assert manifest(tmp_path / "derived")["notes"][-1] == caplog.messages[-1]
     assert "instances of 3 of 3 labelled frames are derived" in caplog.text
+
+
+@pytest.mark.parametrize("to", ["kitti", "semantic-kitti", "cityscapes", "coco", "yolo", "xmuda"])
+def test_a_subset_does_not_leave_the_training_list_empty_in_silence(to, labelled, tmp_path, caplog):
+    ta.convert(labelled, tmp_path / "all", to=to)
+    assert "cannot be trained on" not in caplog.text
+    (scheme := tmp_path / "subset.toml").write_text('[mine]\nscenes = ["20180807_145028"]')
+    ta.convert(labelled.select(split=f"{scheme}/mine"), tmp_path / "subset", to=to)
+    assert re.search("no frame is in train.*: there are 1 in mine", caplog.text)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import tasnir_a2d2 as ta
-from tests.tasnir_a2d2.export.outputs import files_of
+from tests.tasnir_a2d2.export.outputs import contents, files_of
 
 # KittiDB counts corners from the front, top left; we count from the rear, bottom left.
 THEIR_CORNER_ORDER = [5, 6, 2, 1, 4, 7, 3, 0]
@@ -135,8 +135,19 @@ def test_lists_and_the_table_of_ids(export, labelled):
 def test_labelled_test_frames_follow_the_scheme_of_the_split(a2d2, labelled_folder, tmp_path):
     a2d2("convert", labelled_folder, "--to", "kitti", "--split", "xmuda/test", "-o", tmp_path)
     lists = {path.stem: path.read_text() for path in (tmp_path / "ImageSets").iterdir()}
-    assert lists == {"train": "", "val": "", "test": "", "test_labelled": "000000\n"}
+    assert lists == {"train": "", "val": "", "test": "000000\n", "test_labelled": "000000\n"}
     assert (tmp_path / "training/label_2/000000.txt").exists()
+    testing = contents(tmp_path / "testing")
+    assert len(testing) == 3 and testing.items() < contents(tmp_path / "training").items()
+
+
+def test_the_test_list_is_not_empty_without_a_test_split(labelled, tmp_path, caplog):
+    dataset = labelled.select(has="boxes")[:2]
+    scheme = f'[train]\nrest = true\n[val]\nkeys = ["{dataset[1].key}"]'
+    (tmp_path / "two.toml").write_text(scheme)
+    out = ta.convert(dataset, tmp_path / "out", to="kitti", scheme=tmp_path / "two.toml").out
+    assert rows(out / "ImageSets/test.txt") == rows(out / "ImageSets/val.txt") == [["000001"]]
+    assert len(contents(out / "testing")) == 3 and "repeats one frame of val" in caplog.text
 
 
 def test_frames_are_listed_by_the_scheme_that_selected_them(labelled, tmp_path):

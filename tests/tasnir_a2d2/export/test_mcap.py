@@ -174,3 +174,13 @@ def test_a_damaged_time_fails_its_frame_and_no_other(labelled_folder, tmp_path):
         ta.convert(ta.open(folder), tmp_path / "out", to="mcap", frames_per_file=4)
     report = caught.value.report
     assert (list(report.failed), report.written) == (["20181107_133258/front_left/400"], 5)
+
+
+def test_ros_and_foxglove_each_get_their_name_of_the_fisheye_model(labelled):
+    from tasnir_a2d2.export.ros_messages import camera_messages
+
+    sample = next(sample for sample in labelled if sample.camera.model == "fisheye")
+    infos = {m.topic.rpartition("/")[2]: m.content for m in camera_messages(sample, 0)[:-1]}
+    models = {name: info.distortion_model for name, info in infos.items()}
+    assert models == {"camera_info": "equidistant", "camera_info_foxglove": "kannala_brandt"}
+    assert all([*info.d] == [*sample.camera.distortion] for info in infos.values())

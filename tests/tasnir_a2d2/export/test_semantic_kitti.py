@@ -90,3 +90,15 @@ def test_a_failed_scan_does_not_shift_times_and_poses(drive_truth, true_poses, t
     first, last = map(drive_truth.world_from_camera, files_of(out))
     lidar = theirs.calib.T_cam0_velo
     assert first @ np.linalg.inv(lidar) @ theirs.poses[1] @ lidar == pytest.approx(last, abs=1e-3)
+
+
+@pytest.mark.parametrize(("has_bus", "sequence"), [(True, "00"), (False, "11")])
+def test_kiss_icp_loads_a_drive_with_or_without_poses(has_bus, sequence, drive_folder, tmp_path):
+    kiss = pytest.importorskip("kiss_icp.datasets.kitti")
+    skipped = None if has_bus else shutil.ignore_patterns("bus")
+    folder = shutil.copytree(drive_folder, tmp_path / "drive", ignore=skipped)
+    out = ta.convert(ta.open(folder), tmp_path / "out", to="semantic-kitti", limit=2).out
+    theirs = kiss.KITTIOdometryDataset(out, sequence)
+    assert len(theirs) == 2 and len(theirs[1][0]) > 100
+    assert hasattr(theirs, "gt_poses") == has_bus
+    assert (out / "ids.csv").read_text().splitlines()[2].startswith(f"{sequence}/000001,")
