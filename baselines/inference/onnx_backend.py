@@ -15,9 +15,10 @@ from loky import cpu_count
 from typing_extensions import override
 
 from baselines.card import FORMAT_VERSION, Card
-from baselines.checkpoint import CARD_KEY, decode_header
+from baselines.checkpoint import CARD_KEY
 from baselines.inference.backend import Backend, Logits
 from baselines.recipes import Precision
+from baselines.tensor_file import decode_header
 from devkit.arrays import Array, Floats32
 from devkit.errors import (
     MAX_WEIGHTS_BYTES,

@@ -1,6 +1,7 @@
 """The trainable baselines and their post-processing. Each name is imported on first use.
 
-Most need the `baselines` extra. The CRF, the recipes and the metrics need no torch.
+The names in `with_torch` need the `baselines` extra. `load_run` needs it for a checkpoint, and the
+`onnx` extra for an exported network. The others need no extra.
 """
 
 import lazy_loader

@@ -6,7 +6,5 @@ with needs_extra("baselines"):
     from baselines.augmentation import Augmentation as Augmentation
     from baselines.clip_dataset import ClipDataset as ClipDataset
     from baselines.models import build_network as build_network
-    from baselines.postprocess.stages import Stages as Stages
-    from baselines.postprocess.stages import load_stages as load_stages
     from baselines.torch_dataset import TorchDataset as TorchDataset
     from baselines.torch_dataset import collate as collate
