@@ -2,6 +2,7 @@ import pytest
 from PIL import Image
 
 import tasnir_a2d2 as ta
+from devkit.datasets.a2d2.index import LABELLED_SCENES
 from tests.support import touch_frame
 
 
@@ -25,6 +26,19 @@ def test_the_built_in_splits(scenes):
     assert len(members("train")) == 4  # not the drive
     assert members("xmuda/test") == ["0807_145028/1"]
     assert len(members("xmuda/train")) == 4  # nor side_left, nor the scene without lidar
+
+
+def test_the_published_splits_for_boxes_and_points(tmp_path):
+    for scene in LABELLED_SCENES:
+        touch_frame(tmp_path, scene, 1)
+        touch_frame(tmp_path, scene, 1, camera="sideleft")
+    gcfs, points = (ta.open(tmp_path).splits(scheme) for scheme in ("gcfs", "curvecloudnet"))
+    train = "145028 124435 135056 132300 132730 133258 084007 135952 154421"
+    val = "142822 101535 112730 095521 125231 091945 103155 123750 170238"
+    times = {name: " ".join(s.scene[-6:] for s in part) for name, part in gcfs.items()}
+    assert times == {"train": train, "val": val}
+    assert [s.scene for s in points["val"]] == ["20180807_145028", "20180810_142822"]
+    assert len(points["train"]) == 19
 
 
 def test_a_split_without_frames_lists_the_others(incomplete):

@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from tests.support import IMAGE_KEY
         ("a2d2-38", 38, {"Car 3": 0, "Rain dirt": 37}),
         ("a2d2-18", 18, {"Car 3": 4, "Animals": 14, "Parking area": 17, "Blurred area": 255}),
         ("xmuda-10", 10, {"Ego car": 0, "Small vehicles 2": 2, "Curbstone": 6, "Sky": 255}),
+        ("curvecloudnet-12", 12, {"Grid structure": 5, "Sidebars": 11, "Small vehicles 1": 255}),
         ("cityscapes", 19, {"Car 1": 13, "Pedestrian 2": 11, "Sky": 10, "Ego car": 255}),
     ],
 )
@@ -20,6 +23,16 @@ def test_built_in_taxonomies_have_their_published_ids(name, count, expected):
     assert len(taxonomy) == count
     assert {label: table[colors.index(label)] for label in expected} == expected
     assert table[255] == 255
+
+
+def test_gooses_categories_are_those_of_its_class_list(real_data):
+    fine, coarse = ta.open(real_data / "goose")[0], ta.taxonomy("goose-11")
+    rows = csv.DictReader((real_data / "goose-classes.csv").read_text().splitlines())
+    categories = [row["category"] for row in rows]
+    expected = np.uint8([255 if name == "void" else coarse.index(name) for name in categories])
+    assert len(coarse) == 11
+    np.testing.assert_array_equal(coarse.lookup_from(fine.taxonomy)[:64], expected)
+    np.testing.assert_array_equal(fine.relabeled(coarse).label(), expected[fine.label()])
 
 
 def test_a_users_own_taxonomy_from_python_and_from_a_file(incomplete, tmp_path):
