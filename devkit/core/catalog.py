@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Catalog:
     starts: Ints
     """The first row of each group, and then the number of rows."""
     ids: Array
-    """The last part of each key: ascending frame numbers, or strings."""
+    """The last part of each key: ascending frame numbers, or strings in natural order."""
     modalities: UInt8s
     """The `modality_bits` of each frame."""
 
@@ -80,7 +80,8 @@ class Catalog:
                 raise RequestError(f"The keys {other!r} and {key!r} name the same frame.")
         if not (groups := sorted(members, key=lambda group: (group.scene or "", group.prefix))):
             raise RequestError("A source needs at least one frame.")
-        ids = [sorted(members[group]) for group in groups]
+        order: Any = None if has_scenes else natural_order
+        ids = [sorted(members[group], key=order) for group in groups]
         keys = [[members[g][last] for last in lasts] for g, lasts in zip(groups, ids, strict=True)]
         bits = [np.array([modality_bits(frames[key]) for key in some], np.uint8) for some in keys]
         return cls.of(groups, list(map(np.array, ids)), bits), [k for some in keys for k in some]
