@@ -5,9 +5,8 @@ or the strongest edges of NIR. Weak image edges there prove nothing, since the i
 blurred. A misalignment needs evidence: another placement in which the outline fits far better, or
 clear image edges that are unrelated to the outline.
 
-All work is done in "shrunk" pixels, of an image that was halved until it is at most 700 px long. A
-direction is a complex number at twice the angle of the edge's normal. So it does not depend on
-which side is brighter, and the real part of `a * conj(b)` measures how well two directions agree.
+All work is done in "shrunk" pixels, of an image that was halved until it is at most 700 px long.
+`devkit.calibration.edges` explains how a complex number stands for the direction of an edge.
 """
 
 from collections.abc import Iterator
@@ -21,14 +20,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from devkit.arrays import Array, Bools, Floats, UInt8s
+from devkit.calibration.edges import edge_directions
 from devkit.core.sample import Sample
 from devkit.core.taxonomy import IGNORE
 from devkit.errors import if_present
 from devkit.geometry.camera import Camera
 
 _LONGEST_SIDE = 700  # an image is halved until it is no longer than this
-_NOISE_FLOOR = 12.0**2  # the squared Sobel response to a step of three grey levels
-_SURROUNDINGS = (15, 15)
 
 # Outlines
 _MAX_POINTS = 1500
@@ -73,7 +71,7 @@ class Edges:
             small, step = cv2.resize(even, (width, height), interpolation=cv2.INTER_AREA), 2 * step
         # 16-bit files often use only 10 or 12 of their bits.
         gain = 1.0 if small.dtype == np.uint8 else 255 / max(int(small.max()), 255)
-        return cls(_directions(small, gain), step)
+        return cls(edge_directions(small, gain), step)
 
     @property
     def size(self) -> Floats:
@@ -91,23 +89,6 @@ class Edges:
 def as_pairs(field: Array) -> Array:
     """View a complex (H, W) field as two real channels, which OpenCV accepts."""
     return field.view(np.float32).reshape(*field.shape, 2)
-
-
-def _directions(image: Array, gain: float) -> Array:
-    """Compute edge directions from the structure tensor, relative to each pixel's surroundings."""
-    along_u = cv2.Sobel(image, cv2.CV_32F, 1, 0, scale=gain)
-    along_v = cv2.Sobel(image, cv2.CV_32F, 0, 1, scale=gain)
-    uu, vv, uv = map(_channel_mean, (along_u * along_u, along_v * along_v, along_u * along_v))
-    energy = uu + vv
-    weight = 1 / (energy + 2 * cv2.blur(energy, _SURROUNDINGS) + _NOISE_FLOOR)
-    pairs = cv2.merge([(uu - vv) * weight, 2 * uv * weight])
-    # Stripes would agree with a border wherever it is put.
-    pairs -= cv2.blur(pairs, _SURROUNDINGS)
-    return np.asarray(pairs.view(np.complex64)[..., 0])
-
-
-def _channel_mean(values: Array) -> Array:
-    return values if values.ndim == 2 else cv2.transform(values, np.full((1, 3), 1 / 3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +147,9 @@ def raw_camera(sample: Sample) -> Camera | None:
     """Return the sample's camera with the raw lens distortion, or None without a calibration."""
     if (camera := if_present(lambda: sample.camera)) is None:
         return None
-    raw = sample.rig.cameras[camera.name]
+    if (rig := if_present(lambda: sample.rig)) is None:  # a folder of images states only its lens
+        return camera
+    raw = rig.cameras[camera.name]
     window = camera.undistorted_matrix @ np.linalg.inv(raw.undistorted_matrix)
     return replace(camera, model=raw.model, matrix=window @ raw.matrix, distortion=raw.distortion)
 

@@ -94,16 +94,17 @@ def _check_images(sample: Sample, found: FrameCheck) -> Array | None:
 
 def _record_alignment(found: FrameCheck, modality: str, verdict: AlignmentResult) -> None:
     found.alignment[modality], subject = verdict.state, _SUBJECTS[modality]
+    remedy = " For two separate cameras, run `a2d2 calibrate nir`." * (modality == "nir")
     if verdict.state == "undecided":
-        why = "they share too few edges. Is the frame dark, blurred or nearly empty?"
+        why = "they share too few edges. Is the frame dark, blurred or nearly empty?" + remedy
         found.report("undecided", "warning", f"{subject} cannot be compared with the image: {why}")
     elif verdict.state == "misaligned" and verdict.offset is None:
         why = "follows none of the image's edges. Is it mirrored, or from another frame?"
-        found.report("misaligned", "error", f"{subject} {why}")
+        found.report("misaligned", "error", f"{subject} {why}{remedy}")
     elif verdict.state == "misaligned":
         cause = f", as if {verdict.cause}" if verdict.cause else ""
         where = f"lies about {verdict.offset:.0f} px off the image's edges"
-        found.report("misaligned", "error", f"{subject} {where}{cause}")
+        found.report("misaligned", "error", f"{subject} {where}{cause}.{remedy}")
 
 
 def _check_geometry(sample: Sample, found: FrameCheck) -> PointCloud | None:

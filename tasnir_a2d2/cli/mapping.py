@@ -33,9 +33,11 @@ def map(dataset: "ta.Dataset", out: Path, voxel: float | None, color: bool) -> N
 
 @click.group()
 def calibrate() -> None:
-    """Write a refined cams_lidars.json, which every command takes with --calibration.
+    """Calibrate A2D2's sensors, or the NIR camera of a folder of images.
 
-    Run lidars, intrinsics and cameras in this order, and give each the file of the step before.
+    lidars, intrinsics and cameras write a refined cams_lidars.json, which every command takes with
+    --calibration. Run them in this order, and give each the file of the step before. nir writes a
+    dataset.toml.
     """
 
 
@@ -71,3 +73,12 @@ def intrinsics(**options: Any) -> None:
 def cameras(dataset: "ta.Dataset", out: Path) -> None:
     """Find the cameras' angles from depth edges, while the vehicle moves."""
     click.echo(ta.calibrate_cameras(dataset, out))
+
+
+@calibrate.command(cls=SectionedCommand)
+@_new_folder
+@click.option("--pairs", type=int, help="Use up to this many pairs, evenly spaced. [default: 12]")
+@dataset_options()
+def nir(dataset: "ta.Dataset", out: Path, pairs: int | None) -> None:
+    """Register a NIR camera to the visible one from their images, and write a dataset.toml."""
+    click.echo(ta.calibrate_nir(dataset, out, **given({"pairs": pairs})))

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 
 from devkit.arrays import Array, Floats, UInt8s
 from devkit.calibration import Refinement
 from devkit.calibration.cameras import EdgeView
 from devkit.calibration.intrinsics import Board, reprojected
-from devkit.formats.images import as_8_bits, as_rgb
+from devkit.calibration.nir.pyramid import Pyramid, scaling
+from devkit.calibration.nir.registration import ImagePair, NirFit
+from devkit.formats.images import Size, as_8_bits, as_rgb
 from devkit.geometry.camera import Camera
 from devkit.geometry.cloud import PointCloud
+from devkit.geometry.homography import overlap
 from devkit.geometry.rig import ROAD_Z, Rig
 from devkit.geometry.warp import Warp
 from devkit.geometry.window import Window
@@ -20,6 +24,7 @@ from tasnir_a2d2.draw.overlays import SENSORS, dots, point_colors
 
 _WIDTH, _REACH, _MAGNIFIED = 900, 25.0, 20
 _EDGE, _CORNER, _ERROR = (255, 0, 255), (48, 209, 88), (255, 69, 58)
+_MARK, _ENLARGED_SIZE = (255, 214, 10), ((_WIDTH - 2 * canvas.GAP) // 3, 200)
 
 
 def draw_lidars(cloud: PointCloud, refinement: Refinement) -> UInt8s:
@@ -66,6 +71,65 @@ def draw_lens(
         columns.append(canvas.stacked(panels + ([_errors(camera, board, views)] if camera else [])))
     entries = [("corners", _CORNER), (f"their errors, {_MAGNIFIED} times as long", _ERROR)]
     return canvas.page([canvas.side_by_side(columns), canvas.legend(entries, _WIDTH)])
+
+
+def draw_registration(key: str, pair: ImagePair, before: Floats, fit: NirFit) -> UInt8s:
+    """Draw both images over each other in two colours, above enlarged places of each image."""
+    scale = _WIDTH / max(pair.vis.size)
+    width, height = (max(1, round(length * scale)) for length in pair.vis.size)
+    whole, zoom = scaling(scale), 3 * scale
+    vis = _evened(pair.vis, whole, (width, height))
+    centers = _places_to_enlarge(fit.matches[key].vis * scale, vis) / scale
+    half = np.divide(_ENLARGED_SIZE, 2 * zoom)
+    frames = centers[:, None] + half * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1], [-1, -1]])
+    crops = [np.array([[zoom, 0, -u], [0, zoom, -v], [0, 0, 1]]) for u, v in frames[:, 0] * zoom]
+    columns = []
+    for title, vis_from_nir in ("before", before), ("after", fit.vis_from_nir):
+        nir = _evened(pair.nir, whole @ vis_from_nir, (width, height))
+        overlay = np.dstack([vis, nir, vis])
+        outside = ~overlap(whole @ vis_from_nir, pair.nir.size, (width, height))
+        overlay[outside] = vis[outside, None] // 3
+        canvas.lines(overlay, frames * scale, _MARK)
+        enlarged = [_enlarged(pair.vis, crop, "visible") for crop in crops]
+        enlarged += [_enlarged(pair.nir, crop @ vis_from_nir, "NIR") for crop in crops]
+        panels = [canvas.titled(overlay, title), canvas.grid(enlarged, len(crops))]
+        columns.append(canvas.stacked(panels))
+    body = canvas.side_by_side(columns)
+    entries = [("brighter in visible", _EDGE), ("brighter in NIR", _CORNER), ("enlarged", _MARK)]
+    heading = canvas.heading(
+        f"{key}: each cross should mark the same spot in both images", 2 * _WIDTH
+    )
+    return canvas.page([heading, body, canvas.legend(entries, _WIDTH)])
+
+
+def _places_to_enlarge(points: Floats, grey: UInt8s) -> Floats:
+    """Choose the point with the most contrast around it in the left, middle and right third."""
+    contrast = cv2.blur(
+        cv2.morphologyEx(cv2.blur(grey, (5, 5)), cv2.MORPH_GRADIENT, np.ones((7, 7))), (15, 15)
+    )
+    u, v = points.clip(0, np.subtract(grey.shape[::-1], 1)).astype(int).T
+    is_inner = (np.abs(points - points.mean(axis=0)) < 0.38 * np.ptp(points, axis=0)).all(axis=1)
+    scores = contrast[v, u] * is_inner
+    return points[[third[scores[third].argmax()] for third in np.array_split(u.argsort(), 3)]]
+
+
+def _evened(image: Pyramid, target_from_image: Floats, size: Size) -> UInt8s:
+    """Warp an image and even out its brightness, which differs between the bands."""
+    scale = np.sqrt(np.abs(np.linalg.det(target_from_image / target_from_image[2, 2])))
+    grey = image.resampled(target_from_image, size, scale).astype(np.float32)
+    detail = grey - cv2.blur(grey, (size[0] // 8 + 1,) * 2)
+    spread = np.sqrt(cv2.blur(detail * detail, (size[0] // 4 + 1,) * 2).clip(min=0)) + 6
+    evened = (120 + 55 * detail / spread).clip(0, 255)
+    return np.asarray(evened * overlap(target_from_image, image.size, size), np.uint8)
+
+
+def _enlarged(image: Pyramid, crop_from_image: Floats, title: str) -> UInt8s:
+    grey = image.resampled(crop_from_image, _ENLARGED_SIZE, 1.0)
+    cv2.normalize(grey, grey, 0, 255, cv2.NORM_MINMAX)
+    tile = as_rgb(grey * overlap(crop_from_image, image.size, _ENLARGED_SIZE))
+    arms = np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])[:, None] * np.array([[8], [40]])
+    canvas.lines(tile, np.divide(_ENLARGED_SIZE, 2) + arms, _MARK)
+    return canvas.titled(tile, title)
 
 
 def _remounted(cloud: PointCloud, before: Rig, after: Rig) -> Floats:

@@ -19,6 +19,7 @@ from devkit.core.taxonomy import Classes, Taxonomy, as_taxonomy, built_in_taxono
 from devkit.errors import MAX_SETTINGS_BYTES, DataError, RequestError, reading
 from devkit.formats.text import BACKSLASH_HINT, decode_text, parse_toml_table
 from devkit.geometry.homography import Registration
+from devkit.geometry.lens import Lens
 from devkit.storage import File
 
 ENDINGS = ("png", "jpg", "jpeg", "tif", "tiff")
@@ -37,6 +38,11 @@ LAYOUT_FILE = "dataset.toml"
 ROLES = ("image", "nir", "label")
 """The kinds of file that a frame can have."""
 _PATTERN_KEYS = (*ROLES, "exclude", "polygons", "class_files", "split_lists", "signature")
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "registration": Registration,
+    "image_lens": Lens,
+    "nir_lens": Lens,
+}
 
 Bits = Annotated[int, msgspec.Meta(ge=8, le=16)]
 Value = Annotated[int, msgspec.Meta(ge=0, le=65535)] | str
@@ -162,6 +168,12 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     nir_channel: Literal["red", "green", "blue"] | None = None
     nir_stretch: bool = False
     registration: Registration | None = None
+    image_lens: Lens | None = None
+    nir_lens: Lens | None = None
+
+    def __repr__(self) -> str:
+        # The lenses are newer than the stored hashes, so they appear only if they are stated.
+        return re.sub(r", image_lens=None, nir_lens=None\)$", ")", msgspec.Struct.__repr__(self))
 
     @property
     def has_nir_band(self) -> bool:
@@ -235,8 +247,9 @@ def read_layout(file: File) -> Layout:
         table = parse_toml_table(text := decode_text(file.read(MAX_SETTINGS_BYTES)))
     with reading(file):
         table = _with_known_keys(table, Layout)
-        if isinstance(table.get("registration"), dict):
-            table["registration"] = _with_known_keys(table["registration"], Registration)
+        for key, kind in _TABLES.items():
+            if isinstance(table.get(key), dict):
+                table[key] = _with_known_keys(table[key], kind, key)
         for key in table.keys() & {*_PATTERN_KEYS, "taxonomy"}:
             table[key] = _with_forward_slashes(table[key], key, text)
         layout = msgspec.convert(table, Layout, strict=False)
@@ -266,25 +279,35 @@ def read_taxonomy(description: File, written: str) -> Taxonomy:
         return parse_taxonomy(file.name.rpartition(".")[0], file.read(MAX_SETTINGS_BYTES))
 
 
-def _with_known_keys(table: dict[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
-    """Normalise the case and hyphens of a table's keys, and refuse those that `kind` lacks."""
+def normalised_key(written: str) -> str:
+    """Return a key of a `dataset.toml` in lower case, with underscores for hyphens."""
+    return written.lower().replace("-", "_")
+
+
+def _with_known_keys(
+    table: dict[str, Any], kind: type[msgspec.Struct], name: str = ""
+) -> dict[str, Any]:
+    """Normalise the keys of the table `name`, and refuse those that `kind` lacks."""
     known, cleaned = kind.__struct_fields__, dict[str, Any]()
     for written, value in table.items():
-        key = written.lower().replace("-", "_")
+        key = normalised_key(written)
         if key in cleaned:
             raise RequestError(f"has the key {key!r} twice")
         if key not in known:
-            raise RequestError(f"has the unknown key {written!r}. {_unknown_key_hint(key, known)}")
+            hint = _unknown_key_hint(key, known, name)
+            raise RequestError(f"has the unknown key {written!r}. {hint}")
         if key == "classes" and isinstance(value, dict):
             for stray in {"ignore", *ROLES}.intersection(value):
                 raise RequestError(f"has {stray} among the classes. Move it above [classes]")
+        if key == "distortion" and isinstance(value, list):  # OpenCV prints a row or a column
+            value = [n for item in value for n in (item if isinstance(item, list) else [item])]
         cleaned[key] = value
     return cleaned
 
 
-def _unknown_key_hint(key: str, known: tuple[str, ...]) -> str:
+def _unknown_key_hint(key: str, known: tuple[str, ...], table: str) -> str:
     if key in Layout.__struct_fields__:
-        return "Move it above [registration]"
+        return f"Move it above [{table}]"
     close = difflib.get_close_matches(key, known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}"
 

@@ -52,6 +52,7 @@ class FolderContents(NamedTuple):
     label_reader: labels.Labels | None
     notes: tuple[str, ...]
     unread: tuple[Unread, ...]
+    description: File | None
 
 
 def find_contents(store: Store, files: list[str], classes: Classes | None) -> FolderContents:
@@ -144,7 +145,8 @@ class _Opening:
             heading = f"found by the paths (a {LAYOUT_FILE} overrides this):"
             found = [heading, *(f"  {line}" for line in found)]
         notes = (*found, *pairing.notes(), *band_notes, *self.notes)
-        return FolderContents(layout, pairing, reader, notes, (*self.unread, *unread_bands))
+        unread = *self.unread, *unread_bands
+        return FolderContents(layout, pairing, reader, notes, unread, self.description)
 
     def _leave_out_exports(self) -> None:
         """Leave out the images that an a2d2 job wrote. Only a Cityscapes export is a data set."""
