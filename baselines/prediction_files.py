@@ -39,11 +39,18 @@ class PredictionFolder:
         """List the paths with a suffix such as `.png`, in any case."""
         return [path for path in self.paths if path.lower().endswith(suffix)]
 
-    def candidates(self, frames: Dataset, suffix: str) -> dict[str, list[str]]:
-        """List, for each frame's key, the paths with this suffix that are named after the frame."""
-        last_parts = Counter(map(_last_part, frames))
+    def candidates(
+        self, frames: Dataset, suffix: str, *, lenient: bool = False
+    ) -> dict[str, list[str]]:
+        """List, for each frame's key, the paths with this suffix that are named after the frame.
+
+        Returns:
+            The paths by key. A key's last part names a file only if no other of these frames has
+            the same, or with `lenient`.
+        """
+        last_parts = Counter(() if lenient else map(_last_part, frames))
         index = _NameIndex(self.ending_in(suffix))
-        return {s.key: index.paths_of(s, last_parts[_last_part(s)] == 1) for s in frames}
+        return {s.key: index.paths_of(s, last_parts[_last_part(s)] <= 1) for s in frames}
 
     def matched(self, frames: Dataset, suffix: str, noun: str) -> dict[str, File]:
         """Find exactly one file for each frame. Leaving a frame out could raise the score.

@@ -77,7 +77,8 @@ def run_module(line: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", _MEASURED, *line.format(out=f"{folder}/out").split()]
         start = time.perf_counter()
-        result = subprocess.run(command, capture_output=True, text=True)
+        fresh_cache = os.environ | {"A2D2_CACHE": f"{folder}/cache"}
+        result = subprocess.run(command, capture_output=True, text=True, env=fresh_cache)
         taken = (time.perf_counter() - start) * 1e3
     if result.returncode:
         sys.exit(f"{line} failed:\n{result.stderr}")

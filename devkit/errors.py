@@ -17,6 +17,7 @@ MAX_BUS_BYTES = 2 << 30  # a drive: up to 185 MB
 MAX_SETTINGS_BYTES = 1 << 20  # a taxonomy, recipe, class list or dataset.toml: 3 kB
 MAX_SPLIT_BYTES = 32 << 20  # the keys of all of A2D2's frames: 18 MB
 MAX_TRAJECTORY_BYTES = 128 << 20  # an hour at 200 Hz: 80 MB
+MAX_RESULTS_BYTES = 2 << 30  # 100 masks for each labelled frame of A2D2: 1.5 GB
 MAX_WEIGHTS_BYTES = 2 << 30  # ResNet-101: 180 MB
 
 

@@ -1,7 +1,9 @@
+import json
 import logging
 import os
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 from urllib.request import getproxies_environment
 
@@ -11,14 +13,14 @@ from click.testing import CliRunner
 
 import tasnir_a2d2 as ta
 from tasnir_a2d2.cli import main
-from tests.support import IMAGE_KEY, LIDAR_KEY, file_of, path_of
+from tests.support import IMAGE_KEY, LIDAR_KEY, ROOT, file_of, path_of
 
 pytest_plugins = ["tests.s3_server"]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache_and_no_telemetry(tmp_path_factory):
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["A2D2_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -150,6 +152,22 @@ def a2d2():
         result = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def old_numpy_reader():
+    """Runs a script below `tests/tasnir_a2d2` where NumPy 1 is installed, and gives its JSON."""
+    folder = os.environ.get("A2D2_READERS") or ROOT / ".venv-readers"
+    if not (python := Path(folder) / "bin" / "python").exists():
+        pytest.skip("needs the readers that want NumPy 1: run .ci/readers")
+
+    def run(script, *arguments):
+        command = [python, "-I", ROOT / "tests" / "tasnir_a2d2" / script, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
 
     return run
 

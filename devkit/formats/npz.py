@@ -1,4 +1,4 @@
-"""A fast reader of NPZ files, which checks sizes and never loads a pickle.
+"""A fast reader of NPZ and NPY files, which checks sizes and never loads a pickle.
 
 It replaces `np.load` because a drive's sweeps read many small files for each step in time, and
 come close to real time only with this reader. benchmarks/plumbing.py compares the two.
@@ -17,7 +17,7 @@ from isal import igzip_lib, isal_zlib
 from numpy.lib import format as npy
 
 from devkit.arrays import Array
-from devkit.errors import require_within
+from devkit.errors import MAX_PIXELS, reading, require_within
 from devkit.storage import File
 
 # NumPy parses headers with `ast`, which in Python 3.11 can fail if two threads use it at once.
@@ -41,13 +41,7 @@ class Npz:
         """Return a read-only array, or raise an error if it has more than `max_values` values."""
         member = self._archive.filelist[self.names.index(name)]
         require_within(self._file, member.file_size // 8, self._max_values, f"values of {name}")
-        content = self._decompress(member)
-        start = bytes(content[:4096]).index(b"\n", 10) + 1
-        shape, order, dtype = _parse_header(bytes(content[:start]))
-        if dtype.kind not in "biuf":
-            raise ValueError(f"{name!r} holds objects or text, not numbers; no pickle is loaded")
-        require_within(self._file, math.prod(shape), self._max_values, f"values of {name}")
-        return np.frombuffer(content, dtype, offset=start).reshape(shape, order=order)
+        return _parse_array(self._decompress(member), name, self._file, self._max_values)
 
     def _decompress(self, member: ZipInfo) -> bytes | memoryview:
         """Return the content of one member of the ZIP archive, after checking its CRC-32."""
@@ -61,6 +55,21 @@ class Npz:
         if isal_zlib.crc32(content) != member.CRC:
             raise ValueError(f"{member.filename} is damaged")
         return content
+
+
+def read_npy(file: File, max_values: int = MAX_PIXELS) -> Array:
+    """Read an NPY file as a read-only array, or raise a `DataError` if it holds no numbers."""
+    with reading(file, "a NumPy array"):
+        return _parse_array(file.read(), file.name, file, max_values)
+
+
+def _parse_array(content: bytes | memoryview, name: str, file: File, max_values: int) -> Array:
+    start = bytes(content[:4096]).find(b"\n", 10) + 1
+    shape, order, dtype = _parse_header(bytes(content[: start or 10]))
+    if dtype.kind not in "biuf":
+        raise ValueError(f"{name!r} holds objects or text, not numbers; no pickle is loaded")
+    require_within(file, math.prod(shape), max_values, f"values of {name}")
+    return np.frombuffer(content, dtype, offset=start).reshape(shape, order=order)
 
 
 @lru_cache(maxsize=64)  # Parsing is slow, and the arrays of a file share a few headers.

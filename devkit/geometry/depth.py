@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from devkit.arrays import Array, Bools, Floats32
+from devkit.arrays import Array, Bools, Floats32, Ints
 from devkit.geometry.camera import Camera, Projection
 from devkit.geometry.cloud import PointCloud
 from devkit.geometry.rig import Rig
@@ -122,13 +122,21 @@ def _fill(image: Floats32) -> float:
     return cv2.countNonZero(filled) / cv2.countNonZero(scanned)
 
 
+def nearest_returns(camera: Camera, projection: Projection) -> tuple[Ints, Floats32]:
+    """Return the flat index of each pixel that has a visible return, and the least depth in it."""
+    rows, columns = projection.pixels()
+    flat = rows * camera.width + columns
+    order = flat.argsort()
+    firsts = np.flatnonzero(np.diff(flat := flat[order], prepend=-1))
+    depths = projection.depth[projection.visible][order].astype(np.float32)
+    return flat[firsts], np.minimum.reduceat(depths, firsts)
+
+
 def depth_map(camera: Camera, projection: Projection) -> Floats32:
     """Build an (H, W) map of the nearest return's depth in metres, with 0 where there is none."""
-    rows, columns = projection.pixels()
-    flat, depths = rows * camera.width + columns, projection.depth[projection.visible]
+    pixels, depths = nearest_returns(camera, projection)
     depth = np.zeros(camera.height * camera.width, np.float32)
-    depth[flat] = np.inf
-    np.minimum.at(depth, flat, depths.astype(np.float32))
+    depth[pixels] = depths
     return depth.reshape(camera.height, camera.width)
 
 

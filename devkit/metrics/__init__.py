@@ -1,1 +1,1 @@
-"""Scores of predictions, one module for each task. They need only NumPy."""
+"""The metrics of each task. They take arrays, and need no torch."""

@@ -80,6 +80,11 @@ def _require_ids(ids: Array, classes: int) -> None:
         raise RequestError(f"The id {ids[invalid][0]} is neither a class below {classes} nor 255.")
 
 
+def class_iou(hits: Array, labelled: Array, predicted: Array) -> Floats:
+    """Compute the IoU in percent from each class's counts, with NaN where none is labelled."""
+    return np.where(labelled > 0, 100 * hits / np.maximum(labelled + predicted - hits, 1), np.nan)
+
+
 def scored_classes(taxonomy: Taxonomy, which: ScoreClasses = None) -> tuple[str, ...]:
     """Return the names of the classes that the mIoU averages. The default is all of them."""
     if isinstance(which, str):
@@ -114,17 +119,12 @@ class Scores:
         rows = [*self.iou.items(), *means]
         width = max(len(name) for name, _ in rows)
         lines = [f"{n:<{width}}  {'absent' if v is None else f'{v:6.2f}'}" for n, v in rows]
-        return "\n".join([self._title(), "", *lines[:-2], "", *lines[-2:]])
-
-    def _title(self) -> str:
-        return "IoU in percent"
+        return "\n".join(["IoU in percent", "", *lines[:-2], "", *lines[-2:]])
 
     @property
     def class_iou(self) -> Floats:
         """The (K,) IoU of all classes by id, with NaN for a class that has no labelled pixel."""
-        hits, labelled = self.matrix.diagonal(), self.matrix.sum(1)
-        union = labelled + self.matrix.sum(0)[:-1] - hits
-        return np.where(labelled > 0, 100 * hits / np.maximum(union, 1), np.nan)
+        return class_iou(self.matrix.diagonal(), self.matrix.sum(1), self.matrix.sum(0)[:-1])
 
     @property
     def iou(self) -> dict[str, float | None]:

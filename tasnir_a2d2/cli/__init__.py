@@ -21,24 +21,28 @@ from devkit.writing import WriteError
 _COMMANDS = {
     "demo": ("outputs", "Write a synthetic data set and run the main commands on it."),
     "info": ("inspection", "Show the scenes, cameras and modalities of the data."),
-    "stats": ("inspection", "Count class pixels, instances and boxes, as tables or plots."),
+    "browse": ("browsing", "Browse, filter and inspect the frames in a web page."),
+    "table": ("inspection", "Describe each frame in one row of a table, or save a selection."),
+    "stats": ("inspection", "Count class pixels, instances and boxes; describe NDVI and EVI."),
     "check": ("inspection", "Read everything, and report broken, missing or misaligned data."),
     "convert": ("exporting", "Write the data in another format."),
     "project": ("outputs", "Project lidar into images: overlays, depth maps, labelled clouds."),
     "visualize": ("viewing", "Look at the data in a 3D window, or draw it into a file."),
     "map": ("mapping", "Register a drive's lidar sweeps into a trajectory and a coloured map."),
-    "calibrate": ("mapping", "Refine the calibration of the lidars, lenses or camera angles."),
+    "calibrate": ("mapping", "Calibrate the lidars, lenses, camera angles or a NIR camera."),
     "train": ("training", "Train a segmentation network from a recipe."),
-    "evaluate": ("evaluation", "Score a network or another tool's masks by IoU and mIoU."),
+    "evaluate": ("evaluation", "Score masks, points, depth, boxes or instances, or a network."),
     "predict": ("networks", "Write a network's masks and overlays, or blur what it finds."),
     "benchmark": ("networks", "Fit calibration, NIR fusion and the CRF; score each combination."),
+    "export-model": ("deployment", "Write a network as one ONNX file, optionally in int8."),
     "download": ("download", "Download a chosen part of A2D2."),
 }
 
 
 def load_command(name: str) -> click.Command:
     """Import the subcommand with this name."""
-    command: click.Command = getattr(import_module(f"{__name__}.{_COMMANDS[name][0]}"), name)
+    module = import_module(f"{__name__}.{_COMMANDS[name][0]}")
+    command: click.Command = getattr(module, name.replace("-", "_"))
     return command
 
 

@@ -1,189 +1,252 @@
-"""The `evaluate` command, which scores a network or another tool's masks against the labels."""
+"""The `evaluate` command, which scores predictions or a network against the ground truth."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack, cast, overload
 
 import numpy as np
-from typing_extensions import override
 
-from baselines.predicted_masks import MaskFolder
-from baselines.selection import ClassPresence, having, scoring_split, training_frames_note
+from baselines.inference.predictor import NetworkOptions, RunLike, load_run, pop_network_options
+from baselines.selection import having, scoring_split
 from devkit.arrays import UInt8s
 from devkit.core.dataset import Dataset, as_dataset
 from devkit.core.sample import Sample
-from devkit.core.taxonomy import IGNORE, Taxonomy
+from devkit.core.taxonomy import IGNORE
 from devkit.errors import RequestError
-from devkit.metrics.masks import ScoreClasses, Scores, scored_classes, summed_confusion
-from devkit.reporting import progress_bar, warn
-from tasnir_a2d2 import baselines
+from devkit.metrics.masks import confusion, scored_classes
+from devkit.writing import exclusive, require_outside, write_file
+from tasnir_a2d2.export.shared import in_key_order
+from tasnir_a2d2.scoring.predictions import (
+    Predictions,
+    PredictionsLike,
+    TaskOptions,
+    open_predictions,
+)
+from tasnir_a2d2.scoring.results import RESULTS_FORMAT, Comparison, Evaluation
+from tasnir_a2d2.scoring.runner import Counted, count_frames, evaluation_of
+from tasnir_a2d2.scoring.segmentation import MaskTask
 
-if TYPE_CHECKING:
-    from baselines.inference.predictor import Run, RunLike
-    from baselines.postprocess.stages import StagedRun
-    from baselines.recipes import Precision
-
-
-Pairs = Iterator[tuple[UInt8s, UInt8s]]
-"""The true and the predicted class ids of each frame."""
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Evaluation(Scores):
-    """The scores that `evaluate` returns, with a description of what was scored."""
-
-    split: str
-    """The name of the scored split."""
-    frames: int
-    """The number of scored frames."""
-    skipped: int
-    """The number of the split's frames that lack a label or an input of the network."""
-    scored: str
-    """The path of the checkpoint, or of the folder of masks."""
-    missing: tuple[str, ...] = ("label",)
-    """The modalities that the skipped frames lack."""
-    training_frames: int = 0
-    """The number of scored frames that the network or its stages were fitted on."""
-
-    def as_dict(self) -> dict[str, Any]:
-        """Convert the result to plain values, as `a2d2 evaluate --json` prints them.
-
-        Returns:
-            A dict with `miou`, `iou`, `pixel_accuracy`, `scored`, `split`, `frames`, `skipped`,
-            `training_frames`, `taxonomy`, `classes` and the (K, K + 1) `confusion` matrix.
-        """
-        fields = "scored", "split", "frames", "skipped", "training_frames"
-        what = {name: getattr(self, name) for name in fields}
-        classes = {"taxonomy": self.taxonomy.name, "classes": self.taxonomy.names}
-        return {**super().as_dict(), **what, **classes, "confusion": self.matrix.tolist()}
-
-    @override
-    def _title(self) -> str:
-        reason = f"skipped for a missing {' or '.join(self.missing)}"
-        skipped = f" ({self.skipped:,} {reason})" if self.skipped else ""
-        title = f"IoU in percent on {self.frames:,} frames of {self.split}{skipped}"
-        return title + training_frames_note(self.training_frames)
+_RESULTS, _REPORT = "results.json", "report.html"
 
 
+class CheckpointOptions(NetworkOptions, total=False):
+    """The options of `evaluate` that apply to a network."""
+
+    stages: str | None
+    stages_from: str | Path | None
+    allow_other_classes: bool
+    allow_training_frames: bool
+
+
+class EvaluateOptions(CheckpointOptions, TaskOptions, total=False):
+    """The keywords of `evaluate`, apart from `predictions`."""
+
+    task: str | None
+    export: str | Path | None
+    split: str | None
+    out: str | Path | None
+    limit: int | None
+    workers: int | None
+    scheduler: str | None
+
+
+@overload
+def evaluate(  # type: ignore[overload-overlap]
+    dataset: Dataset,
+    checkpoint: RunLike | None = None,
+    *,
+    predictions: PredictionsLike | None = None,
+    **options: Unpack[EvaluateOptions],
+) -> Evaluation: ...
+@overload
+def evaluate(
+    dataset: Dataset, *, predictions: Sequence[PredictionsLike], **options: Unpack[EvaluateOptions]
+) -> Comparison: ...
 def evaluate(
     dataset: Dataset,
-    checkpoint: "RunLike | None" = None,
+    checkpoint: RunLike | None = None,
     *,
-    predictions: str | Path | None = None,
+    predictions: PredictionsLike | Sequence[PredictionsLike] | None = None,
+    task: str | None = None,
+    export: str | Path | None = None,
     split: str | None = None,
-    score_classes: ScoreClasses = None,
-    stages: str | None = None,
-    stages_from: str | Path | None = None,
+    out: str | Path | None = None,
     limit: int | None = None,
-    allow_other_classes: bool = False,
-    allow_training_frames: bool = False,
-    device: str | None = None,
-    precision: "Precision" = "auto",
-    trust_model: bool = False,
     workers: int | None = None,
-) -> Evaluation:
-    """Compute the IoU of each class and the mIoU, from one confusion matrix over all frames.
+    scheduler: str | None = None,
+    **options: Any,
+) -> Evaluation | Comparison:
+    """Score predictions, or a segmentation network, against the ground truth.
 
     Args:
-        dataset: The labelled frames. They are scored at the resolution of their labels.
+        dataset: The frames. They are scored in this view, or in that of the export.
         checkpoint: The network to score: a run's folder, a model file or a loaded run.
-        predictions: A folder with one PNG mask for each frame, to score instead of a network.
-        split: The split to score. The default is `test`, unless `dataset` already lies in one
-            split. `all` takes every frame. If the data has no splits, those that `train` saved
-            are used.
-        score_classes: The classes to average, as names or as `tas-nir-9`. Confusions with the other
-            classes still count as errors.
-        stages: The post-processing to apply after the network. It names a row that `benchmark`
-            fitted, such as `best`.
-        stages_from: A benchmark's folder, whose stages replace those that were saved with the run.
+        predictions: What to score instead: a folder or a file that another tool wrote, a mapping
+            from keys, or a function of a sample. A list of these gives a comparison.
+        task: `masks`, `points`, `depth`, `boxes`, `boxes2d` or `instances`. Files usually show it.
+        export: The folder of the export that the predictions were made for. It gives the frames,
+            the classes and the view. It is found by itself if the predictions lie in it.
+        split: The split to score, or `all`. The default is `test`, unless `dataset` already lies
+            in one split, or the predictions cover only another list of the export. If the data has
+            no splits, those that `train` saved are used.
+        out: A folder for `results.json` and `report.html`.
         limit: The largest number of frames to score.
-        allow_other_classes: Score a network whose classes differ from the data's, matched by name.
-        allow_training_frames: Score frames that the network or its stages were fitted on.
-        device: `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
-        precision: `fp32`, `bf16`, `fp16`, or `auto` for 16 bits if the hardware supports them.
-        trust_model: Allow a plug-in model, whose checkpoint names code that loading runs.
-        workers: The number of processes that read ahead for a network without stages. By default
-            only a GPU has any.
+        workers: The number of processes. By default a long job has one for each core. For a
+            network, they read ahead, and only a GPU has any by default.
+        scheduler: The address of a Dask scheduler, whose workers then read and compare the frames.
+        **options: For the task: `score_classes` (the classes to average, or `tas-nir-9`),
+            `objects` (as in `convert`), `keep_hidden` (points), `median_scaling` (depth),
+            `branch` (xMUDA's `3d`, `2d` or `ensemble`) and `min_score` (from which a detection is
+            drawn, and counts among a frame's errors). For a network: the keywords of `load_run`,
+            `stages` (a row that `benchmark` fitted, such as `best`), `stages_from` (that
+            benchmark's folder), `allow_other_classes` (match the classes by name) and
+            `allow_training_frames`.
 
     Returns:
-        The scores in percent, and the confusion matrix.
+        The scores, or a `Comparison` for a list of predictions.
 
     Raises:
-        RequestError: Not exactly one of `checkpoint` and `predictions` is given, the split is
-            unknown, the classes differ, or the frames include training frames.
-        MissingError: No frame can be scored, a frame has no mask, or the labels show one class.
-        DataError: A frame, a mask or the checkpoint is damaged.
+        RequestError: Not exactly one of `checkpoint` and `predictions` is given, the task is
+            unclear, the split or a class is unknown, or the frames include training frames.
+        MissingError: No frame can be scored, or a frame has no prediction.
+        DataError: A frame, a prediction or the checkpoint is invalid.
+        TypeError: A keyword is unknown.
     """
+    for name in options.keys() - EvaluateOptions.__annotations__.keys():
+        raise TypeError(f"evaluate() got an unexpected keyword argument {name!r}")
     dataset = as_dataset(dataset)
+    settings: Any = {n: options.pop(n) for n in TaskOptions.__annotations__ if n in options}
+    settings = {name: value for name, value in settings.items() if value is not None}
+    are_several = isinstance(predictions, list | tuple)
+    counted: Iterator[Counted] | None = None
     if checkpoint is not None and predictions is None:
-        run = baselines.load_run(
-            checkpoint, device=device, precision=precision, trust_model=trust_model
-        )
-        split, chosen = scoring_split(dataset, split, run.card.split_for(dataset))
-        usable = having(chosen, needs := ("label", *run.card.needs), split)
-        frames = run.card.matched(usable[:limit], allow_other_classes=allow_other_classes)
-        staged = staged_run(run, frames, stages, stages_from)
-        if not allow_training_frames:
-            run.card.require_unseen(frames)
-            if staged:
-                staged.require_unseen(frames)
-        seen = {*run.card.seen(frames), *(staged.seen(frames) if staged else ())}
-        pairs = _pairs(frames, staged.labels) if staged else run.pairs(frames, workers)
-        pairs = _match_classes(pairs, run.taxonomy, frames.taxonomy)
-        scored = f"{run.file} with the stages {staged.row}" if staged else str(run.file)
-    elif predictions is not None and not (checkpoint or stages or stages_from):
-        masks = MaskFolder(predictions)
-        split, chosen = scoring_split(dataset, split, masks.block_split)
-        usable = having(chosen, needs := ("label",), split)
-        frames = usable[:limit]
-        seen = set(masks.block_split.train if masks.block_split else ()).intersection(frames.keys())
-        pairs, scored = _pairs(frames, masks.reader(frames)), str(masks.root)
+        if (
+            task not in (None, "masks")
+            or export
+            or scheduler
+            or settings.keys() - {"score_classes"}
+        ):
+            raise RequestError("A network is scored on masks, on this machine, without an export.")
+        opened, counted = _network(dataset, checkpoint, split, limit, workers, settings, options)
+        sets = [opened]
+    elif predictions is not None and not (
+        checkpoint or {"stages", "stages_from"} & _given(options)
+    ):
+        sets = []
+        for one in cast("Sequence[Any]", predictions if are_several else [predictions]):
+            sets.append(
+                open_predictions(dataset, one, task, export, split=split, limit=limit, **settings)
+            )
+        _require_comparable(sets)
     else:
         raise RequestError("Give either --checkpoint or --predictions; --stages needs the first.")
-    names = scored_classes(frames.taxonomy, score_classes)
-    with progress_bar("evaluate", len(frames)) as advance:
-        matrix = summed_confusion(pairs, len(frames.taxonomy), advance)
-    ClassPresence.of_scores(Scores(matrix, frames.taxonomy), split).report(names)
-    if predictions is not None and (missed := matrix[:, -1].sum()):
-        warn(
-            f"The masks give no class to {missed:,} of {matrix.sum():,} labelled pixels: they are "
-            "255, black or transparent there. These pixels count as misses."
-        )
-    return Evaluation(
-        matrix,
-        frames.taxonomy,
-        names,
-        split=split,
-        frames=len(frames),
-        skipped=len(chosen) - len(usable),
-        missing=tuple(need for need in needs if not chosen.has(need).all()),
-        scored=scored,
-        training_frames=len(seen),
+
+    folder = None if out is None else require_outside(dataset.roots, out)
+    with exclusive(folder) if folder else nullcontext():
+        if folder:
+            _require_replaceable(folder, sets)
+        results = [evaluation_of(p, counted or count_frames(p, workers, scheduler)) for p in sets]
+        result = Comparison((*results,)) if are_several else results[0]
+        if folder:
+            from tasnir_a2d2.draw.report.evaluation import report_page
+
+            page = report_page(Comparison((*results,)), sets)
+            write_file(folder / _RESULTS, json.dumps(result.as_dict(), indent=1).encode())
+            write_file(folder / _REPORT, page.encode())
+    return result
+
+
+def _given(options: dict[str, Any]) -> set[str]:
+    return {name for name, value in options.items() if value is not None}
+
+
+def _network(
+    dataset: Dataset,
+    checkpoint: RunLike,
+    split: str | None,
+    limit: int | None,
+    workers: int | None,
+    settings: TaskOptions,
+    options: dict[str, Any],
+) -> tuple[Predictions, Iterator[Counted]]:
+    """Choose the frames for a network, and return its predictions with their lazy counts."""
+    run = load_run(checkpoint, **pop_network_options(options))
+    name, chosen = scoring_split(in_key_order(dataset), split, run.card.split_for(dataset))
+    usable = having(chosen, ("label", *run.card.needs), name)
+    other_classes = options.get("allow_other_classes", False)
+    frames = run.card.matched(usable[:limit], allow_other_classes=other_classes)
+    staged = None
+    if {"stages", "stages_from"} & _given(options):
+        from baselines.postprocess.staged_run import staged_run  # it loads Numba
+
+        staged = staged_run(run, frames, options.get("stages"), options.get("stages_from"))
+    if not options.get("allow_training_frames"):
+        run.card.require_unseen(frames)
+        if staged:
+            staged.require_unseen(frames)
+
+    classes = frames.taxonomy
+    table = np.full(256, IGNORE, np.uint8)  # from the network's ids to the data's, by name
+    for class_id, class_name in enumerate(run.taxonomy.names):
+        table[class_id] = classes.index(class_name) if class_name in classes.names else IGNORE
+
+    def in_classes(ids: UInt8s) -> UInt8s:
+        return ids if run.taxonomy.names == classes.names else table[ids]
+
+    def labels(sample: Sample) -> UInt8s:
+        return in_classes((staged or run).labels(sample))
+
+    task = MaskTask(classes, scored_classes(classes, settings.get("score_classes")))
+    pairs = (
+        ((s.label(), staged.labels(s)) for s in frames) if staged else run.pairs(frames, workers)
     )
+    matrices = (confusion(label, in_classes(ids), len(classes))[None] for label, ids in pairs)
+    predictions = Predictions(
+        task,
+        frames,
+        f"{run.file} with the stages {staged.row}" if staged else str(run.file),
+        name,
+        skipped=chosen[~np.isin(chosen.rows, usable.rows)],
+        value_of=labels,
+        training_frames=len({*run.card.seen(frames), *(staged.seen(frames) if staged else ())}),
+        needs=run.card.needs,
+    )
+    return predictions, enumerate(map(task.scored, matrices))
 
 
-def _pairs(frames: Dataset, predict: Callable[[Sample], UInt8s]) -> Pairs:
-    return ((sample.label(), predict(sample)) for sample in frames)
+def _require_comparable(sets: Sequence[Predictions]) -> None:
+    """Refuse sets of predictions whose scores would not mean the same."""
+    if not sets:
+        raise RequestError("The list of predictions is empty.")
+    first = sets[0]
+    for other in sets[1:]:
+        both = f"{first.name} and {other.name}"
+        if other.task.name != first.task.name:
+            tasks = f"{first.task.name} and {other.task.name}"
+            raise RequestError(f"{both} are for {tasks}. Name one with --task.")
+        if other.task.settings() != first.task.settings() or other.frames.view != first.frames.view:
+            raise RequestError(f"{both} were made for exports with other classes or views.")
+        if not np.array_equal(other.frames.rows, first.frames.rows):
+            raise RequestError(f"{both} cover different frames. Name one split with --split.")
 
 
-def _match_classes(pairs: Pairs, source: Taxonomy, target: Taxonomy) -> Pairs:
-    """Convert predictions from the ids of `source` to those of `target`, or 255, by class name."""
-    if source.names == target.names:
-        return pairs
-    table = np.full(256, IGNORE, np.uint8)
-    table[: len(source)] = [target.index(n) if n in target.names else IGNORE for n in source.names]
-    return ((label, table[predicted]) for label, predicted in pairs)
-
-
-def staged_run(
-    run: "Run", dataset: Dataset, row: str | None, folder: str | Path | None
-) -> "StagedRun | None":
-    """Load the post-processing that `stages` and `stages_from` name. The default row is `best`."""
-    if row is None and folder is None:
-        return None
-    from baselines.postprocess.stages import StagedRun
-
-    staged = StagedRun(run, row or "best", folder)
-    staged.require_inputs(dataset)
-    return staged
+def _require_replaceable(folder: Path, sets: Sequence[Predictions]) -> None:
+    """Allow a rerun into a folder only if it scores at least what the earlier run scored."""
+    if not (taken := [name for name in (_RESULTS, _REPORT) if (folder / name).exists()]):
+        return
+    keys, names = {*sets[0].frames.keys()}, {predictions.name for predictions in sets}
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        earlier = json.loads((folder / _RESULTS).read_bytes())
+        if earlier["format"] == RESULTS_FORMAT and all(
+            one["task"] == sets[0].task.name
+            and one["scored"] in names
+            and keys.issuperset(one["frame_scores"])
+            for one in earlier.get("results", [earlier])
+        ):
+            return
+    raise RequestError(
+        f"{folder / taken[0]} exists, and is about other predictions or frames. Choose another "
+        "folder, or delete it."
+    )

@@ -1,0 +1,1 @@
+"""Scoring of predictions: one module for each task, and the readers of what other tools write."""

@@ -1,0 +1,265 @@
+"""The files that other tools write: which task they show, and which frame each belongs to."""
+
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib import import_module
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.lib import format as npy
+from typing_extensions import override
+
+from baselines.prediction_files import PredictionFolder
+from devkit.arrays import Array
+from devkit.core.dataset import Dataset
+from devkit.errors import MAX_RESULTS_BYTES, DataError, MissingError, RequestError, reading
+from devkit.formats import images
+from devkit.formats.npz import read_npy
+from devkit.formats.text import decode_text
+from devkit.storage import File
+from devkit.storage.folder import file_at
+from tasnir_a2d2.scoring.exports import TASKS_OF_FORMAT, ExportRecord
+
+SUFFIXES = {
+    "masks": (".png", ".npy"),
+    "points": (".label", ".npy"),
+    "depth": (".png", ".npy"),
+    "boxes": (".txt",),
+    "boxes2d": (".txt",),
+    "instances": (".txt",),
+}
+"""The endings of each task's files, where each frame has one."""
+_ID_IN_PATH = {
+    "kitti": r"/(\d+)\.txt",
+    "semantic-kitti": r"/(\d+/)predictions/(\d+)\.label",
+    "cityscapes": r"/([^/_]+_\d{6}_\d{6})[^/]*(?<!_color)\.png",
+    "yolo": r"/([^/]+-[^/]+)\.txt",
+}
+_PROBED_FILES = 20
+
+
+def files_by_key(
+    folder: PredictionFolder,
+    frames: Dataset,
+    suffix: str,
+    export: ExportRecord | None,
+    *,
+    lenient: bool = False,
+) -> dict[str, list[str]]:
+    """List the paths of the files that are named after a frame's key, or after its exported id.
+
+    Returns:
+        The paths by key, for the frames that have any. Exported frames need not be selected.
+
+    Raises:
+        DataError: A file has an id that the export lacks.
+    """
+    found: dict[str, list[str]] = defaultdict(list)
+    if export and (pattern := _ID_IN_PATH.get(export.format)):
+        keys, id_in = {f.id: f.key for f in export.frames}, re.compile(pattern + "$", re.IGNORECASE)
+        for path in folder.ending_in(suffix):
+            if match := id_in.search(file := f"{folder.store}/{path}"):
+                if (frame_id := "".join(match.groups())) not in keys:
+                    raise DataError(file, _not_exported(frame_id, export))
+                found[keys[frame_id]].append(path)
+    if found or not folder.ending_in(suffix):
+        return dict(found)
+    named = folder.candidates(frames, suffix, lenient=lenient)
+    return {key: paths for key, paths in named.items() if paths}
+
+
+def _not_exported(frame_id: str, export: ExportRecord) -> str:
+    return (
+        f"is for the frame {frame_id}, which {export.root} does not have. Is it a result for "
+        "another export?"
+    )
+
+
+def frame_files(
+    folder: PredictionFolder, frames: Dataset, task: str | None, export: ExportRecord | None
+) -> tuple[str, str, dict[str, list[str]]]:
+    """Find the files of a folder that belong to frames, and the task that they show.
+
+    Args:
+        folder: The folder.
+        frames: The frames whose files are looked for.
+        task: The task, or None if the files must show it.
+        export: The export that the files may be named after.
+
+    Returns:
+        The task, the files' suffix, and `files_by_key`.
+
+    Raises:
+        MissingError: No file belongs to a frame.
+        RequestError: The files leave the task open.
+    """
+    tasks = (task,) if task else TASKS_OF_FORMAT.get(export.format if export else "", (*SUFFIXES,))
+    readings = []
+    for suffix in dict.fromkeys(suffix for name in tasks for suffix in SUFFIXES[name]):
+        if found := files_by_key(folder, frames, suffix, export, lenient=True):
+            files = (File(folder.store, paths[0]) for paths in found.values())
+            shown = tasks[0] if len(tasks) == 1 else _task_shown(files, suffix, export)
+            if shown == "masks" and suffix == ".png":  # other files beside masks are no rival
+                return shown, suffix, found
+            readings.append((shown, suffix, found))
+    if len({name for name, _, _ in readings}) > 1:
+        kinds = " and ".join(f"{name} ({suffix})" for name, suffix, _ in readings)
+        raise RequestError(f"{folder.root} holds {kinds}. Choose one with --task.")
+    if len(readings) > 1:
+        kinds = " and ".join(suffix for _, suffix, _ in readings)
+        raise RequestError(f"{folder.root} holds {readings[0][0]} as {kinds}. Keep one kind in it.")
+    if not readings:
+        example = f" It has files such as {folder.paths[0]}." if folder.paths else ""
+        remedy = "" if export else " If they are named as in an export, name that with --export."
+        raise MissingError(
+            f"{folder.root} has no prediction for any frame, such as {frames[0].key}"
+            f"{SUFFIXES[tasks[0]][0]}.{example}{remedy * bool(example)}"
+        )
+    return readings[0]
+
+
+def _task_shown(files: Iterator[File], suffix: str, export: ExportRecord | None) -> str:
+    """Tell the task from the content of the first files."""
+    if suffix == ".label":
+        return "points"
+    if suffix == ".npy":
+        array = read_npy(next(files)).squeeze()
+        return "points" if array.ndim < 2 else "depth" if array.dtype.kind == "f" else "masks"
+    if suffix == ".png":  # some tools save class ids in 16 bits
+        for file, _ in zip(files, range(_PROBED_FILES), strict=False):
+            if images.read_header(file).dtype != np.uint16:
+                break
+            if images.read(file).max() > 255:
+                return "depth"
+        return "masks"
+    for file in files:
+        with reading(file, "text"):
+            if words := decode_text(file.read()).strip().partition("\n")[0].split():
+                return "boxes" if words[0][0].isalpha() else _yolo_task(len(words))
+    if export and export.format == "yolo":
+        return "instances" if export.settings.get("segment") else "boxes2d"
+    raise RequestError(f"{file} and the other files are empty. Name their task with --task.")
+
+
+def _yolo_task(columns: int) -> str:
+    return "instances" if columns > 6 else "boxes2d"
+
+
+class CocoResult(msgspec.Struct, gc=False):
+    """One entry of COCO's results."""
+
+    image_id: int | str
+    category_id: int
+    score: float | None = None
+    bbox: tuple[float, ...] | None = None
+    segmentation: dict[str, Any] | list[list[float]] | None = None
+
+
+def results_file(path: Path, export: ExportRecord | None) -> Path | None:
+    """Return the one file that holds all predictions, if `path` names or contains one."""
+    if not path.is_dir():
+        if not path.exists():
+            raise RequestError(f"{path} does not exist.")
+        if path.suffix.lower() not in (".json", ".npy"):
+            raise RequestError(
+                f"{path} is one file of a frame. Name the folder that holds them all."
+            )
+        return path
+    if export is None or export.format not in ("coco", "yolo"):
+        return None
+    ours = "manifest.json", "results.json"
+    found = sorted(file for file in path.glob("*.json") if file.name not in ours)
+    if len(found) > 1:
+        raise RequestError(f"{path} holds {found[0].name} and {found[1].name}. Name one file.")
+    return next(iter(found or path.glob("results.json")), None)
+
+
+def coco_results(
+    path: Path, frames: Dataset, export: ExportRecord | None
+) -> dict[str, list[CocoResult]]:
+    """Read COCO's results, whose `image_id` is an export's id or a frame's key.
+
+    Returns:
+        The entries by key, for the frames that have any.
+
+    Raises:
+        DataError: The file is invalid, or names an unknown image.
+    """
+    with reading(path):
+        content = file_at(path).read(MAX_RESULTS_BYTES).removeprefix(b"\xef\xbb\xbf")
+        try:
+            results = msgspec.json.decode(content, type=list[CocoResult], strict=False)
+        except msgspec.DecodeError as error:
+            if re.search(rb"\b(NaN|Infinity)\b", content):  # Python's json writes these
+                raise DataError(path, "has a number that is NaN or infinite") from None
+            raise DataError(path, f"is not a list of COCO's results: {error}") from None
+    keys = dict(zip(known := frames.whole().keys(), known, strict=True))
+    keys |= {frame.id: frame.key for frame in export.frames} if export else {}
+    by_image = defaultdict(list)
+    for result in results:
+        by_image[str(result.image_id)].append(result)
+    for image in by_image.keys() - keys.keys():
+        unnamed = (
+            f"has the image_id {image}, which is no frame's key. Name its export with --export"
+        )
+        raise DataError(path, _not_exported(image, export) if export else unnamed)
+    return {keys[image]: entries for image, entries in by_image.items()}
+
+
+def xmuda_results(path: Path, export: ExportRecord | None, branch: str) -> dict[str, Array]:
+    """Read the pseudo-labels that xMUDA saves for one split, under that split's name.
+
+    Args:
+        path: The NPY file.
+        export: The xMUDA export.
+        branch: `2d`, `3d` or `ensemble`.
+
+    Returns:
+        The class ids of each frame's exported points, by key.
+
+    Raises:
+        RequestError: The export is not named.
+        DataError: The file is invalid, or does not have the frames of one split.
+    """
+    if export is None or export.format != "xmuda":
+        raise RequestError(
+            f"{path} is one NumPy file. Name a folder with one for each frame or, for xMUDA's "
+            "pseudo-labels, name its export with --export."
+        )
+    with reading(path, "xMUDA's pseudo-labels"):
+        stream = BytesIO(file_at(path).read(MAX_RESULTS_BYTES))
+        npy.read_magic(stream)
+        npy.read_array_header_1_0(stream)
+        entries = _ArrayUnpickler(stream).load()
+        labels = [entry.get(f"pseudo_label_{branch}") for entry in entries]
+    if any(ids is None for ids in labels):
+        raise DataError(path, f"has no pseudo_label_{branch}. Choose another --branch")
+    lists = defaultdict(list)
+    for frame in export.frames:
+        lists[frame.list].append(frame.key)
+    fitting = [name for name, keys in lists.items() if len(keys) == len(labels)]
+    if len(fitting := [name for name in fitting if name == path.stem] or fitting) != 1:
+        sizes = ", ".join(f"{name} has {len(keys):,}" for name, keys in lists.items())
+        raise DataError(
+            path,
+            f"has {len(labels):,} frames, and in {export.root} {sizes}. Is it a result for another "
+            "export? It must hold one split, and be named after it",
+        )
+    return dict(zip(lists[fitting[0]], labels, strict=True))
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """An unpickler of lists, dicts and NumPy arrays. It refuses all else, which could run code."""
+
+    @override
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "numpy" and name in ("ndarray", "dtype"):
+            return getattr(np, name)
+        if re.fullmatch(r"numpy\._?core\.multiarray", module) and name == "_reconstruct":
+            return import_module("numpy._core.multiarray")._reconstruct
+        raise pickle.UnpicklingError(f"it holds {module}.{name}, which is no array")
