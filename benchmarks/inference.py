@@ -93,7 +93,7 @@ def main() -> None:
         else (untrained(model, sample) for model in ("deeplabv3plus", "pspnet"))
     )
     report(
-        f"A real A2D2 image at {options.size}, against ONNX Runtime {onnxruntime.__version__}, fp32",
+        f"A real A2D2 image at {options.size}, against ONNX Runtime {onnxruntime.__version__}",
         (row for pair in networks for row in rows(*pair, sample.image(), options.rounds)),
     )
 
