@@ -1,13 +1,19 @@
 """Careful one-off converters in OpenCV and NumPy, to time the exporters against.
 
 They build tables once, copy images that do not change, and use no loop over pixels or points. They
-do less than ours: no checks, manifest or road plane, and no IMU, GPS or odometry in the bag.
+do less than ours: no checks, manifest, road plane or hidden points, and no IMU, GPS or odometry in
+the bag.
 """
 
 import json
+import os
 import shutil
+import struct
+import sys
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -98,6 +104,11 @@ def semantic_kitti(source, out):
         labels.tofile(place(out, f"labels/{number:06}.label"))
 
 
+def traced(mask):
+    found = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    return [contour[:, 0] for contour in found]
+
+
 def cityscapes(source, out):
     for number, path in enumerate(frames(source)):
         shutil.copyfile(path("camera", "png"), place(out, f"leftImg8bit/{number}.png"))
@@ -107,6 +118,9 @@ def cityscapes(source, out):
         ids[things] = ids[things] * 1000 + (instances[things] & 1023)
         for kind, image in {"label": label_ids, "train": train_ids, "instance": ids}.items():
             cv2.imwrite(place(out, f"gtFine/{number}_{kind}.png"), image)
+        present = np.flatnonzero(np.bincount(ids.ravel())).tolist()
+        objects = [{"label": i, "polygon": p.tolist()} for i in present for p in traced(ids == i)]
+        place(out, f"gtFine/{number}_polygons.json").write_text(json.dumps({"objects": objects}))
 
 
 def coco(source, out):
@@ -121,8 +135,101 @@ def coco(source, out):
                 rle = mask.encode((columns == value).view(np.uint8))
                 facts = {"area": int(mask.area(rle)), "bbox": mask.toBbox(rle).tolist()}
                 facts |= {"segmentation": rle | {"counts": rle["counts"].decode()}}
+                if background == 0:
+                    facts["polygons"] = [p.ravel().tolist() for p in traced(ids == value)]
                 annotations.append({"image_id": number, "category_id": value, **facts})
     place(out, "annotations.json").write_text(json.dumps({"annotations": annotations}))
+
+
+def yolo(source, out, segment=False):
+    for number, path in enumerate(frames(source)):
+        shutil.copyfile(path("camera", "png"), place(out, f"images/{number}.png"))
+        instances, lines = cv2.imread(path("instance", "png"), cv2.IMREAD_UNCHANGED), []
+        for value in np.unique(instances[instances > 0]).tolist():
+            lines.append(yolo_line((value >> 10) - 1, instances == value, segment))
+        place(out, f"labels/{number}.txt").write_text("".join(lines))
+
+
+def yolo_line(index, mask, segment):
+    if segment:
+        pixels = np.concatenate(traced(mask))
+    else:
+        x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
+        pixels = np.array([[x + width / 2, y + height / 2], [width, height]])
+    return f"{index} {' '.join(f'{n:.6f}' for n in (pixels / mask.shape[::-1]).flat)}\n"
+
+
+def yolo_signs(source, out):
+    names = ta.taxonomy("a2d2-55").names
+    wanted = {i: "signal" in n for i, n in enumerate(names) if n.startswith("Traffic sign")}
+    for number, path in enumerate(frames(source)):
+        shutil.copyfile(path("camera", "png"), place(out, f"images/{number}.png"))
+        ids, lines = class_ids(cv2.imread(path("label", "png")), "a2d2-55"), []
+        for stored, is_signal in wanted.items():
+            for contour in traced(mask) if (mask := ids == stored).any() else ():
+                x, y, width, height = cv2.boundingRect(contour)
+                box = np.array([x + width / 2, y + height / 2, width, height]) / (
+                    ids.shape[::-1] * 2
+                )
+                lines.append(f"{is_signal:d} {' '.join(f'{n:.6f}' for n in box)}\n")
+        place(out, f"labels/{number}.txt").write_text("".join(lines))
+
+
+def xmuda(source, out):
+    """xMUDA's own preprocessing, from the clone that XMUDA names, in this process."""
+    if (clone := os.environ["XMUDA"]) not in sys.path:
+        sys.path.append(clone)
+    from xmuda.data.a2d2 import preprocess
+
+    def in_this_process(dataset, num_workers, loader=preprocess.DataLoader):
+        return loader(dataset)
+
+    with (
+        patch.object(np, "int", int, create=True),  # NumPy 1.24 removed this name
+        patch.object(preprocess, "DataLoader", in_this_process),
+        redirect_stdout(None),
+    ):
+        preprocess.preprocess("train", str(source), str(out))
+
+
+def colmap(source, out):
+    """A drive, with poses from speed and yaw rate, and the points of every sixth frame."""
+    root, matrix = source / "camera_lidar", lens(source)[2]
+    view = json.loads((source / "cams_lidars.json").read_text())["cameras"]["front_center"]["view"]
+    x, y, mount = np.array(view["x-axis"]), np.array(view["y-axis"]), np.eye(4)
+    mount[:3] = np.column_stack([x, y, np.cross(x, y), view["origin"]])
+    bus = json.loads(next(root.glob("*/bus/*.json")).read_text())
+    times, speeds = np.array(bus["vehicle_speed"]["values"]).T
+    rates = np.interp(times, *np.array(bus["angular_velocity_omega_z"]["values"]).T)
+    steps = np.diff(times, prepend=times[0]) / 1e6
+    yaws = np.cumsum(np.radians(rates) * steps)
+    track, images, clouds = np.cumsum(speeds / 3.6 * steps * np.exp(1j * yaws)), [], []
+    for number, path in enumerate(frames(root)):
+        if not path("camera", "json").exists():
+            continue
+        time = json.loads(path("camera", "json").read_text())["cam_tstamp"]
+        pose, at = np.eye(4), np.interp(time, times, track)
+        pose[:3, :3] = cv2.Rodrigues(np.array([0, 0, np.interp(time, times, yaws)]))[0]
+        pose[:2, 3] = at.real, at.imag
+        inverse = AXES @ np.linalg.inv(pose := pose @ mount)
+        angle = np.linalg.norm(axis := cv2.Rodrigues(inverse[:, :3])[0][:, 0])
+        numbers = np.cos(angle / 2), *axis / angle * np.sin(angle / 2), *inverse[:, 3]
+        images.append(f"{number + 1} {' '.join(map(str, numbers))} 1 {number}.png\n\n")
+        shutil.copyfile(path("camera", "png"), place(out, f"images/{number}.png"))
+        if number % 6 == 0:
+            with np.load(path("lidar", "npz")) as lidar:
+                rows, columns = (lidar[f"pcloud_attr.{n}"].astype(int) for n in ("row", "col"))
+                xyz = lidar["pcloud_points"] @ pose[:3, :3].T + pose[:3, 3]
+            clouds.append(np.hstack([xyz, cv2.imread(path("camera", "png"))[rows, columns, ::-1]]))
+    cloud = np.concatenate(clouds)
+    keys = np.floor(cloud[:, :3] / 0.1).astype(np.int64) @ [1 << 40, 1 << 20, 1]
+    cloud = cloud[np.unique(keys, return_index=True)[1]]
+    points = np.zeros(len(cloud), "<u8, 3<f8, 3u1, <f8, <u8")
+    points["f0"], points["f1"], points["f2"] = range(len(cloud)), cloud[:, :3], cloud[:, 3:]
+    place(out, "points3D.bin").write_bytes(struct.pack("<Q", len(points)) + points.tobytes())
+    place(out, "images.txt").write_text("".join(images))
+    intrinsics = " ".join(map(str, matrix.flat[[0, 4, 2, 5]]))
+    place(out, "cameras.txt").write_text(f"1 PINHOLE 1920 1208 {intrinsics}\n")
 
 
 def mcap(source: Path, out: Path):

@@ -27,9 +27,9 @@ from tasnir_a2d2.export.shared import (
 from tasnir_a2d2.jobs import JobFrame, Output
 
 _CLASSES = taxonomy("cityscapes")
-_LABEL_IDS = np.zeros(256, np.uint8)  # by train id; 0 is "unlabeled"
-_LABEL_IDS[: len(_CLASSES)] = 7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33
-_NAMES = {0: "unlabeled"} | dict(zip(_LABEL_IDS.tolist(), _CLASSES.names, strict=False))
+LABEL_IDS = np.zeros(256, np.uint8)  # by train id; 0 is "unlabeled"
+LABEL_IDS[: len(_CLASSES)] = 7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33
+_NAMES = {0: "unlabeled"} | dict(zip(LABEL_IDS.tolist(), _CLASSES.names, strict=False))
 _FIRST_ID_WITH_INSTANCES = 24
 _INSTANCES_PER_CLASS = 1000
 
@@ -72,7 +72,7 @@ class CityscapesExport(SplitJob):
         label, instances = sample.label(), object_instances(sample)
         runs = RunLengths.of(label) if instances is None else RunLengths.of(label, instances)
         train_ids = _CLASSES.lookup_from(sample.taxonomy)[runs.values(label)]
-        label_ids = _LABEL_IDS[train_ids]
+        label_ids = LABEL_IDS[train_ids]
         objects = np.zeros_like(label_ids) if instances is None else runs.values(instances)
         images: dict[str, Array] = {
             "labelIds": label_ids,

@@ -35,7 +35,7 @@ SHARED_LOSSES = (
 )
 
 # VanSUV becomes Car, since detectors do not train on KITTI's Van.
-_TYPES = dict.fromkeys(CATEGORIES, "Misc") | {
+KITTI_TYPES = dict.fromkeys(CATEGORIES, "Misc") | {
     "Car": "Car",
     "VanSUV": "Car",
     "Truck": "Truck",
@@ -43,7 +43,7 @@ _TYPES = dict.fromkeys(CATEGORIES, "Misc") | {
     "Pedestrian": "Pedestrian",
     "Cyclist": "Cyclist",
 }
-_TYPE_BY_LOWER_CASE = {name.lower(): kind for name, kind in _TYPES.items()}
+_TYPE_BY_LOWER_CASE = {name.lower(): kind for name, kind in KITTI_TYPES.items()}
 _NO_OBJECT = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -10\n"
 _OCCLUSION_UNKNOWN = 3
 _ROAD_RANGE_M = 40.0

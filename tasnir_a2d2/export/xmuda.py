@@ -37,7 +37,8 @@ class XmudaExport(SplitJob):
 
     format = "xmuda"
     training_lists = ("train",)
-    needs = uses = "image", "label", "lidar"
+    needs = "image", "label", "lidar"
+    uses = *needs, "info"  # it names each point's lidar, whose position decides what is hidden
     losses = (
         "Images are undistorted, since the format knows only pinhole cameras.",
         "Points keep only their position, pixel and class, and must lie in the image.",

@@ -43,6 +43,15 @@ def test_ultralytics_trains_an_epoch_and_rejects_no_label(task, trained):
     assert sum(labels.values()) > 10 and (root / f"{task}-run/weights/last.pt").exists()
 
 
+@pytest.mark.parametrize("saved", ["labels", "predictions.json"])
+@pytest.mark.parametrize(("export", "task"), [("detect", "boxes2d"), ("segment", "instances")])
+def test_what_ultralytics_saves_comes_back(export, task, saved, trained, labelled):
+    root, _ = trained
+    predictions = root / f"{export}-predictions" / saved
+    result = ta.evaluate(labelled, predictions=predictions, export=root / export, task=task)
+    assert result.map_50 > (99 if task == "boxes2d" else 90)
+
+
 def test_ultralytics_converts_the_coco_export_to_the_same_polygons(trained):
     root, _ = trained
     converted = sorted(root.glob("converted/labels/*/*.txt"))
