@@ -91,6 +91,11 @@ def build_network(recipe: Recipe, classes: int, *, load_backbone: bool = True) -
     """
     outputs = classes + recipe.background
     if recipe.model not in BUILT_IN_MODELS:
+        if recipe.weights and recipe.pretrained and load_backbone:
+            raise RequestError(
+                f"{recipe.model!r} is a plug-in model, which would not load {recipe.weights}. "
+                "Name that file in its model_options, or fine-tune a run with --init."
+            )
         return Network(_plug_in(recipe, outputs), outputs, _PLUG_IN_STRIDE)
     settings = recipe if load_backbone else msgspec.structs.replace(recipe, pretrained=False)
     model = BUILT_IN_MODELS[recipe.model](settings, outputs)

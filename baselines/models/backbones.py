@@ -1,7 +1,7 @@
 """The backbones of the built-in models: the papers' ResNets, and any other model of timm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Self
@@ -38,12 +38,13 @@ class Backbone(nn.Module):
     channels: list[int]
     strides: list[int]
     size_multiple: int
-    _frozen: Sequence[nn.Module] = ()
+    _frozen_names: Collection[str] = ()  # names, since SyncBatchNorm replaces modules
 
     def freeze(self, stages: int) -> None:
         """Stop the stem and the first `stages - 1` stages or blocks from learning."""
-        self._frozen = self._first_modules(stages) if stages else []
-        for module in self._frozen:
+        frozen = set(self._first_modules(stages) if stages else ())
+        self._frozen_names = [name for name, module in self.named_modules() if module in frozen]
+        for module in frozen:
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
         self.train(self.training)
@@ -51,8 +52,8 @@ class Backbone(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Set the training mode, but keep the frozen modules in evaluation mode."""
         super().train(mode)
-        for module in self._frozen:
-            module.training = False
+        for name in self._frozen_names:
+            self.get_submodule(name).training = False
         return self
 
     def _first_modules(self, stages: int) -> list[nn.Module]:
@@ -127,8 +128,8 @@ class TimmBackbone(Backbone):
 
     A model with stages gives the output of each. A plain transformer, whose blocks all have the
     stride of its patches, gives the tokens of four depths. If the model has no features at stride
-    4, a small convolutional `detail` branch adds them, as in ViT-Adapter (Chen et al., 2023). A
-    model that takes only one image size, such as Swin, runs on tiles of that size.
+    4, a small convolutional `detail` branch adds them. A model that takes only one image size, such
+    as Swin, runs on tiles of that size.
     """
 
     gain: Tensor
@@ -142,37 +143,27 @@ class TimmBackbone(Backbone):
         fixed = config.get("fixed_input_size") and not resizable
         options: dict[str, Any] = {"dynamic_img_size": True} if resizable else {}
         self._tile: tuple[int, int] | None = config["input_size"][1:] if fixed else None
-        self._patch, self._blocks = 0, [round(len(levels) * depth) - 1 for depth in _DEPTHS]
-        if len(set(levels.reduction())) == 1:
+        self._patch = levels.reduction()[0] if len(set(levels.reduction())) == 1 else None
+        if self._patch:
             self.model = create_model(recipe.backbone, recipe, num_classes=0, **options)
-            self._patch, self._blocks = levels.reduction()[0], sorted(set(self._blocks))
-            self._stage_names = [level["module"] for level in levels.info]
+            self._blocks = sorted({round(len(levels) * depth) - 1 for depth in _DEPTHS})
             self.strides = [recipe.output_stride] * len(self._blocks)
             sides = [side // self._patch * recipe.output_stride for side in self._tile or ()]
         else:
             options |= _stage_options(recipe, levels, finest_stride or 4)
             self.model = create_model(recipe.backbone, recipe, features_only=True, **options)
-            stages = [level for level in levels.info if level["reduction"] >= 4]
-            self._stage_names = [level["module"] for level in stages]
             self.strides = self.model.feature_info.reduction()
             sides = [*(self._tile or ()), levels.reduction()[-1]]
-        self._inputs = _input_convolutions(self.model) if recipe.nir else []
-        for conv in self._inputs:  # with zeros, the pretrained features are unchanged at first
-            _add_nir(conv, torch.zeros_like(conv.weight[:, :1]))
+        self._stage_names = [level["module"] for level in levels.info if level["reduction"] >= 4]
+        for conv in _convolutions_of(self.model, 3) if recipe.nir else ():
+            _add_nir(conv, torch.zeros_like(conv.weight[:, :1]))  # zeros keep the features
         self._register_normalisation(config, recipe.in_channels)
         self.detail = nn.ModuleList()
         if finest_stride and self.strides[0] > 4:
-            self.detail.extend(
-                nn.Sequential(ConvUnit(inputs, outputs, 3, stride=2), ConvUnit(outputs, outputs, 3))
-                for inputs, outputs in pairwise([recipe.in_channels, *_DETAIL_CHANNELS])
-            )
+            self.detail.extend(_detail_stages(recipe.in_channels))
             self.strides = [stride for stride in (2, 4) if stride >= finest_stride] + self.strides
         self.size_multiple = math.lcm(*self.strides, *sides)
-        side = math.ceil(_TRIAL_SIDE / self.size_multiple) * self.size_multiple
-        with torch.no_grad():
-            features = self.eval()(torch.zeros(1, recipe.in_channels, side, side))
-        self.channels = [level.shape[1] for level in features]
-        self.train()
+        self.channels = self._count_channels(recipe.in_channels)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """Compute the feature maps from (N, C, H, W) images that are normalised for ImageNet."""
@@ -199,19 +190,24 @@ class TimmBackbone(Backbone):
 
     def _tiled(self, images: Tensor, height: int, width: int) -> list[Tensor]:
         """Run the model on tiles that do not overlap, and join their features."""
-        channels, rows, columns = (
-            images.shape[1],
-            images.shape[2] // height,
-            images.shape[3] // width,
-        )
+        _, channels, bottom, right = images.shape
+        rows, columns = bottom // height, right // width
         tiles = images.reshape(-1, channels, rows, height, columns, width).permute(0, 2, 4, 1, 3, 5)
         return [
-            level.unflatten(0, (-1, rows, columns))
+            torch.unflatten(level, 0, (-1, rows, columns))
             .permute(0, 3, 1, 4, 2, 5)
             .flatten(4)
             .flatten(2, 3)
             for level in self._features(tiles.flatten(0, 2))
         ]
+
+    @torch.no_grad()
+    def _count_channels(self, inputs: int) -> list[int]:
+        """Run a small image, which also shows early whether the model can serve as a backbone."""
+        side = math.ceil(_TRIAL_SIDE / self.size_multiple) * self.size_multiple
+        features = self.eval()(torch.zeros(1, inputs, side, side))
+        self.train()
+        return [level.shape[1] for level in features]
 
     def _register_normalisation(self, config: dict[str, Any], channels: int) -> None:
         """Store the map from ImageNet's normalisation to that of the pretrained weights."""
@@ -219,20 +215,29 @@ class TimmBackbone(Backbone):
         gain = torch.tensor(IMAGENET_DEFAULT_STD) / deviation
         offset = (torch.tensor(IMAGENET_DEFAULT_MEAN) - mean) / deviation
         for name, values, nir in ("gain", gain, 1.0), ("offset", offset, 0.0):
-            self.register_buffer(
-                name, functional.pad(values, (0, channels - 3), value=nir)[:, None, None]
-            )
+            padded = functional.pad(values, (0, channels - 3), value=nir)
+            self.register_buffer(name, padded[:, None, None])
 
     def _first_modules(self, stages: int) -> list[nn.Module]:
-        # timm's feature wrappers rename `stages.0` to `stages_0` or `model.stages.0`.
-        paths = [f".{name}.".replace("_", ".") for name, _ in self.model.named_modules()]
-        paths = [path.removeprefix(".model").removeprefix(".body") for path in paths]
+        names, modules = zip(*self.model.named_modules(), strict=True)
         stage = self._stage_names[min(max(stages - 2, 0), len(self._stage_names) - 1)]
-        inside = [
-            n for n, path in enumerate(paths) if path.startswith(f".{stage}.".replace("_", "."))
-        ]
-        end = len(paths) if not inside else inside[0] if stages == 1 else inside[-1] + 1
-        return [module for module in list(self.model.modules())[:end] if module not in self._inputs]
+        inside = [n for n, name in enumerate(names) if _path(name).startswith(_path(stage))]
+        # A stage that `stages = 3` left out lies behind all modules.
+        end = len(modules) if not inside else inside[0] if stages == 1 else inside[-1] + 1
+        with_nir = _convolutions_of(self.model, 4)[:1] if len(self.gain) == 4 else []
+        return [module for module in modules[:end] if module not in with_nir]
+
+
+def _path(name: str) -> str:
+    """Undo the renaming of `stages.0` to `stages_0` or `model.stages.0` by timm's wrappers."""
+    return f"{name}.".replace("_", ".").removeprefix("model.").removeprefix("body.")
+
+
+def _detail_stages(inputs: int) -> list[nn.Module]:
+    return [
+        nn.Sequential(ConvUnit(before, after, 3, stride=2), ConvUnit(after, after, 3))
+        for before, after in pairwise([inputs, *_DETAIL_CHANNELS])
+    ]
 
 
 def _dilated_stride(recipe: Recipe) -> int:
@@ -255,8 +260,9 @@ def _stage_options(recipe: Recipe, levels: Any, finest_stride: int) -> dict[str,
     return {"out_indices": indices}
 
 
-def _input_convolutions(model: nn.Module) -> list[nn.Conv2d]:
-    return [m for m in model.modules() if isinstance(m, nn.Conv2d) and m.in_channels == 3]
+def _convolutions_of(model: nn.Module, channels: int) -> list[nn.Conv2d]:
+    """List the convolutions that take this number of channels."""
+    return [m for m in model.modules() if isinstance(m, nn.Conv2d) and m.in_channels == channels]
 
 
 def _add_nir(conv: nn.Conv2d, filters: Tensor) -> None:

@@ -69,6 +69,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """Whether ignored pixels are learnt as one more class, which is never predicted or scored."""
     region: tuple[Side, Side] | None = None
     """The width and height of the frames' centre to train on, unless the view crops or resizes."""
+    max_side: NonNegative = 0
+    """The longest side that larger frames shrink to, unless the view resizes. 0 sets no limit."""
     crop_size: tuple[Side, Side] = (512, 512)
     """The width and height of the random crops in pixels, at most those of the frames."""
     scale_range: tuple[Zoom, Zoom] = (0.5, 2.0)

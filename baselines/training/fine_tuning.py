@@ -45,7 +45,8 @@ class InitialRun:
                 f"{recipe.model_options}, and fine-tuning it runs that code. If you trust it, "
                 "pass --trust-model."
             )
-        return msgspec.structs.replace(recipe, taxonomy=None, region=None, weights=None)
+        reset = ["taxonomy", "region", "weights", *["nir_gain_range"] * (not recipe.nir)]
+        return msgspec.structs.replace(recipe, **{name: getattr(Recipe(), name) for name in reset})
 
     def load_into(self, model: nn.Module, card: Card, announce: bool) -> None:
         """Copy the weights into a new model.

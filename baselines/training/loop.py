@@ -15,8 +15,8 @@ from torch.utils.tensorboard import SummaryWriter
 from baselines.card import Card
 from baselines.checkpoint import MODEL_FILE, encode_checkpoint, read_checkpoint
 from baselines.inference.predictor import Predictor
+from baselines.pixels import read_pixels
 from baselines.selection import ClassPresence
-from baselines.torch_dataset import read_pixels
 from baselines.training.fine_tuning import InitialRun
 from baselines.training.trainer import Batches, ProcessGroup, Trainer, join_group, learning_rate
 from devkit.core.dataset import Dataset

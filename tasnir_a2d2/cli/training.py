@@ -67,7 +67,7 @@ def train(dataset: "ta.Dataset", out: Path, fields: tuple[str, ...], **options: 
     click.echo(ta.train(dataset, out, exclude=exclude, **changes | typed))
 
 
-def _parse_field(text: str) -> tuple[str, object]:
+def _parse_field(text: str) -> tuple[str, Any]:
     """Parse the FIELD=VALUE of `--set`. The value is read as TOML, or else as plain text."""
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:

@@ -22,6 +22,7 @@ from baselines.selection import (
 )
 from devkit.core.dataset import Dataset, as_dataset, require_frames
 from devkit.core.splits import EVERY_FRAME, beside
+from devkit.core.view import Resize
 from devkit.errors import RequestError, needs_extra
 from devkit.reporting import warn
 from devkit.writing import require_outside
@@ -170,16 +171,20 @@ def _make_card(
 
 
 def _in_recipe_view(frames: Dataset, recipe: Recipe, init: Card | None) -> Dataset:
-    """Apply the recipe's classes and region, unless the dataset's view already sets them."""
+    """Apply the recipe's classes, region and size, unless the dataset's view already sets them."""
     if recipe.taxonomy and not frames.view.chosen:
         frames = frames.relabeled(recipe.taxonomy)
     elif init and init.taxonomy.mapping and not frames.view.chosen:
         with suppress(RequestError):  # the run's merged classes apply only to data of its kind
             frames = frames.relabeled(init.taxonomy)
+    resizes = any(isinstance(step, Resize) for step in frames.view.steps)
     if recipe.region and frames.view.steps == frames.whole().view.steps:
         width, height = np.minimum(recipe.region, frames[0].size).tolist()
         left, top = (np.subtract(frames[0].size, (width, height)) // 2).tolist()
         frames = frames.cropped(left=left, top=top, width=width, height=height)
+    if not resizes and 0 < recipe.max_side < max(size := frames[0].size):
+        width, height = (max(round(side * recipe.max_side / max(size)), 1) for side in size)
+        frames = frames.resized(width=width, height=height)
     return frames
 
 

@@ -5,6 +5,7 @@ pytest.importorskip("torch")
 import timm
 import torch
 from safetensors.torch import save_file
+from timm.layers.norm_act import convert_sync_batchnorm
 from torch import nn
 
 import tasnir_a2d2 as ta
@@ -102,6 +103,13 @@ def test_the_stem_and_the_first_stages_or_blocks_freeze(backbone, stages, frozen
             assert module.training != name.startswith(frozen), name
 
 
+def test_frozen_batch_norms_stay_frozen_when_several_gpus_share_them():
+    network = build_network(load_recipe("quick", **NARROW), 2, load_backbone=False)
+    backbone = convert_sync_batchnorm(network).train().model.backbone
+    assert isinstance(backbone.stem[1], nn.SyncBatchNorm)
+    assert (backbone.stem[1].training, backbone.stages[1][0].bn1.training) == (False, True)
+
+
 def test_pretrained_resnets_give_timms_features_and_stay_frozen():
     try:
         backbone = build_network(load_recipe("quick"), 2).model.backbone
@@ -139,6 +147,11 @@ def test_weights_that_do_not_fit_are_an_error(tmp_path, source, options, cause):
     file = saved(timm.create_model(source, **options), tmp_path)
     with pytest.raises(ta.DataError, match=rf"(?s)w\.safetensors.*{cause}"):
         backbone_of(backbone="test_vit", weights=file)
+
+
+def test_a_plug_in_does_not_pass_over_the_weights():
+    with pytest.raises(ta.RequestError, match=r"would not load w\.pth"):
+        build_network(load_recipe("quick", model="models:mine", weights="w.pth"), 2)
 
 
 def test_a_run_is_no_backbone(run):

@@ -151,6 +151,14 @@ def test_a_region_is_the_centre_of_the_frames(shapes, small, tmp_path, monkeypat
     assert (seen[0][0].image() == shapes.select(split="train")[0].image()[4:44, 16:48]).all()
 
 
+def test_large_frames_shrink_unless_the_view_resizes(shapes, small, tmp_path):
+    run = ta.train(shapes, tmp_path / "shrunk", max_side=48, **small)
+    assert (run.card.geometry.stored_size, run.card.geometry.size) == ((64, 48), (48, 36))
+    assert ta.evaluate(shapes, run, trust_model=True).matrix.sum() == 3 * 64 * 47
+    resized = shapes.resized(width=60, height=40)
+    assert ta.train(resized, tmp_path / "own", max_side=48, **small).card.geometry.size == (60, 40)
+
+
 def test_the_command_takes_options_and_fields(a2d2, shapes_folder, tmp_path):
     options = "--model pspnet --no-pretrained --nir --steps 1 --crop-size 32x32 --batch-size 1"
     fields = ["--set", "head_channels=8", "--set", "scale_range=[1, 2]", "--set", "optimizer=sgd"]
