@@ -64,10 +64,15 @@ def read_tensor_file(
         tensors = {name: opened.get_tensor(name) for name in names}
         if _CHECKSUM in fields and fields.pop(_CHECKSUM) != _checksum(fields, tensors):
             raise DataError(file, "is damaged: its content does not match its checksum")
-        # The version is read first, since a later one may have other fields.
-        if (version := msgspec.json.decode(text, type=Versioned).format_version) > newest:
-            raise DataError(file, f"has the format version {version}. Upgrade tasnir-a2d2")
-        return msgspec.json.decode(text, type=kind), tensors
+        return decode_header(file, text, kind, newest), tensors
+
+
+def decode_header(file: Path, text: str, kind: type[T], newest: int) -> T:
+    """Decode a file's JSON header, or raise `DataError` if its version is above `newest`."""
+    # The version is read first, since a later one may have other fields.
+    if (version := msgspec.json.decode(text, type=Versioned).format_version) > newest:
+        raise DataError(file, f"has the format version {version}. Upgrade tasnir-a2d2")
+    return msgspec.json.decode(text, type=kind)
 
 
 def _checksum(fields: dict[str, Any], tensors: Mapping[str, Any]) -> int:

@@ -1,6 +1,6 @@
 """The results of a benchmark, as `results.json` holds them. Scores are in percent.
 
-This module needs no torch. The names of the fields are the keys of that file.
+The names of the fields are the keys of that file.
 """
 
 from typing import Self
@@ -8,20 +8,29 @@ from typing import Self
 import numpy as np
 from msgspec import Struct
 
-from baselines.postprocess.pipeline import Pipeline, Temperature
+from baselines.postprocess.pipeline import (
+    BEST,
+    CONTROL,
+    NETWORK,
+    Architecture,
+    Pipeline,
+    Temperature,
+)
 from devkit.arrays import Array, Floats
 
 Interval = tuple[float, float]
 
 _FORMAT_VERSION = 1
+_MIN_FRAMES_FOR_VERDICT = 3
 
 
-class Settings(Struct, frozen=True):
+class Settings(Struct, frozen=True, repr_omit_defaults=True):
     """The options that decide a benchmark's results. Its repr is part of the request's hash."""
 
     score_classes: tuple[str, ...]
     fit_frames: int
     crf_backend: str
+    temperature_network: Architecture = "ranked"
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -41,7 +50,7 @@ class Row(Struct, frozen=True, kw_only=True):
     pixel_accuracy: float
     validation_miou: float
     held_out_miou: float | None
-    """The mIoU on the validation frames that were not used for tuning."""
+    """The cross-validated mIoU on the validation frames."""
     pipeline: Pipeline
 
 
@@ -100,11 +109,30 @@ class FrameCounts(Struct, frozen=True):
     test: int
     validation: int
     held_out: int
-    """The validation frames that were not used for tuning."""
+    """The validation frames beyond `fit_frames`, which were not used for tuning."""
     skipped: int
     """The frames of either split that lack a label, or an input of a network."""
     training: int = 0
     """The test frames that the network was trained on, or that the stages were fitted on."""
+
+
+class ExposureScores(Struct, frozen=True):
+    """The test scores of some rows after every NIR image was multiplied by a gain."""
+
+    gain: float
+    miou: dict[str, float]
+
+
+class NirEffect(Struct, frozen=True):
+    """What NIR adds to the post-processing, on the test frames."""
+
+    gain: float
+    """The mIoU of `best` minus that of `control`, in percentage points."""
+    gain_interval: Interval
+    exposure: list[ExposureScores]
+    """The scores of `network`, `best` and the paper's best row with NIR, by rising gain."""
+    in_network: bool
+    """Whether the network reads NIR too. It then gets the changed exposure, but no flat grey."""
 
 
 class Results(Struct, frozen=True, kw_only=True):
@@ -120,6 +148,8 @@ class Results(Struct, frozen=True, kw_only=True):
     best: str
     """The name of the row that was chosen on the validation frames, and that `best` repeats."""
     rows: list[Row]
+    nir: NirEffect | None = None
+    """The effect of NIR, or None if the data has none."""
     global_temperature: float
     calibration: list[CalibrationScores]
     timings: dict[str, float]
@@ -128,3 +158,26 @@ class Results(Struct, frozen=True, kw_only=True):
     def row(self, name: str) -> Row:
         """Return the row with this name."""
         return {row.name: row for row in self.rows}[name]
+
+    def nir_verdict(self) -> str:
+        """Answer the question whether NIR helps, in a few sentences."""
+        if self.nir is None:
+            return "This cannot be told, since the validation or the test frames have no NIR."
+        network, control, best = (self.row(name).miou for name in (NETWORK, CONTROL, BEST))
+        low, high = self.nir.gain_interval
+        scope = " The network reads NIR itself, so this is only what fusion adds to that."
+        scope *= self.nir.in_network
+        if not self.row(BEST).pipeline.uses_nir:
+            return f"No. On the validation frames, a row without NIR was the best.{scope}"
+        answer = "Yes" if low > 0 else "No" if high < 0 else "The test frames do not show it"
+        if self.frames.test < _MIN_FRAMES_FOR_VERDICT:
+            answer = "There are too few test frames to tell"
+        scores = [each.miou[BEST] for each in self.nir.exposure]
+        darkest, *_, brightest = (each.gain for each in self.nir.exposure)
+        return (
+            f"{answer}. With NIR the best row scores {best:.1f} mIoU, and the control without NIR "
+            f"{control:.1f}: a gain of {self.nir.gain:+.1f} (95% interval {low:+.1f} to "
+            f"{high:+.1f}). The network alone scores {network:.1f}. With NIR {darkest:g} to "
+            f"{brightest:g} times as bright, the best row scores {min(scores):.1f} to "
+            f"{max(scores):.1f}.{scope}"
+        )

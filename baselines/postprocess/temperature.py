@@ -1,181 +1,154 @@
 """Local temperature scaling (Ding et al., 2021), as a correction to one global temperature.
 
-Both temperatures minimise the negative log-likelihood. They are fitted on a sample of small tiles,
-whose size in memory does not depend on the number of frames.
+The network is the published tree of nine convolutions, in which four gates blend five leaves. The
+nine run as two convolutions, one on the logits and one on the image. It is small enough for NumPy,
+so its gradient is written out, and neither fitting nor applying it needs torch.
 """
 
-import math
-from collections.abc import Sequence
-from copy import deepcopy
-from typing import TYPE_CHECKING, NamedTuple, Self
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from numba import config
 
-from baselines.postprocess.pipeline import Temperature
+from baselines.postprocess.kernels import DILATION, KERNEL_SIDE, convolve, four_largest
+from baselines.postprocess.pipeline import Architecture, Temperature
 from devkit.arrays import Array, Floats32, UInt8s
-from devkit.core.taxonomy import IGNORE
-from devkit.errors import MissingError
 
-if TYPE_CHECKING:
-    from baselines.postprocess.stages import LogitFrame
-
-_MARGIN = 4  # the pixels that a 5x5 convolution with dilation 2 loses on each side
-_TOP_CLASSES = 4  # the network sees this many of each pixel's highest log-probabilities
+MARGIN = KERNEL_SIDE // 2 * DILATION
+"""The pixels that the convolutions lose on each side."""
+MIN_TEMPERATURE = 0.05
+_TOP_CLASSES = 4  # the `ranked` network sees this many of each pixel's highest log-probabilities
 _MAX_NLL = 8.0  # and it sees all probabilities below e**-8 as equal
-_MAX_LOG_FACTOR = 2.0  # a local temperature stays within a factor of e**2 of the global one
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.05, 20.0  # the range of the global temperature
+_MAX_LOG_FACTOR = 2.0  # and its temperature stays within a factor of e**2 of the global one
+_STRIP_ROWS = 48  # the values of so many rows stay in the cache
+_LAYERS = "on_logits", "on_image"
 
-_TILE_SIDE = 24
-_MAX_TILE_VALUES = 24_000_000  # of all frames together
-_MAX_STEPS, _MAX_EPOCHS, _VALIDATE_EVERY = 500, 30, 25
-_BATCH_TILES, _LEARNING_RATE = 32, 0.005
+Weights = Mapping[str, Floats32]
 
 
-class TemperatureNetwork(nn.Module):
-    """The network that predicts a temperature for each pixel.
+@dataclass(frozen=True, eq=False)
+class TemperatureNetwork:
+    """The global temperature, and the network that predicts a temperature for each pixel."""
 
-    It is the published tree of nine convolutions, in which four gates blend five leaves. The nine
-    run as two convolutions, one on the logits and one on the image.
+    architecture: Architecture
+    """`published` sees every class's logit. `ranked` sees the highest log-probabilities, sorted."""
+    overall: float
+    """The global temperature."""
+    weights: Weights
+    """The `.weight` and `.bias` of `on_logits` (four leaves, then four gates) and `on_image`."""
+
+    @classmethod
+    def initial(cls, classes: int, architecture: Architecture, overall: float) -> Self:
+        """Make a network that gives the global temperature everywhere."""
+        inputs = classes if architecture == "published" else min(classes, _TOP_CLASSES)
+        weights = {}
+        for layer, shape in zip(_LAYERS, ((8, inputs), (1, 3)), strict=True):
+            weights[f"{layer}.weight"] = np.zeros((*shape, KERNEL_SIDE, KERNEL_SIDE), np.float32)
+            weights[f"{layer}.bias"] = np.zeros(shape[0], np.float32)
+        gates = weights["on_logits.weight"][4:]  # with equal gates, the leaves would stay equal
+        gates[:] = np.random.default_rng(0).uniform(-1, 1, gates.shape) / np.sqrt(gates[0].size)
+        return cls(architecture, float(np.float32(overall)), weights)
+
+    def temperatures(self, logits: Floats32, image: UInt8s, kind: Temperature) -> Floats32:
+        """Compute the (H, W) positive temperatures for (K, H, W) logits and (H, W, 3) RGB."""
+        if kind != "local":
+            return np.full(logits.shape[1:], self.overall if kind == "global" else 1, np.float32)
+        strip = partial(self._strip, logits, image.transpose(2, 0, 1))
+        with ThreadPoolExecutor(config.NUMBA_NUM_THREADS) as threads:
+            return np.concatenate(list(threads.map(strip, range(0, len(image), _STRIP_ROWS))))
+
+    def _strip(self, logits: Floats32, image: UInt8s, top: int) -> Floats32:
+        height, width = logits.shape[1:]
+        rows = range(top, min(top + _STRIP_ROWS, height))
+        found = ForwardPass(self, with_margin(logits, rows), with_margin(image, rows))
+        return found.temperatures.reshape(len(rows), -1)[:, :width]
+
+
+def with_margin(planes: Array, rows: range) -> Array:
+    """Cut rows from (C, H, W) planes, with a margin that is mirrored at the image's edges."""
+    first, end = max(rows.start - MARGIN, 0), min(rows.stop + MARGIN, planes.shape[1])
+    missing = MARGIN - (rows.start - first), MARGIN - (end - rows.stop)
+    return np.pad(planes[:, first:end], ((0, 0), missing, (MARGIN, MARGIN)), "reflect")
+
+
+class ForwardPass:
+    """The network's result for (K, R, W) logits and (3, R, W) RGB, which include the margin.
+
+    Attributes:
+        temperatures: The flat (R - 8) * W temperatures. The last 8 of each row have no meaning.
     """
 
-    overall: Tensor
-    """The global temperature."""
-
-    def __init__(self, classes: int, overall: float = 1) -> None:
-        super().__init__()
-        self.classes = classes
-        self.register_buffer("overall", torch.tensor(overall, dtype=torch.float32))
-        self.on_logits = nn.Conv2d(min(classes, _TOP_CLASSES), 8, 5, dilation=2)
-        self.on_image = nn.Conv2d(3, 1, 5, dilation=2)
-        # Leaves of zero give the global temperature. The gates stay random, to break the symmetry.
-        with torch.no_grad():
-            on_logits = (parameter[:4] for parameter in self.on_logits.parameters())
-            for leaves in (*self.on_image.parameters(), *on_logits):
-                leaves.zero_()
-
-    def forward(self, logits: Tensor, image: Tensor) -> Tensor:
-        """Predict (N, 1, H, W) temperatures from logits and 0..255 RGB, both with a margin."""
-        # The input is sorted by rank, since a class's reliability differs from drive to drive.
-        ranked = (logits / self.overall).log_softmax(1).topk(self.on_logits.in_channels, 1).values
-        features = ranked.clamp_(min=-_MAX_NLL).div_(_MAX_NLL)
-        leaves, gates = self.on_logits(features.add_(1)).contiguous().split(4, dim=1)
-        gates = gates.sigmoid()
-        pairs = leaves[:, 0::2].lerp(leaves[:, 1::2], gates[:, :2])
-        from_logits = pairs[:, :1].lerp(pairs[:, 1:], gates[:, 2:3])
-        blend: Tensor = from_logits.lerp(self.on_image(image / 255 - 0.5), gates[:, 3:])
-        return self.overall * (_MAX_LOG_FACTOR * (blend / _MAX_LOG_FACTOR).tanh()).exp()
-
-    @torch.no_grad()
-    def scaled(self, logits: Floats32, image: UInt8s, temperature: Temperature) -> Tensor:
-        """Divide (K, H, W) logits by their temperature, which keeps the order of the classes."""
-        values = torch.tensor(logits)
-        if temperature == "local":
-            inputs = (_with_margin(planes)[None] for planes in (logits, image.transpose(2, 0, 1)))
-            return values.div_(self(*inputs)[0])
-        return values.div_(self.overall) if temperature == "global" else values
-
-
-def _with_margin(planes: Array) -> Tensor:
-    """Add the margin to (C, H, W) planes, by mirroring them at the edges."""
-    return torch.from_numpy(np.pad(planes, ((0, 0), (_MARGIN,) * 2, (_MARGIN,) * 2), "reflect"))
-
-
-class _Tiles(NamedTuple):
-    """N square tiles: their logits and images with the margin, and their labels without it."""
-
-    logits: Tensor
-    images: Tensor
-    labels: Tensor
-
-    @classmethod
-    def of(cls, frame: "LogitFrame", frames: int, rng: np.random.Generator) -> Self:
-        """Draw random labelled tiles from a frame, which gets 1 / `frames` of the memory budget."""
-        labels = _cut_tiles(torch.from_numpy(frame.label)[None], _TILE_SIDE, IGNORE)[:, :, 0]
-        places = (labels != IGNORE).flatten(2).any(2).nonzero()
-        side = _TILE_SIDE + 2 * _MARGIN
-        share = max(1, _MAX_TILE_VALUES // (frames * (len(frame.logits) + 3) * side**2))
-        rows, columns = places[rng.permutation(len(places))[:share]].T
-        logits, images = (
-            _cut_tiles(_with_margin(planes), side, 0)[rows, columns]
-            for planes in (frame.logits, frame.image.transpose(2, 0, 1))
+    def __init__(self, network: TemperatureNetwork, logits: Floats32, image: UInt8s) -> None:
+        self._width = logits.shape[2]
+        flat = np.ascontiguousarray(logits).reshape(len(logits), -1)
+        is_ranked, weights = network.architecture == "ranked", network.weights
+        self._inputs = (
+            _ranked_features(flat, network.overall) if is_ranked else flat,
+            np.divide(image, 255, dtype=np.float32, order="C").reshape(3, -1) - np.float32(0.5),
         )
-        return cls(logits, images, labels[rows, columns])
+        on_logits, on_image = (
+            convolve(planes, self._width, weights[f"{layer}.weight"], weights[f"{layer}.bias"])
+            for layer, planes in zip(_LAYERS, self._inputs, strict=True)
+        )
+        self._gates = gates = 0.5 + 0.5 * np.tanh(0.5 * on_logits[4:])  # the sigmoid
+        self._steps: list[Floats32] = []  # for each gate, its second input minus its first
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
+        def blend(first: Floats32, second: Floats32) -> Floats32:
+            self._steps.append(second - first)
+            return np.asarray(first + gates[len(self._steps) - 1] * self._steps[-1])
 
-    @property
-    def inner_logits(self) -> Tensor:
-        return self.logits[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
+        root = blend(blend(blend(*on_logits[:2]), blend(*on_logits[2:4])), on_image[0])
+        if is_ranked:
+            bounded = np.tanh(root / _MAX_LOG_FACTOR)
+            self.temperatures: Floats32 = network.overall * np.exp(_MAX_LOG_FACTOR * bounded)
+            self._slope = 1 - bounded**2  # of the log-temperature against the root
+        else:
+            self.temperatures = np.maximum(network.overall + root, MIN_TEMPERATURE)
+            self._slope = (self.temperatures > MIN_TEMPERATURE) / self.temperatures
 
-    def select(self, which: Tensor) -> Self:
-        return type(self)(*(tensor[which] for tensor in self))
-
-
-def _cut_tiles(planes: Tensor, side: int, fill: int) -> Tensor:
-    """Cut (C, H, W) planes into (rows, columns, C, side, side) tiles, padded with `fill`."""
-    below, right = ((side - length) % _TILE_SIDE for length in planes.shape[1:])
-    filled = functional.pad(planes, (0, right, 0, below), value=fill)
-    return filled.unfold(1, side, _TILE_SIDE).unfold(2, side, _TILE_SIDE).permute(1, 2, 0, 3, 4)
-
-
-def fit_temperature(frames: "Sequence[LogitFrame]") -> TemperatureNetwork:
-    """Fit the global and the local temperature. Every fourth frame is held out for validation."""
-    rng = np.random.default_rng(0)
-    parts = [_Tiles.of(frame, len(frames), rng) for frame in frames]
-    if not (parts := [tiles for tiles in parts if len(tiles.labels)]):
-        raise MissingError("The frames to fit on have no labelled pixel. Try another --fit-split.")
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
-        network = TemperatureNetwork(parts[0].logits.shape[1], _global_temperature(parts))
-        held_out = _Tiles.joined(parts[1::4] or parts)
-        training = _Tiles.joined([tiles for place, tiles in enumerate(parts) if place % 4 != 1])
-        return _train(network, training, held_out)
-
-
-def _global_temperature(parts: Sequence[_Tiles]) -> float:
-    """Find the global temperature by bisection, which works as the loss is convex in 1 / T."""
-    logits = torch.cat([t.inner_logits.movedim(1, 0)[:, t.labels != IGNORE] for t in parts], 1)
-    labels = torch.cat([tiles.labels[tiles.labels != IGNORE] for tiles in parts])
-    logits -= logits.gather(0, labels[None].long())
-    low, high = _MIN_TEMPERATURE, _MAX_TEMPERATURE
-    while high / low > 1.001:
-        middle = math.sqrt(low * high)
-        overconfident = (logits / middle).softmax(0).mul_(logits).sum() > 0
-        low, high = (middle, high) if overconfident else (low, middle)
-    return math.sqrt(low * high)
+    def gradients(self, by_log_temperature: Floats32) -> Weights:
+        """Compute a loss's gradient for each weight, from its gradient for each log-temperature."""
+        gates, root = self._gates, by_log_temperature * self._slope
+        tree = root * (1 - gates[3])
+        left, right = tree * (1 - gates[2]), tree * gates[2]
+        leaves = left * (1 - gates[0]), left * gates[0], right * (1 - gates[1]), right * gates[1]
+        by_gates = np.array([left, right, tree, root]) * self._steps * gates * (1 - gates)
+        by_outputs = np.array([*leaves, *by_gates]), (root * gates[3])[None]
+        count, taps = len(root) - 2 * MARGIN, DILATION * np.arange(KERNEL_SIDE)
+        found = {}
+        for layer, planes, by_output in zip(_LAYERS, self._inputs, by_outputs, strict=True):
+            starts = (taps[:, None] * self._width + taps).ravel()
+            sums = [by_output[:, :count] @ planes[:, at : at + count].T for at in starts]
+            found[f"{layer}.weight"] = np.dstack(sums).reshape(*sums[0].shape, *[KERNEL_SIDE] * 2)
+            found[f"{layer}.bias"] = by_output.sum(1)
+        return found
 
 
-def _train(network: TemperatureNetwork, training: _Tiles, held_out: _Tiles) -> TemperatureNetwork:
-    """Train the local temperature, and return its best state on the held-out tiles."""
-    # The first state equals the global temperature, and stays unless a later one is better.
-    count = len(training.labels)
-    steps = min(_MAX_STEPS, _MAX_EPOCHS * math.ceil(count / _BATCH_TILES))
-    optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    lowest, best = _total_loss(network, held_out), deepcopy(network)
-    for steps_left in reversed(range(steps)):
-        optimizer.zero_grad()
-        batch = training.select(torch.randint(count, [_BATCH_TILES]))
-        torch.autograd.backward(_loss(network, batch))
-        optimizer.step()
-        schedule.step()
-        if steps_left % _VALIDATE_EVERY == 0 and (loss := _total_loss(network, held_out)) < lowest:
-            lowest, best = loss, deepcopy(network)
-    return best
+def _ranked_features(logits: Floats32, overall: float) -> Floats32:
+    """Scale the highest log-probabilities of (K, N) logits to 0..1, sorted by rank."""
+    # The network does not learn the classes, since their reliability differs from drive to drive.
+    scaled = logits * np.float32(1 / overall)
+    ranked = four_largest(scaled)[: len(logits)]
+    scaled -= ranked[0]
+    ranked -= ranked[0] + np.log(np.exp(scaled, out=scaled).sum(0))
+    return np.asarray(np.maximum(ranked, -_MAX_NLL, out=ranked) / _MAX_NLL + 1)
 
 
-@torch.no_grad()
-def _total_loss(network: TemperatureNetwork, tiles: _Tiles) -> float:
-    batches = torch.split(torch.arange(len(tiles.labels)), _BATCH_TILES)
-    return sum(_loss(network, tiles.select(batch)).item() for batch in batches)
+def softmax(logits: Floats32, temperatures: Floats32 | float) -> Floats32:
+    """Compute the probabilities of logits whose first axis holds the classes."""
+    probs: Floats32 = logits - logits.max(0)
+    probs /= temperatures
+    np.exp(probs, out=probs)
+    probs /= probs.sum(0)
+    return probs
 
 
-def _loss(network: TemperatureNetwork, tiles: _Tiles) -> Tensor:
-    scaled = tiles.inner_logits / network(tiles.logits, tiles.images)
-    labels = tiles.labels.long()
-    return functional.cross_entropy(scaled, labels, ignore_index=IGNORE, reduction="sum")
+def log_softmax(logits: Floats32, temperatures: Floats32) -> Floats32:
+    """Compute the log-probabilities of logits whose first axis holds the classes."""
+    scaled: Floats32 = (logits - logits.max(0)) / temperatures
+    scaled -= np.log(np.exp(scaled).sum(0))
+    return scaled

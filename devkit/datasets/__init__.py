@@ -65,7 +65,7 @@ def open(
 
     Args:
         *sources: Any part of A2D2 under any folder names, packs, folders of images, or data that
-            a registered source reads.
+            a registered source reads. A single image or video file can be opened alone.
         calibration: The path of `cams_lidars.json`, if it is not in or above the A2D2 folders.
         stored: `raw` or `undistorted`, if A2D2's images are not stored as published (labelled
             frames raw, drives undistorted). It holds for image, label and instances alike.
@@ -85,6 +85,15 @@ def open(
     groups = ([source] if isinstance(source, str | os.PathLike) else source for source in sources)
     if not (locations := [location for group in groups for location in group]):
         raise RequestError("Name at least one folder, tar, pack or URL to open.")
+    if len(locations) == 1 and os.path.isfile(os.path.expanduser(locations[0])):  # noqa: PTH111, PTH113
+        from devkit.datasets.media import is_media, open_media
+
+        if is_media(locations[0]):
+            if any(option is not None for option in (calibration, stored, classes)):
+                raise RequestError(
+                    "An image or a video takes no calibration, stored or classes."
+                )
+            return open_media(locations[0])
     stores = tuple(dict.fromkeys(map(store_at, locations)))
     named = None if calibration is None else file_in(calibration, CALIBRATION_NAME)
     if named:

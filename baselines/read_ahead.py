@@ -1,0 +1,43 @@
+"""Decoding of the next frames in threads, so that a GPU does not wait for them."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Self
+
+from baselines.inference.predictor import Run
+from devkit.core.dataset import Dataset
+from devkit.core.sample import Sample
+from devkit.errors import Error
+
+_FRAMES_AHEAD = 4
+
+
+class ReadAhead:
+    """A reader of one dataset's frames in their order, which keeps `depth` more of them ready."""
+
+    def __init__(self, modalities: tuple[str, ...], depth: int) -> None:
+        self._modalities, self._depth = modalities, depth
+        self._threads = ThreadPoolExecutor(max(depth, 1))  # they end when the reader is dropped
+        self._pending: dict[int, Future[Sample]] = {}
+
+    @classmethod
+    def for_model(cls, model: object, modalities: tuple[str, ...]) -> Self:
+        """Make a reader that reads ahead only for a GPU. On a CPU the network needs every core."""
+        on_gpu = isinstance(model, Run) and str(model.device) != "cpu"
+        return cls(modalities, _FRAMES_AHEAD * on_gpu)
+
+    def sample(self, dataset: Dataset, position: int) -> Sample:
+        """Return a frame whose images are decoded only once, and start on those after it."""
+        ready = self._pending.pop(position, None)
+        self._pending = {
+            at: self._pending.get(at) or self._threads.submit(self._decoded, dataset[at])
+            for at in range(len(dataset))[position + 1 : position + 1 + self._depth]
+        }
+        return ready.result() if ready else dataset[position].cached()
+
+    def _decoded(self, sample: Sample) -> Sample:
+        sample = sample.cached()
+        for modality in set(self._modalities).intersection(sample.modalities):
+            with suppress(Error):  # it is raised again when the frame's turn comes
+                getattr(sample, modality)()
+        return sample
