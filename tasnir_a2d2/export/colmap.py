@@ -89,9 +89,9 @@ class ColmapExport(DriveJob):
 
     @override
     def write_task(self, dataset: Dataset, span: slice, output: Output) -> list[JobFrame]:
-        frames, last = [], (None, -_FRAMES_PER_CLOUD)
+        frames, last = [], ("", 0)  # the camera and number of the last frame that gave points
         for index, sample in enumerate(dataset[span], span.start):
-            camera, number = sample.camera_name, sample.frame_number or 0
+            camera, number = str(sample.camera_name), sample.frame_number or 0
             is_due = camera != last[0] or number - last[1] >= _FRAMES_PER_CLOUD
             with_points = is_due and "lidar" in sample.modalities
             write = partial(self._write_frame, sample, index, output, with_points)

@@ -107,16 +107,11 @@ class Plan:
 
     def settings(self) -> dict[str, Any]:
         """Collect all that the output depends on, except for the state of the frames' files."""
-        dataset, view = self.dataset, self.dataset.view
-        taxonomy = if_present(lambda: dataset.taxonomy)
+        dataset = self.dataset
         roots = [r if "://" in r else str(Path(r).resolve()) for r in dataset.roots]
         settings = {
             **self.job.settings(),
-            "undistort": view.undistort,
-            "view": [{type(step).__name__.lower(): step._asdict()} for step in view.steps],
-            "taxonomy": taxonomy and taxonomy.name,
-            "classes": taxonomy and digest([taxonomy.names, taxonomy.colors, view.lookup]),
-            "calibration": if_present(lambda: digest(RigEntry.of(dataset.rig))),
+            **view_settings(dataset),
             "stored": dataset.stored_override,
             "source": digest(sorted(roots)),
             "selection": digest(dataset.keys()),
@@ -225,6 +220,18 @@ class Plan:
     def _has_output(self, task: Task) -> bool:
         """Check whether any file of a task exists. A damaged one may still be mostly intact."""
         return not task.sizes or any((self.root / name).is_file() for name in task.sizes)
+
+
+def view_settings(dataset: Dataset) -> dict[str, Any]:
+    """Describe a dataset's pixels, classes and calibration, as a manifest records them."""
+    view, taxonomy = dataset.view, if_present(lambda: dataset.taxonomy)
+    return {
+        "undistort": view.undistort,
+        "view": [{type(step).__name__.lower(): step._asdict()} for step in view.steps],
+        "taxonomy": taxonomy and taxonomy.name,
+        "classes": taxonomy and digest([taxonomy.names, taxonomy.colors, view.lookup]),
+        "calibration": if_present(lambda: digest(RigEntry.of(dataset.rig))),
+    }
 
 
 def _lost_frames(earlier: Task, now: Task) -> dict[str, str]:

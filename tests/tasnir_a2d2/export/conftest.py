@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,23 +11,6 @@ import pytest
 import tasnir_a2d2 as ta
 from benchmarks.real_frames import compose
 from devkit.drive.trajectory import Trajectory
-from tests.support import ROOT
-
-
-def run_reader(python, script, *arguments, **options):
-    command = [python, "-I", Path(__file__).parent / "readers" / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-@pytest.fixture(scope="session")
-def old_numpy_reader():
-    """Runs a script of `readers/` in the environment that has NumPy 1, and gives its JSON."""
-    folder = os.environ.get("A2D2_READERS") or ROOT / ".venv-readers"
-    if not (python := Path(folder) / "bin" / "python").exists():
-        pytest.skip("needs the readers that want NumPy 1: run .ci/readers")
-    return partial(run_reader, python)
 
 
 @pytest.fixture(scope="session")
@@ -40,8 +22,21 @@ def ultralytics_reader(tmp_path_factory):
     (home / "Ultralytics").mkdir()
     (home / "Ultralytics" / "Arial.ttf").touch()  # it downloads this font, even without plots
     switches = {"YOLO_CONFIG_DIR": str(home), "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
-    options = {"env": os.environ | switches, "cwd": home}
-    return partial(run_reader, sys.executable, "run_ultralytics.py", **options)
+
+    def run(folder):
+        command = [
+            sys.executable,
+            "-I",
+            Path(__file__).parent / "readers/run_ultralytics.py",
+            folder,
+        ]
+        done = subprocess.run(
+            command, env=os.environ | switches, cwd=home, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return run
 
 
 @pytest.fixture(scope="session")

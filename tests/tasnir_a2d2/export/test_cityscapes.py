@@ -30,7 +30,7 @@ def test_their_iou_is_ours(source, request, old_numpy_reader, tmp_path):
         Image.fromarray(np.roll(read(path), 9, axis=1)).save(tmp_path / "guesses" / path.name)
         label = dataset.relabeled(CLASSES)[key].label()
         np.add.at(confusion, (label, np.roll(label, 9, axis=1)), 1)
-    theirs = old_numpy_reader("score_cityscapes.py", out, tmp_path / "guesses")
+    theirs = old_numpy_reader("export/readers/score_cityscapes.py", out, tmp_path / "guesses")
     confusion[ta.IGNORE] = 0
     union = confusion.sum(axis=0) + confusion.sum(axis=1) - confusion.diagonal()
     ours = {name: confusion[i, i] / union[i] for i, name in enumerate(CLASSES.names) if union[i]}
@@ -91,6 +91,6 @@ def test_foreign_classes_are_told_how_to_map(tmp_path):
 def test_cityscapes_draws_the_labels_from_the_polygons(source, request, old_numpy_reader, tmp_path):
     """MMSegmentation's preparation does this, and overwrites the train ids with the result."""
     ta.convert(request.getfixturevalue(source)[:2], tmp_path, to="cityscapes")
-    frames = old_numpy_reader("draw_polygons.py", tmp_path)
+    frames = old_numpy_reader("export/readers/draw_polygons.py", tmp_path)
     assert frames and all(frame["same_pixels"] > 0.998 for frame in frames)
     assert all(frame["polygons"] == frame["instances"] > 0 for frame in frames)

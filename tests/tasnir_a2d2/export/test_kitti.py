@@ -26,7 +26,7 @@ def rows(path):
 def test_nuscenes_finds_the_same_points_and_corners(source, request, old_numpy_reader, tmp_path):
     dataset = request.getfixturevalue(source).select(has="boxes").resized(width=400, height=300)
     ta.convert(dataset, tmp_path, to="kitti", a2d2_names=True)
-    (frames,) = old_numpy_reader("read_kitti.py", tmp_path)
+    (frames,) = old_numpy_reader("export/readers/read_kitti.py", tmp_path)
     points = 0
     for sample, theirs in zip(dataset.undistorted(), frames, strict=True):
         xyz = sample.lidar().xyz

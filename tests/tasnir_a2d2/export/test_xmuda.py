@@ -16,7 +16,7 @@ def entries(out, split="train"):
 
 def test_numpy_1_finds_what_the_loader_relies_on(labelled, old_numpy_reader, tmp_path):
     ta.convert(labelled, tmp_path, to="xmuda")
-    found = old_numpy_reader("read_xmuda.py", tmp_path)
+    found = old_numpy_reader("export/readers/read_xmuda.py", tmp_path)
     assert found["numpy"].startswith("1.")
     table = list(csv.DictReader((tmp_path / "ids.csv").read_text().splitlines()))
     assert [row["key"][:15] for row in table if row["list"] == "test"] == ["20180807_145028"]

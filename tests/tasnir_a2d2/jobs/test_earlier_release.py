@@ -1,5 +1,6 @@
 """Output folders that release 0.1 wrote from the stored pack. They must never be written again."""
 
+import json
 import os
 import shutil
 from functools import partial
@@ -62,6 +63,16 @@ def test_a_damaged_shard_is_repaired(source, near, offset):
     assert ta.convert(ta.open(source), out, to="hdf5").resumed == 0
     for name in "image", "label", "instances":
         np.testing.assert_array_equal(*(getattr(ta.open(p)[0], name)() for p in (out, source)))
+
+
+def test_a_coco_export_is_recognised_and_gains_its_new_files(source):
+    out = earlier_output("coco", source)
+    before = contents(out)
+    assert [ta.convert(ta.open(source), out, to="coco").resumed for _ in range(2)] == [0, 1]
+    after = contents(out)
+    assert after.keys() - before.keys() == {"ids.csv", "annotations/polygons/instances_train.json"}
+    name = "annotations/instances_train.json"
+    assert json.loads(after[name])["annotations"] == json.loads(before[name])["annotations"]
 
 
 @pytest.mark.parametrize("keep_hidden", [False, True])
