@@ -65,7 +65,7 @@ def box_metrics(frames: list[tuple[BoxArrays, BoxArrays]], folder: Path) -> Row:
 
 
 def write_boxes(frames: list[tuple[BoxArrays, BoxArrays]], folder: Path) -> str:
-    """Write frames with the real scan and KITTI results, and return the command that scores them."""
+    """Write frames with the real scan and KITTI results, and return the command to score them."""
     data, results = compose(real_data(), folder / "data", 0), folder / "results"
     scan = next((real_data() / "a2d2").rglob("*_lidar_*.npz"))
     results.mkdir()

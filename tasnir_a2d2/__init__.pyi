@@ -62,6 +62,6 @@ from .data import warp_nir as warp_nir
 from .fetching import Download as Download
 from .jobs import FramesFailedError as FramesFailedError
 from .jobs import Report as Report
-from .scoring.objects import Detection as Detection
+from .scoring.detection import Detection as Detection
 from .scoring.results import Comparison as Comparison
 from .scoring.results import Evaluation as Evaluation

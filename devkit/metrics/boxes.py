@@ -39,10 +39,13 @@ class BoxArrays(NamedTuple):
         """The (N,) index of each box's range."""
         return range_index(np.hypot(self.values[:, 0], self.values[:, 1]))
 
+    def take(self, which: Array | slice) -> Self:
+        """Select boxes by indices, by a mask or by a slice."""
+        return self._make(column[which] for column in self)
+
     def ranked(self) -> Self:
         """Sort by falling score. Of equal scores the later comes first, as in nuScenes."""
-        order = _ranking(self.scores)
-        return type(self)(*(column[order] for column in self))
+        return self.take(_ranking(self.scores))
 
 
 class BoxMatches(NamedTuple):
@@ -94,7 +97,7 @@ def match_boxes(truth: BoxArrays, predicted: BoxArrays, min_iou: Floats) -> BoxM
 
     # The reversed order lets one stable sort rank the predictions of all frames as nuScenes does.
     hits, false_alarms, partners = out[..., ::-1].swapaxes(0, 1)
-    predicted, true_ranges = BoxArrays(*(column[::-1] for column in predicted)), truth.ranges
+    predicted, true_ranges = predicted.take(slice(None, None, -1)), truth.ranges
     ranges = np.where(partners < 0, predicted.ranges, np.append(true_ranges, 0)[partners])
     is_hit = hits[_FOR_ERRORS] > 0
     return BoxMatches(

@@ -12,7 +12,7 @@ from devkit.core.taxonomy import IGNORE, Color
 from tasnir_a2d2.draw import canvas, overlays
 from tasnir_a2d2.draw.birds_eye import birds_eye
 from tasnir_a2d2.scoring.depth import DepthOutcome
-from tasnir_a2d2.scoring.objects import Detection, decoded_mask
+from tasnir_a2d2.scoring.detection import Detection, decoded_mask
 from tasnir_a2d2.scoring.segmentation import ClassOutcome
 from tasnir_a2d2.scoring.task import DetectionOutcome
 
@@ -26,6 +26,7 @@ IGNORED: Color = (130, 135, 150)
 TOO_FAR: Color = (70, 150, 255)
 _DIM_POINTS: Color = (95, 105, 130)
 _GOOD_DEPTH_RATIO = 1.25
+_NAMES_FROM_WIDTH = 480
 
 
 def legend(outcome: Outcome) -> list[tuple[str, Color]]:
@@ -153,7 +154,7 @@ def _with_detections(
     image: UInt8s, objects: list[tuple[Detection, Color]], sample: Sample
 ) -> UInt8s:
     result, scale = _dimmed(image, 0.8), np.divide(image.shape[1::-1], sample.size)
-    width = max(1, round(image.shape[1] / 500))
+    width, names = max(1, round(image.shape[1] / 500)), []
     for found, color in objects:
         if found.mask is not None and color != TRUTH:
             _tinted(result, _nearest(decoded_mask(found), image), color, 0.45)
@@ -162,7 +163,13 @@ def _with_detections(
             [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
         )
         canvas.lines(result, [corners], color, 1 if color in (TRUTH, IGNORED) else width)
-        if color in (MISS, FALSE_ALARM) and image.shape[1] >= 480:
+        if color in (MISS, FALSE_ALARM) and image.shape[1] >= _NAMES_FROM_WIDTH:
             name = f"{found.category}" + ("" if found.score is None else f" {found.score:.2f}")
-            canvas.write(result, name, left, top - 18, 12, color, canvas.BACKGROUND)
+            names.append((bottom - top, name, left, top, color))
+    free = np.ones(image.shape[:2], bool)
+    for _, name, left, top, color in sorted(names, reverse=True):  # the largest object first
+        u, v = int(max(left, 0)), int(max(top - 18, 0))
+        if (area := free[v : v + 17, u : u + 7 * len(name) + 6]).all():
+            area[:] = False
+            canvas.write(result, name, u, v, 12, color, canvas.BACKGROUND)
     return result

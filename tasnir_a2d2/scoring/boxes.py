@@ -32,10 +32,10 @@ from devkit.storage import File
 from tasnir_a2d2.scoring.task import (
     ERROR_COUNT,
     MIN_SCORE,
-    SceneBootstrap,
     DetectionOutcome,
     Figure,
     Row,
+    SceneBootstrap,
     Summary,
     Task,
     class_ids,
@@ -154,7 +154,7 @@ class BoxTask(Task[BoxArrays, BoxMatches]):
     @override
     def outcome(self, sample: Sample, prediction: BoxArrays) -> DetectionOutcome[Box]:
         truth = self._truth(sample)
-        sure = BoxArrays(*(c[prediction.scores >= self.min_score] for c in prediction)).ranked()
+        sure = prediction.take(prediction.scores >= self.min_score).ranked()
         overlap = allowed_overlaps(truth, sure, self._min_iou)[IN_3D]
         partners = box_matching.assign_by_overlap(overlap, len(overlap))
         is_hit = np.append(truth.counted, False)[partners]
@@ -209,7 +209,7 @@ class BoxTask(Task[BoxArrays, BoxMatches]):
             classes = class_ids([box.category for box in boxes], self._ids, self.names)
         counted = _in_scope(values, sample) & self._is_scored[classes]
         if counted.any() and "lidar" in sample.modalities:
-            points = np.require(sample.lidar().xyz, np.float64, "CW")
+            points = np.require(sample.lidar().xyz, np.float64, ["C", "W"])
             counted &= box_matching.hold_a_point(values, columns[2], points)
         return BoxArrays(values, classes, counted, np.ones(len(boxes)))
 

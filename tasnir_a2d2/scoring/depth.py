@@ -18,7 +18,7 @@ from devkit.metrics.precision import mean_of_present
 from devkit.metrics.ranges import MAX_RANGE_M, RANGE_COUNT, range_names
 from devkit.storage import File
 from tasnir_a2d2.scoring.segmentation import fitted_to
-from tasnir_a2d2.scoring.task import SceneBootstrap, Figure, Row, Summary, Task
+from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task
 
 _PNG_STEPS_PER_METRE = 256
 _TITLES = "AbsRel", "SqRel", "RMSE", "RMSE log", "SILog", "d < 1.25", "d < 1.25^2", "d < 1.25^3"
@@ -88,7 +88,7 @@ class DepthTask(Task[DepthMap, tuple[Floats, int]]):
     def count(self, sample: Sample, prediction: DepthMap) -> tuple[float, tuple[Floats, int]]:
         _, truth, raw = self._at_returns(sample, prediction)
         errors = depth_errors(truth, as_scored(truth, raw, median_scaling=self.median_scaling))
-        return float(errors[0, 0]), (errors, np.count_nonzero(raw <= 0))
+        return float(errors[0, 0]), (errors, int(np.count_nonzero(raw <= 0)))
 
     @override
     def summarize(

@@ -151,9 +151,10 @@ class ExportRecord:
         """
         splits = {frame.key: _SPLIT_OF_LIST.get(frame.list, frame.list) for frame in self.frames}
         keys = splits.keys() & dataset.keys()
+        wanted: list[str]
         if split is None:
             covered = {splits[key] for key in keys if predicted is None or key in predicted}
-            wanted = [n for n in ("test", "val") if n in covered][:1] or sorted(covered)
+            wanted = sorted(covered & {"test", "val"})[:1] or sorted(covered)
         elif (name := _SPLIT_OF_LIST.get(split, split)) in splits.values():
             wanted = [name]
         else:
@@ -175,7 +176,7 @@ class ExportRecord:
         return recorded is not None and present is not None and recorded != present
 
 
-def _digests(dataset: Dataset) -> dict[str, str | None]:
+def _digests(dataset: Dataset) -> dict[str, object]:
     taxonomy = if_present(lambda: dataset.taxonomy)
     return {
         "classes": taxonomy and digest([taxonomy.names, taxonomy.colors, dataset.view.lookup]),

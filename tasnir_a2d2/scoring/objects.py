@@ -1,6 +1,6 @@
 """The tasks `boxes2d` and `instances`, which score the objects in an image as COCO does."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -8,15 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 from hotcoco import mask as rle
-from numpy.typing import ArrayLike
 from typing_extensions import override
 
 from devkit.arrays import Bools, Floats
 from devkit.core.sample import Sample
 from devkit.errors import MAX_JSON_BYTES, RequestError
-from devkit.formats.images import Size
 from devkit.formats.text import decode_text
-from devkit.geometry.box import Box
 from devkit.metrics.objects import (
     MAX_DETECTIONS,
     PANOPTIC_MIN_SCORE,
@@ -24,20 +21,27 @@ from devkit.metrics.objects import (
     ObjectArrays,
     ObjectMatches,
     ObjectScores,
-    Rle,
     match_objects,
     panoptic_counts,
 )
 from devkit.metrics.precision import RECALLS
 from devkit.storage import File
-from tasnir_a2d2.export.objects import ImageObject, ObjectChoice
+from tasnir_a2d2.export.objects import ObjectChoice
+from tasnir_a2d2.scoring.detection import (
+    Detection,
+    as_detection,
+    box_sides,
+    encoded_mask,
+    encoded_patch,
+    yolo_detection,
+)
 from tasnir_a2d2.scoring.task import (
     ERROR_COUNT,
     MIN_SCORE,
-    SceneBootstrap,
     DetectionOutcome,
     Figure,
     Row,
+    SceneBootstrap,
     Summary,
     Task,
     class_ids,
@@ -47,47 +51,8 @@ from tasnir_a2d2.scoring.task import (
 )
 
 _AVERAGE_PRECISIONS = Figure("map", "mAP"), Figure("map_50", "mAP 50"), Figure("map_75", "mAP 75")
-_YOLO_BOX_COLUMNS = 6
-_YOLO_MARGIN = 0.5  # coordinates lie in 0..1, but not every tool clips them
 _HINT_BELOW_AP = 1
 Counts = tuple[ObjectMatches, Floats | None]
-
-
-@dataclass(frozen=True, eq=False)
-class Detection:
-    """One predicted object in an image, for the tasks `boxes2d` and `instances`."""
-
-    category: str | int
-    """The name of its class, or the index of that class from 0."""
-    score: float | None
-    """The confidence, where higher is surer."""
-    box: ArrayLike | None = None
-    """Left, top, right and bottom in pixels. The image's corners are (0, 0) and (W, H)."""
-    mask: Any = None
-    """An (H, W) boolean array, COCO's run-length encoding, or a list of COCO's polygons."""
-
-    @classmethod
-    def from_coco(cls, entry: Mapping[str, Any]) -> "Detection":
-        """Convert one entry of COCO's results.
-
-        Args:
-            entry: A dict with `score`, with `category_id` from 1 or a `category` name, and with
-                `bbox` (left, top, width and height) or `segmentation`.
-
-        Returns:
-            The detection.
-
-        Raises:
-            RequestError: The entry has no class.
-        """
-        if "category" not in entry and not isinstance(entry.get("category_id"), Integral):
-            raise RequestError("has a detection without a whole number as its category_id")
-        category = entry["category"] if "category" in entry else entry["category_id"] - 1
-        box = entry.get("box")
-        if (sides := entry.get("bbox")) is not None and len(sides):
-            left, top, width, height = sides
-            box = left, top, left + width, top + height
-        return cls(category, entry.get("score"), box, entry.get("segmentation", entry.get("mask")))
 
 
 @dataclass(frozen=True)
@@ -127,14 +92,14 @@ class Box2dTask(Task[ObjectArrays, Counts]):
         lines, size = decode_text(file.read(MAX_JSON_BYTES)).splitlines(), sample.size
         require_few(len(lines))
         rows = ((number, line.split()) for number, line in enumerate(lines, 1))
-        return self.checked([_yolo_detection(row, n, size) for n, row in rows if row], sample)
+        return self.checked([yolo_detection(row, n, size) for n, row in rows if row], sample)
 
     @override
     def checked(self, value: Any, sample: Sample) -> ObjectArrays:
         if isinstance(value, str) or not isinstance(value, Sequence):
             raise RequestError("is not a list of ta.Detection")
         require_few(len(value))
-        detections, names = [*map(_as_detection, value)], self.objects.names
+        detections, names = [*map(as_detection, value)], self.objects.names
         if None in (scores := [detection.score for detection in detections]):
             raise RequestError("has a detection without a score")
         for detection in detections:
@@ -144,9 +109,9 @@ class Box2dTask(Task[ObjectArrays, Counts]):
                     f"are, from 0: {', '.join(names)}. Does --export name the model's export?"
                 )
         classes = class_ids([detection.category for detection in detections], self._ids, names)
-        masks = [_encoded(d.mask, sample.size) for d in detections] if self.by_mask else None
+        masks = [encoded_mask(d.mask, sample.size) for d in detections] if self.by_mask else None
         sides = (
-            [rle.to_bbox(m) for m in masks] if masks else [_sides(d, sample) for d in detections]
+            [rle.to_bbox(m) for m in masks] if masks else [box_sides(d, sample) for d in detections]
         )
         if ((boxes := finite(sides, "a box").reshape(-1, 4))[:, 2:] < 0).any():
             raise RequestError("has a box with a negative width or height")
@@ -167,7 +132,9 @@ class Box2dTask(Task[ObjectArrays, Counts]):
         frames, names = [c for _, c in sorted(counts, key=lambda pair: pair[0])], self.objects.names
         by_id = ObjectScores.by_class([matches for matches, _ in frames], bootstrap.groups)
         scores = {names[class_id]: of_class for class_id, of_class in by_id.items()}
-        rows = {n: _row(scores[n]) if n in scores else {"count": 0} for n in self.classes}
+        rows: dict[str, Row] = {
+            n: _row(scores[n]) if n in scores else {"count": 0} for n in self.classes
+        }
         resampled = {n: s.average_precisions(weights=bootstrap.weights) for n, s in scores.items()}
         if self.by_mask:
             sums = np.zeros((bootstrap.count, 2, len(names)))
@@ -228,8 +195,8 @@ class Box2dTask(Task[ObjectArrays, Counts]):
             return ()
         if not len(boxes := np.vstack([predicted.boxes for _, predicted in pairs])):
             return ()
-        if boxes.max() <= 1 + _YOLO_MARGIN:
-            return ("All boxes lie within the first pixel. They must be in pixels, not in 0..1.",)
+        if boxes.max() < 2:
+            return ("All boxes lie in the first two pixels. They must be in pixels, not in 0..1.",)
         return (
             "Hardly any detection lies on a true object of its class. Check that they were "
             "predicted for this export, with its classes and its image size.",
@@ -244,7 +211,7 @@ class Box2dTask(Task[ObjectArrays, Counts]):
             ObjectArrays(
                 np.array([o.class_index for o in objects], np.int64),
                 boxes,
-                [_encoded_patch(o, sample.size) for o in objects] if self.by_mask else None,
+                [encoded_patch(o, sample.size) for o in objects] if self.by_mask else None,
                 np.ones(len(objects)),
                 np.array([o.is_crowd for o in objects], bool),
                 np.array(areas, np.float64)
@@ -276,83 +243,3 @@ class InstanceTask(Box2dTask):
 def _row(scores: ObjectScores, size: int | None = None) -> Row:
     precisions = {name: float(ap[0]) for name, ap in scores.average_precisions(size).items()}
     return {**precisions, "count": int(scores.positives[0 if size is None else size + 1].sum())}
-
-
-def _as_detection(value: object) -> Detection:
-    if isinstance(value, Detection):
-        return value
-    if isinstance(value, Mapping):
-        return Detection.from_coco(value)
-    if isinstance(value, Box) and value.box2d is not None:  # its pixels have their centres at 0
-        return Detection(value.category, value.score, value.box2d + 0.5)
-    raise RequestError(f"holds {value!r:.40}, which is no ta.Detection")
-
-
-def _yolo_detection(row: list[str], line: int, size: Size) -> Detection:
-    """Parse a class, then a box's centre and size or a polygon in 0..1, and then a score."""
-    if len(row) % 2 or len(row) < _YOLO_BOX_COLUMNS:
-        cause = "has no score" if len(row) % 2 and len(row) > 3 else f"has {len(row)} columns"
-        raise RequestError(f"{cause} in line {line}. Ultralytics writes it with save_conf=True")
-    try:
-        category, *numbers, score = map(float, row)
-    except ValueError as error:
-        raise RequestError(f"has a value that is no number in line {line}: {error}") from None
-    if not category.is_integer():
-        raise RequestError(f"has the class {row[0]} in line {line}, which is no whole number")
-    if max(numbers) > 1 + _YOLO_MARGIN:
-        raise RequestError(f"has coordinates far outside 0..1 in line {line}")
-    if len(row) > _YOLO_BOX_COLUMNS:
-        points = finite(numbers, "a polygon").reshape(-1, 2) * size
-        box = *points.min(axis=0), *points.max(axis=0)
-        return Detection(int(category), score, box, [points.ravel().tolist()])
-    (x, y, w, h), (width, height) = numbers, size
-    box = (x - w / 2) * width, (y - h / 2) * height, (x + w / 2) * width, (y + h / 2) * height
-    return Detection(int(category), score, box)
-
-
-def _sides(detection: Detection, sample: Sample) -> Any:
-    """Return a detection's left, top, width and height. Without a box, its mask gives them."""
-    if detection.box is None:
-        if detection.mask is None:
-            raise RequestError("has a detection with neither a box nor a mask")
-        return rle.to_bbox(_encoded(detection.mask, sample.size))
-    left, top, right, bottom = detection.box  # type: ignore[misc]
-    return left, top, right - left, bottom - top  # type: ignore[operator]
-
-
-def _encoded(mask: Any, size: Size) -> Rle:
-    """Convert any form of `Detection.mask` to COCO's compressed run lengths."""
-    if mask is None:
-        raise RequestError("has a detection without a mask. Boxes alone are --task boxes2d")
-    width, height = size
-    if isinstance(mask, list):
-        polygons = [finite(polygon, "a polygon").clip(-1e5, 1e5).tolist() for polygon in mask]
-        parts = [rle.fr_poly(polygon, height, width) for polygon in polygons if len(polygon) > 4]
-        return rle.merge(parts) if parts else _from_counts([width * height], size)
-    if (shape := (*(mask["size"] if isinstance(mask, Mapping) else np.shape(mask)),)) != size[::-1]:
-        raise RequestError(f"has a mask of the shape {shape}, but the image has {size[::-1]}")
-    if isinstance(mask, Mapping):
-        counts = mask["counts"]
-        return _from_counts(counts, size) if isinstance(counts, list) else dict(mask)
-    if (pixels := np.asarray(mask)).dtype.kind == "f" and (pixels != np.rint(pixels)).any():
-        raise RequestError("has a mask with NaN or fractions. Apply a threshold first")
-    return rle.encode(np.asfortranarray(pixels != 0))
-
-
-def decoded_mask(detection: Detection) -> Bools:
-    """Decode the (H, W) mask of a detection in a `DetectionOutcome`."""
-    return np.asarray(rle.decode(detection.mask) > 0)
-
-
-def _encoded_patch(found: ImageObject, size: Size) -> Rle:
-    """Encode a true object from its own rectangle, without an array of the whole image."""
-    left, top, right, bottom = map(int, found.box)
-    columns = np.zeros((right - left, bottom - top + 2), bool)
-    columns[:, 1:-1] = np.transpose(found.patch)  # type: ignore[arg-type]
-    column, row = np.nonzero(columns[:, 1:] != columns[:, :-1])
-    edges = (column + left) * size[1] + row + top
-    return _from_counts(np.diff(edges, prepend=0, append=size[0] * size[1]).tolist(), size)
-
-
-def _from_counts(counts: list[int], size: Size) -> Rle:
-    return rle.frPyObjects({"size": [*size[::-1]], "counts": counts}, size[1], size[0])

@@ -67,7 +67,8 @@ class Evaluation:
     def __repr__(self) -> str:
         main, rows = self._task.figures[0], self.by_class.values()
         over = f" over {sum(bool(row['count']) for row in rows)} of {len(rows)} classes"
-        return f"<Evaluation: {main.title} {_shown(self.figures, main)}{over * bool(rows)}>"
+        score = f"{main.title} {_shown(self.figures, main)}{over * bool(rows)}"
+        return f"<Evaluation: {'. '.join([score, *self.hints])}>"
 
     def __str__(self) -> str:
         task, intervals = self._task, self.intervals
@@ -102,7 +103,8 @@ class Evaluation:
     @property
     def title(self) -> str:
         """A line that says what was scored."""
-        reason = f"skipped for a missing {' or '.join(self.missing)}"
+        article = "" if self.missing == ("boxes",) else "a "
+        reason = f"skipped for {article}missing {' or '.join(self.missing)}"
         skipped = f" ({self.skipped:,} {reason})" if self.skipped else ""
         title = f"{self._task.title} on {self.frames:,} frames of {self.split}{skipped}"
         return title + training_frames_note(self.training_frames)
@@ -173,7 +175,11 @@ class Evaluation:
             *("frames_without_predictions", "training_frames", "notes", "hints", "intervals"),
             *("by_class", "class_intervals", "by_range", "by_class_and_range"),
         )
-        result = {"format": RESULTS_FORMAT, "version": RESULTS_VERSION, **self.figures}
+        result: dict[str, Any] = {
+            "format": RESULTS_FORMAT,
+            "version": RESULTS_VERSION,
+            **self.figures,
+        }
         result |= {name: getattr(self, name) for name in names} | {"resampled": self._resampled}
         if scores := self._summary.scores:
             result |= {"iou": scores.iou, "taxonomy": scores.taxonomy.name}

@@ -15,8 +15,9 @@ from devkit.formats.npz import read_npy
 from devkit.metrics.masks import Scores, class_iou, confusion
 from devkit.metrics.precision import mean_of_present
 from devkit.metrics.ranges import RANGE_COUNT, range_index, range_names
+from devkit.reporting import warn
 from devkit.storage import File
-from tasnir_a2d2.scoring.task import SceneBootstrap, Figure, Row, Summary, Task
+from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task
 
 _MIOU = Figure("miou", "mIoU")
 
@@ -53,6 +54,11 @@ class _SegmentationTask(Task[UInt8s, Ints]):
             by_group[bootstrap.groups[position]] += matrices.sum(axis=0)
             by_range = by_range + matrices
         scores = Scores(by_range.sum(axis=0), self.taxonomy, self.classes)
+        if missed := scores.matrix[:, -1].sum():
+            warn(
+                f"The predictions give no class to {missed:,} of {scores.matrix.sum():,} labelled "
+                f"{self.counted}. These count as misses."
+            )
         sums = by_group.diagonal(axis1=1, axis2=2), by_group.sum(2), by_group.sum(1)[:, :-1]
         hits, labelled, predicted = (bootstrap.weights @ part for part in sums)
         resampled = class_iou(hits, labelled, predicted)[:, self._ids]
@@ -69,7 +75,6 @@ class _SegmentationTask(Task[UInt8s, Ints]):
             {n: {"miou": self._miou(ranges[n]), "count": int(ranges[n].sum())} for n in rows},
             {name: {part: rows[part][name] for part in rows} for name in self.classes if rows},
             scores=scores,
-            notes=self._unclassified(scores.matrix),
         )
 
     def scored(self, matrices: Ints) -> tuple[float, Ints]:
@@ -106,14 +111,6 @@ class _SegmentationTask(Task[UInt8s, Ints]):
         columns = self._ious(matrix).tolist(), matrix.sum(axis=1)[self._ids].tolist()
         rows = zip(self.classes, *columns, strict=True)
         return {name: {"iou": iou, "count": count} for name, iou, count in rows}
-
-    def _unclassified(self, matrix: Ints) -> tuple[str, ...]:
-        if not (missed := matrix[:, -1].sum()):
-            return ()
-        return (
-            f"The predictions give no class to {missed:,} of {matrix.sum():,} labelled "
-            f"{self.counted}. These count as misses.",
-        )
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def test_predicted_masks_score_as_the_checkpoint_does(a2d2, run, shapes_folder, 
     table = a2d2(
         "evaluate", shapes_folder, "--predictions", tmp_path, "--score-classes", "brick"
     ).stdout
-    assert f"mIoU            {direct['iou']['brick']:6.2f}" in table and "grass" not in table
+    assert f"mIoU            {direct['iou']['brick']:.2f}" in table and "grass" not in table
 
 
 def test_training_frames_are_refused_unless_asked_for(run, shapes):
@@ -134,5 +134,5 @@ def test_the_title_says_why_frames_were_skipped(write_frames, tmp_path):
     (data / "test/1_label.png").unlink()
     result = ta.evaluate(ta.open(data), predictions=masks)
     title = "IoU in percent on 2 frames of test (1 skipped for a missing label)"
-    assert str(result).splitlines()[:3] == [title, "", "soil            100.00"]
+    assert str(result).startswith(f"{title}\n\nclass     IoU  pixels\nsoil   100.00")
     assert repr(result) == "<Evaluation: mIoU 100.00 over 2 of 2 classes>"

@@ -8,12 +8,13 @@ from tests.support import ROOT
 EXAMPLES = ROOT / "examples"
 TESTED_ELSEWHERE = {"kitti_odometry.py"}  # in tests/devkit/datasets/test_registry.py
 RUNS = {
-    "export_for_3d_detector.py": (["a2d2", "out"], "kitti/training/label_2/*.txt"),
     "label_points.py": (["a2d2", "out"], "*/*/*.npz"),
     "own_vis_nir_folder.py": (["tas-nir", "out"], "**/*.*"),
     "plug_in_model.py": (["camvid", "out", "2"], "**/report.html"),
+    "score_a_detector.py": (["a2d2", "out"], "worst.png"),
     "steering_table.py": (["a2d2", "out"], "**/steering.csv"),
     "torch_loop.py": (["camvid", "1"], None),
+    "train_steering.py": (["out"], None),
     "view_drive.py": (["a2d2", "out"], "*.mp4"),
 }
 

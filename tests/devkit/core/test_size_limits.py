@@ -5,6 +5,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import cv2
 import pytest
 from PIL import Image
 
@@ -24,7 +25,9 @@ def network(**fields):
 
 
 def masks(path, data):
-    return lambda: ta.evaluate(data, predictions=path.parent)
+    mask = path.with_name(f"{data[0].key.replace('/', '_')}.png")
+    cv2.imwrite(mask, data[0].label())
+    return lambda: ta.evaluate(data[:1], predictions=path.parent)
 
 
 def lens(path):
