@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
@@ -107,10 +108,14 @@ class Answers:
         found = self._finder.find(query)
         if found:
             self._columns.load(values.getlist("compute"))
-        self._columns.look_for_cached()
+        self._columns.look_for_cached(partial(self._pictures.wait_until_idle, time.monotonic()))
         # The progress is read first. If it says that the work has ended, its results are below.
-        answer = {"pending": self._columns.progress, "sort": query.sort, "page": 1, "pages": 1}
-        answer |= {"descending": query.descending, "columns": self._columns.names}
+        answer: Json = {"pending": self._columns.progress, "page": 1, "pages": 1}
+        answer |= {
+            "sort": query.sort,
+            "descending": query.descending,
+            "columns": self._columns.names,
+        }
         if not found:
             return answer | {"pending": answer["pending"] or {"text": "Loading the table"}}
         pages = max(math.ceil(len(found.positions) / PAGE_SIZE), 1)
@@ -191,7 +196,8 @@ class Answers:
         query = self._query(values)
         found = self._finder.find(query) if query.where else None
         selected = self._dataset.rows[found.mask] if found else None
-        return self._timeline(values.get("drive", "")).describe(selected)
+        description = self._timeline(values.get("drive", "")).describe(selected)
+        return {**description, "pending": bool(query.where) and not found}
 
     def moment(self, values: QueryParams) -> Json:
         """Give the frames and signals of a drive at a time, or at the time of a frame."""

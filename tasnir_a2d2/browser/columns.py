@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ from devkit.core.table.columns import GROUPS
 from devkit.core.table.condition import Condition
 from devkit.core.table.frame_table import ERROR, FrameTable
 from devkit.core.table.records import Records, text_column
-from devkit.errors import Error
+from devkit.errors import Error, corrected
 from tasnir_a2d2.checks.findings import CheckReport
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class LoadedColumns:
         self._failures: dict[str, Error] = {}
         self._progress: dict[str, object] | None = None
         self._lock, self._one_job_at_a_time = threading.Lock(), threading.Lock()
-        self._survey = threading.Thread(target=self._find_cached, daemon=True)
+        self._survey = threading.Thread()
         self._is_closed = False
         for group, columns in GROUPS.items():
             if group != "bus" and not columns.names_need_records(dataset):
@@ -111,13 +111,20 @@ class LoadedColumns:
 
     def damaged(self, names: Iterable[str]) -> Bools:
         """Return the (N,) mask of the frames for which these loaded columns could not be read."""
-        masks = [self._damaged.get(self._groups.get(name, "")) for name in names]
-        return np.any([np.zeros(len(self.table), bool), *(m for m in masks if m is not None)], 0)
+        damaged = np.zeros(len(self.table), bool)
+        for name in set(names).difference(FINDING_COLUMNS.values()):
+            damaged |= self._damaged.get(self._groups[name], False)
+        return damaged
 
-    def look_for_cached(self) -> None:
-        """Start to load the columns that cost almost nothing. Only the first call has an effect."""
+    def look_for_cached(self, wait: Callable[[], None]) -> None:
+        """Start to load the columns that cost little. Only the first call has an effect.
+
+        Args:
+            wait: A function that returns when more urgent work has ended.
+        """
         with self._lock:
             if self._survey.ident is None:
+                self._survey = threading.Thread(target=self._find_cached, args=[wait], daemon=True)
                 self._survey.start()
 
     def close(self) -> None:
@@ -129,7 +136,7 @@ class LoadedColumns:
     def _group(self, name: str) -> str:
         """Find a column's group. An unknown name raises an error that names the nearest."""
         if name not in self._groups:
-            (name,) = self.condition(f'"{name}" is null').columns
+            name = corrected("column", name, [*self.own, *self._names.all_names()])
         return self._groups.get(name) or self._names.all_names()[name]
 
     def _add_names(self, group: str) -> bool:
@@ -139,7 +146,8 @@ class LoadedColumns:
         self._groups = self._groups | {n: group for n in names if n not in self._groups}
         return bool(names)
 
-    def _find_cached(self) -> None:
+    def _find_cached(self, wait: Callable[[], None]) -> None:
+        wait()
         for group, columns in GROUPS.items():
             with suppress(Error):  # a request for its columns reports it
                 if columns.measure and not self._is_closed and self._add_names(group):

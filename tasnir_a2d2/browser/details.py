@@ -31,26 +31,26 @@ def describe(sample: Sample, scores: "FrameScores | None") -> dict[str, Any]:
     """Describe a frame. A part that cannot be read is left out, and its error is in `problems`."""
     has, problems = sample.modalities, list[str]()
 
-    def attempt(read: Callable[[], T], otherwise: T) -> T:
+    def attempt(read: Callable[[], T]) -> T | None:
         try:
             return read()
         except Error as error:
             problems.append(str(error))
-            return otherwise
+            return None
 
-    size = attempt(lambda: sample.size, None)
+    size = attempt(lambda: sample.size)
     layers = [layer.name for layer in layers_of(sample, scores)]
     is_spatial = bool({"lidar", "boxes"}.intersection(has))
-    if is_spatial and attempt(lambda: sample.camera, None) is None:
+    if is_spatial and attempt(lambda: sample.camera) is None:
         layers, is_spatial = [n for n in layers if n not in ("lidar", "boxes", "depth")], False
-    signals = attempt(sample.bus, {}) if "bus" in has else {}
+    signals: dict[str, float] = (attempt(sample.bus) if "bus" in has else None) or {}
     facts: dict[str, Any] = {
         "size": size and f"{size[0]} \N{MULTIPLICATION SIGN} {size[1]}",
-        "lidar points": attempt(lambda: len(sample.lidar()), None) if "lidar" in has else None,
+        "lidar points": attempt(lambda: len(sample.lidar())) if "lidar" in has else None,
     }
     if scores:
         facts = {
-            f"score ({scores.figure.title})": attempt(lambda: scores.of(sample), None),
+            f"score ({scores.figure.title})": attempt(lambda: scores.of(sample)),
             **facts,
         }
     return {
@@ -61,8 +61,8 @@ def describe(sample: Sample, scores: "FrameScores | None") -> dict[str, Any]:
         "from_above": is_spatial,
         "drive": sample.scene if sample.in_drive else None,
         "facts": [(name, value) for name, value in facts.items() if value is not None],
-        "classes": attempt(lambda: _classes(sample), []) if "label" in has else [],
-        "boxes": attempt(lambda: _boxes(sample), []) if "boxes" in has else [],
+        "classes": ("label" in has and attempt(lambda: _classes(sample))) or [],
+        "boxes": ("boxes" in has and attempt(lambda: _boxes(sample))) or [],
         "bus": {
             "main": [(title, signals[n] * by) for title, n, by in MAIN_SIGNALS if n in signals],
             "all": [(name, _signal_text(value)) for name, value in signals.items()],

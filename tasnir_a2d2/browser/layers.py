@@ -49,7 +49,9 @@ def layers_of(data: Dataset | Sample, scores: "FrameScores | None") -> list[Laye
     """List the layers that a frame can show, or that at least one frame of a dataset can."""
 
     def has(modality: str) -> bool:
-        return modality in data.modalities if isinstance(data, Sample) else data.has(modality).any()
+        if isinstance(data, Sample):
+            return modality in data.modalities
+        return bool(data.has(modality).any())
 
     near, far = overlays.NEAR_M, overlays.FAR_M
     distance = _scale(overlays.by_distance(np.geomspace(near, far, 9)), f"{near:g} m", f"{far:g} m")

@@ -1,6 +1,7 @@
 """The supply of pictures to the server: from the thumbnail cache, or from worker processes."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import ExitStack
@@ -20,6 +21,7 @@ _REVISION = 1  # raise it when thumbnails are drawn differently
 _THUMBNAIL_SIDE = 384
 _MAX_WORKERS = 6  # a browser sends six requests at a time
 _FRAMES_PER_WORKER = 24
+_IDLE_S = 0.4
 
 
 class Pictures:
@@ -31,10 +33,12 @@ class Pictures:
         """The layers that only this process can draw."""
         self._workers = worker_count(workers, _MAX_WORKERS, len(dataset) // _FRAMES_PER_WORKER)
         self._pools, self._lock = ExitStack(), threading.Lock()
+        self._drawn_at = 0.0
         self._submit = self._start() if self._workers > 1 else None
 
     def draw(self, picture: Picture) -> bytes:
         """Return the image file of a picture, or raise the `Error` that drawing it gave."""
+        self._drawn_at = time.monotonic()
         if (submit := self._submit) is None or picture.layers & self._own_layers:
             return self._painter(picture)
         try:
@@ -56,6 +60,11 @@ class Pictures:
         if "label" in sample.modalities:
             identity.append(sample.taxonomy.colors)
         return self._cache.get(identity, lambda: self.draw(picture))
+
+    def wait_until_idle(self, since: float) -> None:
+        """Wait for a pause in the drawing after a time of `time.monotonic`."""
+        while (rest := max(self._drawn_at, since) + _IDLE_S - time.monotonic()) > 0:
+            time.sleep(rest)
 
     def close(self) -> None:
         """Stop the worker processes."""

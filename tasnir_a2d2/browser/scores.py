@@ -71,7 +71,8 @@ class FrameScores:
         self, workers: int | None, progress: Callable[[int, int], None]
     ) -> tuple[Floats, Bools]:
         """Return the (N,) scores with NaN where there is none, and the mask of damaged frames."""
-        count, results = len(self._predictions.frames), {}
+        count = len(self._predictions.frames)
+        results: dict[int, tuple[float | None, bool]] = {}
         work, firsts = partial(_score_some, self._predictions), range(0, count, FRAMES_PER_TASK)
         for some in map_tasks(work, firsts, 1 if self.is_in_memory else workers):
             results |= some

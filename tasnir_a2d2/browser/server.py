@@ -108,5 +108,7 @@ def _application(answers: Answers, token: str) -> Starlette:
 
 async def _explain(request: Request, error: Exception) -> Response:
     """Answer with the error's message, which the page shows in place of what it asked for."""
-    status = {UnknownKeyError: 404, RequestError: 400}.get(type(error), 422)
+    status = 400 if isinstance(error, RequestError) else 422
+    if isinstance(error, UnknownKeyError):
+        status = 404
     return PlainTextResponse(str(error).encode(errors="replace"), status)

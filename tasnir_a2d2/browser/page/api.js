@@ -3,6 +3,9 @@
 import { html } from "./dom.js";
 import { withValues } from "./state.js";
 
+/** The pause between the requests for something that is still being computed. */
+export const POLL_MS = 400;
+
 export function address(name, values = {}) {
   const url = new URL(`../${name}`, import.meta.url);
   withValues(url.searchParams, values);
@@ -20,10 +23,15 @@ async function request(url) {
 export const ask = async (name, values) => (await request(address(name, values))).json();
 
 /** Find out why an image did not load, since an <img> does not show the server's message. */
-const causeOf = (url) => request(url).then(() => "The image did not load.", (e) => e.message);
+const causeOf = (url) =>
+  request(url).then(
+    () => "The image did not load.",
+    (e) => e.message,
+  );
 
 /** Return the side at which an image is sharp in this many CSS pixels, in steps that can be cached. */
-export const sideFor = (pixels) => Math.min(Math.ceil((pixels * devicePixelRatio) / 64) * 64, 4096) || 64;
+export const sideFor = (pixels) =>
+  Math.min(Math.ceil((pixels * devicePixelRatio) / 64) * 64, 4096) || 64;
 
 /** Make an image that the server's message replaces if it cannot be drawn. */
 export function picture(url, alt = "") {
@@ -67,4 +75,5 @@ export function latestOnly(work) {
 
 /** What never changes: the data set's name, classes, layers and drives. */
 export const dataset = await ask("dataset");
-if (dataset.scores) dataset.layers.find(({ name }) => name === "errors").entries = dataset.scores.legend;
+if (dataset.scores)
+  dataset.layers.find(({ name }) => name === "errors").entries = dataset.scores.legend;

@@ -8,7 +8,10 @@ import * as frame from "./frame.js";
 import * as grid from "./grid.js";
 import * as state from "./state.js";
 
-const SCREENS = new Map([["grid", grid], ["frame", frame]]);
+const SCREENS = new Map([
+  ["grid", grid],
+  ["frame", frame],
+]);
 if (dataset.drives.length) SCREENS.set("drive", drive);
 if (dataset.report) SCREENS.set("findings", findings);
 const TABS = { grid: "Frames", drive: "Drive", findings: "Findings" };
@@ -20,11 +23,15 @@ function show() {
   const name = currentName();
   for (const other of SCREENS.keys()) byId(`${other}-view`).hidden = other !== name;
   const tabs = Object.entries(TABS).filter(([tab]) => SCREENS.has(tab));
-  fill(byId("tabs"), tabs.length > 1 && tabs.map(([tab, title]) => {
-    const href = state.link({ ...state.GRID, view: tab === "grid" ? null : tab });
-    const isCurrent = tab === (name === "frame" ? "grid" : name);
-    return html("a", { href, ariaCurrent: isCurrent ? "page" : null }, title);
-  }));
+  fill(
+    byId("tabs"),
+    tabs.length > 1 &&
+      tabs.map(([tab, title]) => {
+        const href = state.link({ ...state.GRID, view: tab === "grid" ? null : tab });
+        const isCurrent = tab === (name === "frame" ? "grid" : name);
+        return html("a", { href, ariaCurrent: isCurrent ? "page" : null }, title);
+      }),
+  );
   document.title = `${(name === "frame" && state.get("key")) || dataset.name} · a2d2 browse`;
   say(byId("failure"), null);
   SCREENS.get(name).show();

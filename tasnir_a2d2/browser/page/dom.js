@@ -42,7 +42,13 @@ export function legend({ entries = [], scale }) {
   const ramp = scale && `linear-gradient(to right, ${scale.colors.map((c) => `rgb(${c})`)})`;
   return [
     entries.map(([name, color]) => span("", swatch(color), name)),
-    scale && span("", scale.low, html("i", { className: "ramp", style: { background: ramp } }), scale.high),
+    scale &&
+      span(
+        "",
+        scale.low,
+        html("i", { className: "ramp", style: { background: ramp } }),
+        scale.high,
+      ),
   ];
 }
 

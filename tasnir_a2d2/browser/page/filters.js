@@ -1,7 +1,19 @@
 // The controls that choose frames: the lists in the sidebar, the histograms and the expression.
 
 import { dataset } from "./api.js";
-import { byId, clamp, count, fill, html, number, onDrag, option, span, svg, swatch } from "./dom.js";
+import {
+  byId,
+  clamp,
+  count,
+  fill,
+  html,
+  number,
+  onDrag,
+  option,
+  span,
+  svg,
+  swatch,
+} from "./dom.js";
 import * as state from "./state.js";
 
 const TITLES = { finding: "Findings", split: "Split", camera: "Camera", scene: "Scene" };
@@ -25,13 +37,20 @@ function row(name, { value, selected, all, color }, largest) {
     },
     color && swatch(color),
     span("clipped", value),
-    isCounted && [span("value", count(selected)), span("meter", bar("all", all), bar("selected", selected))],
+    isCounted && [
+      span("value", count(selected)),
+      span("meter", bar("all", all), bar("selected", selected)),
+    ],
   );
 }
 
 function list(name, title, rows, action) {
   const largest = Math.max(1, ...rows.map(({ all }) => all ?? 0));
-  const body = html("div", { className: "rows" }, rows.map((one) => row(name, one, largest)));
+  const body = html(
+    "div",
+    { className: "rows" },
+    rows.map((one) => row(name, one, largest)),
+  );
   return html("section", { id: `${name}-list` }, html("h2", {}, title, action), body);
 }
 
@@ -51,7 +70,9 @@ export function showFacets({ facets, classes }) {
     lists.map(([name, title]) => list(name, title, facets[name])),
     rows.length > 0 && list("class", "Frames with class", rows, action),
   );
-  byId("facets").querySelectorAll(".rows").forEach((body, i) => (body.scrollTop = scrolled[i]));
+  byId("facets")
+    .querySelectorAll(".rows")
+    .forEach((body, i) => (body.scrollTop = scrolled[i]));
 }
 
 /** Add a range of one column to the expression, in place of an earlier range from a histogram. */
@@ -60,7 +81,9 @@ function keepRange({ column, edges }, first, last) {
   const text = state.get("where") ?? "";
   const earlier = new RegExp(`(?<!\\w)${column} >= [-+.e\\d]+ and ${column} < [-+.e\\d]+$`);
   const before = /\bor\b/i.test(text) ? `(${text})` : text;
-  const where = earlier.test(text) ? text.replace(earlier, () => range) : `${before && `${before} and `}${range}`;
+  const where = earlier.test(text)
+    ? text.replace(earlier, () => range)
+    : `${before && `${before} and `}${range}`;
   filter({ where });
 }
 
@@ -78,7 +101,13 @@ function bars(histogram) {
     { viewBox: `0 0 ${all.length} 1`, preserveAspectRatio: "none" },
     all.map((frames, i) => {
       const title = `${edges[i]} to ${edges[i + 1]}: ${count(selected[i])} of ${count(frames)}`;
-      return svg("g", {}, svg("title", {}, title), bar("all", frames, i), bar("selected", selected[i], i));
+      return svg(
+        "g",
+        {},
+        svg("title", {}, title),
+        bar("all", frames, i),
+        bar("selected", selected[i], i),
+      );
     }),
     range,
   );
@@ -91,20 +120,31 @@ function bars(histogram) {
   };
   onDrag(chart, mark, (...shares) => keepRange(histogram, ...bins(...shares)));
   const unknown = histogram.missing > 0 && span("", `${count(histogram.missing)} without`);
-  return [chart, html("footer", {}, span("", number(edges[0])), unknown, span("", number(edges.at(-1))))];
+  return [
+    chart,
+    html("footer", {}, span("", number(edges[0])), unknown, span("", number(edges.at(-1)))),
+  ];
 }
 
 export function showHistograms({ histograms, numeric }) {
   const shown = histograms.map(({ column }) => column);
-  fill(byId("histograms"), histograms.map((histogram, place) => {
-    const onchange = ({ target }) =>
-      state.update({ histogram: shown.with(place, target.value), compute: target.value });
-    const choice = html("select", { ariaLabel: "Column of the histogram", onchange }, numeric.map((name) => option(name)));
-    choice.value = histogram.column;
-    let body = computeButton("Compute", histogram.column);
-    if (histogram.edges) body = histogram.all.length ? bars(histogram) : span("faint", "No frame has a value.");
-    return html("figure", { className: "card" }, choice, body);
-  }));
+  fill(
+    byId("histograms"),
+    histograms.map((histogram, place) => {
+      const onchange = ({ target }) =>
+        state.update({ histogram: shown.with(place, target.value), compute: target.value });
+      const choice = html(
+        "select",
+        { ariaLabel: "Column of the histogram", onchange },
+        numeric.map((name) => option(name)),
+      );
+      choice.value = histogram.column;
+      let body = computeButton("Compute", histogram.column);
+      if (histogram.edges)
+        body = histogram.all.length ? bars(histogram) : span("faint", "No frame has a value.");
+      return html("figure", { className: "card" }, choice, body);
+    }),
+  );
 }
 
 let columns = [];
@@ -112,7 +152,10 @@ let columns = [];
 /** Offer these columns for sorting and for completing the expression. */
 export function showColumns(names) {
   columns = names;
-  fill(byId("sort"), names.map((name) => option(name, `Sort by ${name}`)));
+  fill(
+    byId("sort"),
+    names.map((name) => option(name, `Sort by ${name}`)),
+  );
 }
 
 const input = byId("where");
@@ -125,15 +168,25 @@ function matchingColumns() {
 }
 
 function complete(name) {
-  input.setRangeText(`${name} `, input.selectionStart - typedWord().length, input.selectionStart, "end");
+  input.setRangeText(
+    `${name} `,
+    input.selectionStart - typedWord().length,
+    input.selectionStart,
+    "end",
+  );
   suggest();
 }
 
 function suggest() {
   const names = typedWord() || !input.value ? matchingColumns() : [];
-  const chip = (name) => html("button", { type: "button", tabIndex: -1, onclick: () => complete(name) }, name);
+  const chip = (name) =>
+    html("button", { type: "button", tabIndex: -1, onclick: () => complete(name) }, name);
   const more = names.length - MAX_SUGGESTIONS;
-  fill(byId("suggestions"), names.slice(0, MAX_SUGGESTIONS).map(chip), more > 0 && span("faint", `and ${more} more`));
+  fill(
+    byId("suggestions"),
+    names.slice(0, MAX_SUGGESTIONS).map(chip),
+    more > 0 && span("faint", `and ${more} more`),
+  );
   byId("suggestions").hidden = !names.length;
 }
 

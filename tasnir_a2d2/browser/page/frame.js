@@ -1,17 +1,30 @@
 // The page of one frame: its image with layers, the values under the pointer, and its details.
 
-import { address, ask, dataset, latestOnly, picture, preload, sideFor } from "./api.js";
-import { byId, count, fill, html, legend, number, option, say, span, swatch, tenths, toggle } from "./dom.js";
+import { address, ask, dataset, latestOnly, picture, POLL_MS, preload, sideFor } from "./api.js";
+import {
+  byId,
+  count,
+  fill,
+  html,
+  legend,
+  number,
+  option,
+  say,
+  span,
+  swatch,
+  tenths,
+  toggle,
+} from "./dom.js";
 import { finding } from "./findings.js";
 import * as state from "./state.js";
 import { Zoom } from "./zoom.js";
 
 const DEFAULT_LAYERS = dataset.scores ? ["errors"] : ["label", "boxes"];
 const REST_MS = 200; // after this pause, a zoom goes into the address
-const POLL_MS = 500; // between the requests for a selection that is still being computed
 const stage = byId("stage");
 
 let frame = null; // the server's description of the frame that is shown
+let knownZoom; // the zoom in the address that this page has applied or written
 let resting = 0;
 let isPointing = false;
 
@@ -20,7 +33,8 @@ const zoom = new Zoom(stage, () => {
   clearTimeout(resting);
   resting = setTimeout(() => {
     if (byId("frame-view").hidden || frame?.key !== state.get("key")) return;
-    state.record({ zoom: zoom.view[0] > 1 ? zoom.view.map((v) => v.toFixed(4)).join("_") : null });
+    knownZoom = zoom.view[0] > 1 ? zoom.view.map((v) => v.toFixed(4)).join("_") : null;
+    state.record({ zoom: knownZoom });
     showPicture();
   }, REST_MS);
 });
@@ -28,11 +42,14 @@ const zoom = new Zoom(stage, () => {
 const chosenLayers = () => state.get("layers")?.split("-") ?? DEFAULT_LAYERS;
 const ownLayers = () => dataset.layers.filter(({ name }) => frame.layers.includes(name));
 const activeLayers = () => ownLayers().filter(({ name }) => chosenLayers().includes(name));
-const pointColor = () => (frame.colorings.includes(state.get("color")) ? state.get("color") : "depth");
+const pointColor = () =>
+  frame.colorings.includes(state.get("color")) ? state.get("color") : "depth";
 
 function switchLayer({ name, opaque }) {
   const covered = dataset.layers.filter((other) => opaque && other.opaque && other.name !== name);
-  const names = state.toggled(chosenLayers(), name).filter((n) => n && !covered.some((c) => c.name === n));
+  const names = state
+    .toggled(chosenLayers(), name)
+    .filter((n) => n && !covered.some((c) => c.name === n));
   state.update({ layers: names.join("-") }, { replace: true });
 }
 
@@ -48,6 +65,7 @@ function pictureAddress(key) {
 }
 
 const showPicture = latestOnly(async () => {
+  if (!frame) return;
   const [url, shown] = [pictureAddress(frame.key), byId("picture")];
   if (shown.src === url && !shown.hidden) return;
   const result = await preload(url).catch((error) => error);
@@ -62,7 +80,8 @@ const showPicture = latestOnly(async () => {
 
 function showFromAbove() {
   const layer = activeLayers().some(({ name }) => name === "errors") ? "errors" : null;
-  const url = (pixels) => address("picture", { key: frame.key, above: "true", layer, side: sideFor(pixels) });
+  const url = (pixels) =>
+    address("picture", { key: frame.key, above: "true", layer, side: sideFor(pixels) });
   if (!frame.from_above || byId("above").href === url(1400)) return;
   byId("above").href = url(1400);
   fill(byId("above"), picture(url(380), "The view from above"));
@@ -70,16 +89,28 @@ function showFromAbove() {
 
 function showControls() {
   const active = activeLayers();
-  fill(byId("layers"), ownLayers().map((layer, i) =>
-    toggle(layer.title, active.includes(layer), () => switchLayer(layer), `Key ${i + 1}`)));
-  fill(byId("color"), frame.colorings.map((name) => option(name, `by ${name}`)));
+  fill(
+    byId("layers"),
+    ownLayers().map((layer, i) =>
+      toggle(layer.title, active.includes(layer), () => switchLayer(layer), `Key ${i + 1}`),
+    ),
+  );
+  fill(
+    byId("color"),
+    frame.colorings.map((name) => option(name, `by ${name}`)),
+  );
   byId("color").value = pointColor();
   byId("color").hidden = !active.some(({ name }) => name === "lidar");
   byId("opacity").value = state.get("opacity") ?? dataset.opacity;
   byId("opacity").hidden = !active.some(({ blended }) => blended);
   const explained = active.filter(({ name }) => name !== "lidar" || pointColor() === "depth");
-  fill(byId("frame-legend"), explained.map((layer) =>
-    (layer.scale || layer.entries) && span("group", html("b", {}, layer.title), legend(layer))));
+  fill(
+    byId("frame-legend"),
+    explained.map(
+      (layer) =>
+        (layer.scale || layer.entries) && span("group", html("b", {}, layer.title), legend(layer)),
+    ),
+  );
   for (const row of byId("details").querySelectorAll("button.row")) {
     row.ariaPressed = String(row.value === state.get("only"));
   }
@@ -94,7 +125,9 @@ const fact = (name, value) =>
 function classRow({ id, name, color, share }) {
   const onclick = () => {
     const only = state.get("only") === String(id) ? null : id;
-    const layers = chosenLayers().includes("prediction") ? chosenLayers() : [...new Set([...chosenLayers(), "label"])];
+    const layers = chosenLayers().includes("prediction")
+      ? chosenLayers()
+      : [...new Set([...chosenLayers(), "label"])];
     state.update({ only, layers: layers.join("-") }, { replace: true });
   };
   const percent = share < 0.001 ? "< 0.1%" : `${(100 * share).toFixed(1)}%`;
@@ -106,19 +139,40 @@ function showDetails() {
   const { problems, findings, facts, classes, boxes, bus } = frame;
   fill(
     byId("details"),
-    section("Damage", problems.map((text) => html("p", { className: "error" }, text))),
-    section("Findings", findings.map((one) => finding(one))),
-    section("From above", frame.from_above ? [html("a", { id: "above", target: "_blank", title: "Open it larger" })] : []),
-    section("Frame", facts.map(([name, value]) => fact(name, number(value)))),
-    section("Bus", bus.main.map(([name, value]) => fact(name, tenths(value)))),
-    bus.all.length > 0 && html(
-      "details",
-      { open: byId("details").querySelector("details")?.open },
-      html("summary", {}, `All ${bus.all.length} signals, in SI units`),
-      bus.all.map(([name, value]) => fact(name, value)),
+    section(
+      "Problems",
+      problems.map((text) => html("p", { className: "error" }, text)),
     ),
+    section(
+      "Findings",
+      findings.map((one) => finding(one)),
+    ),
+    section(
+      "From above",
+      frame.from_above
+        ? [html("a", { id: "above", target: "_blank", title: "Open it larger" })]
+        : [],
+    ),
+    section(
+      "Frame",
+      facts.map(([name, value]) => fact(name, number(value))),
+    ),
+    section(
+      "Bus",
+      bus.main.map(([name, value]) => fact(name, tenths(value))),
+    ),
+    bus.all.length > 0 &&
+      html(
+        "details",
+        { open: byId("details").querySelector("details")?.open },
+        html("summary", {}, `All ${bus.all.length} signals, in SI units`),
+        bus.all.map(([name, value]) => fact(name, value)),
+      ),
     section("Classes", classes.map(classRow)),
-    section("Boxes", boxes.map(([category, metres]) => fact(category, `${tenths(metres)} m`))),
+    section(
+      "Boxes",
+      boxes.map(([category, metres]) => fact(category, `${tenths(metres)} m`)),
+    ),
   );
 }
 
@@ -130,6 +184,15 @@ function showPlace({ place, total, page, previous, next, pending }) {
   byId("previous").disabled = !previous;
   byId("next").disabled = !next;
   byId("back").href = state.link({ ...state.GRID, ...(page && { page: page > 1 ? page : null }) });
+}
+
+/** Take the zoom from the address, unless the user's own newer one has not been written there yet. */
+function applyZoom() {
+  const text = state.get("zoom");
+  const view = (text ?? "").split("_").map(Number);
+  if (text === knownZoom) zoom.set(zoom.view);
+  else zoom.set(view.length === 3 && view.every(Number.isFinite) ? view : [1, 0.5, 0.5]);
+  knownZoom = text;
 }
 
 export const show = latestOnly(async () => {
@@ -145,6 +208,7 @@ export const show = latestOnly(async () => {
       frame = await ask("frame", { key });
     } catch (error) {
       frame = null;
+      byId("picture").hidden = true;
       for (const id of ["details", "layers", "frame-legend"]) fill(byId(id));
       showPlace(await place);
       throw error;
@@ -152,8 +216,7 @@ export const show = latestOnly(async () => {
     showDetails();
   }
   zoom.size = frame.size;
-  const view = (state.get("zoom") ?? "").split("_").map(Number);
-  zoom.set(view.length === 3 && view.every(Number.isFinite) ? view : [1, 0.5, 0.5]);
+  applyZoom();
   byId("to-drive").hidden = !frame.drive;
   byId("to-drive").href = state.link({ ...state.GRID, view: "drive", drive: frame.drive, at: key });
   showControls();
@@ -175,6 +238,7 @@ function step(direction) {
 }
 
 const showPixel = latestOnly(async (event) => {
+  if (!frame) return;
   const [u, v] = zoom.pixelAt(event).map(Math.floor);
   const isInside = u >= 0 && v >= 0 && u < frame.size[0] && v < frame.size[1];
   const pixel = isInside && (await ask("pixel", { key: frame.key, u, v }).catch(() => null));
@@ -192,7 +256,7 @@ stage.addEventListener("pointermove", (event) => {
   const beside = (at, room) => (at > room - 220 ? `calc(${at - 14}px - 100%)` : `${at + 14}px`);
   tip.style.translate = `${beside(event.clientX - box.left, box.width)} ${beside(event.clientY - box.top, box.height)}`;
   isPointing = true;
-  if (frame) showPixel(event);
+  showPixel(event);
 });
 stage.addEventListener("pointerleave", () => {
   isPointing = false;
@@ -212,4 +276,5 @@ byId("previous").onclick = keys.ArrowLeft;
 byId("next").onclick = keys.ArrowRight;
 byId("fit").onclick = keys[0];
 byId("color").onchange = ({ target }) => state.update({ color: target.value }, { replace: true });
-byId("opacity").oninput = ({ target }) => state.update({ opacity: target.value }, { replace: true });
+byId("opacity").oninput = ({ target }) =>
+  state.update({ opacity: target.value }, { replace: true });

@@ -1,11 +1,9 @@
 // The grid of thumbnails, with its sorting, its pages and the dialog that saves the selection.
 
-import { address, ask, dataset, picture } from "./api.js";
+import { address, ask, dataset, picture, POLL_MS } from "./api.js";
 import { byId, count, counted, fill, html, legend, number, say, span, toggle } from "./dom.js";
 import { filter, showColumns, showFacets, showHistograms } from "./filters.js";
 import * as state from "./state.js";
-
-const POLL_MS = 400;
 
 let newest = 0; // the number of the last request; the answers to older ones are dropped
 let answer = { page: 1, pages: 1 };
@@ -32,7 +30,14 @@ function tile({ key, values, errors, warnings }, layer) {
       "badges",
       errors > 0 && span("badge error", counted(errors, "error")),
       warnings > 0 && span("badge warning", counted(warnings, "warning")),
-      values.map(([name, value]) => html("span", { className: "badge", title: name }, name === "score" && `${dataset.scores.name} `, number(value))),
+      values.map(([name, value]) =>
+        html(
+          "span",
+          { className: "badge", title: name },
+          name === "score" && `${dataset.scores.name} `,
+          number(value),
+        ),
+      ),
     ),
     span("caption", span("faint clipped", group), span("clipped", last)),
   );
@@ -41,13 +46,20 @@ function tile({ key, values, errors, warnings }, layer) {
 function showTiles() {
   const layer = thumbnailLayers().find(({ name }) => name === shownLayer());
   const choose = (show) => () => state.update({ show });
-  fill(byId("show"), thumbnailLayers().length > 0 && [
-    toggle("Image", !layer, choose("image")),
-    thumbnailLayers().map(({ name, title }) => toggle(title, name === layer?.name, choose(name))),
-  ]);
+  fill(
+    byId("show"),
+    thumbnailLayers().length > 0 && [
+      toggle("Image", !layer, choose("image")),
+      thumbnailLayers().map(({ name, title }) => toggle(title, name === layer?.name, choose(name))),
+    ],
+  );
   fill(byId("grid-legend"), layer && legend(layer));
   const frames = answer.frames ?? [];
-  ifChanged("keys", frames.map(({ key }) => key), () => (byId("results").scrollTop = 0));
+  ifChanged(
+    "keys",
+    frames.map(({ key }) => key),
+    () => (byId("results").scrollTop = 0),
+  );
   ifChanged("tiles", [answer.frames, layer], () => {
     for (const image of byId("tiles").querySelectorAll("img")) {
       image.onerror = null;
@@ -72,8 +84,15 @@ function showProgress(pending) {
 function showAnswer() {
   const { frames, total, page, pages, sort, descending } = answer;
   const all = counted(dataset.frames, "frame");
-  byId("count").textContent = frames ? (total < dataset.frames ? `${count(total)} of ${all}` : all) : "";
-  say(byId("damaged"), answer.damaged ? `${counted(answer.damaged, "damaged frame")} left out` : null);
+  byId("count").textContent = frames
+    ? total < dataset.frames
+      ? `${count(total)} of ${all}`
+      : all
+    : "";
+  say(
+    byId("damaged"),
+    answer.damaged ? `${counted(answer.damaged, "damaged frame")} left out` : null,
+  );
   ifChanged("columns", answer.columns, () => showColumns(answer.columns));
   byId("sort").value = sort;
   byId("order").textContent = descending ? "↓" : "↑";
@@ -94,7 +113,9 @@ function showAnswer() {
 async function refresh() {
   const request = ++newest;
   const others = ["page", "histogram", "compute"].map((name) => [name, state.getAll(name)]);
-  const result = await ask("frames", { ...state.query(), ...Object.fromEntries(others) }).catch((e) => e);
+  const result = await ask("frames", { ...state.query(), ...Object.fromEntries(others) }).catch(
+    (e) => e,
+  );
   if (request !== newest || byId("grid-view").hidden) return;
   const failed = result instanceof Error;
   say(byId("where-error"), failed ? result.message : null);
@@ -122,20 +143,31 @@ function turnTo(page) {
 
 function copyable(title, text) {
   const button = html("button", {}, "Copy");
-  button.onclick = () => navigator.clipboard.writeText(text).then(() => (button.textContent = "Copied"));
-  return [html("h3", {}, title), html("div", { className: "copyable" }, html("code", {}, text), button)];
+  button.onclick = () =>
+    navigator.clipboard.writeText(text).then(() => (button.textContent = "Copied"));
+  return [
+    html("h3", {}, title),
+    html("div", { className: "copyable" }, html("code", {}, text), button),
+  ];
 }
 
 async function showSelection() {
   const { total, option: commandOption, python, note } = await ask("selection", state.query());
   const dialog = byId("selection");
-  const file = html("a", { className: "button primary", href: address("keys", state.query()) }, "Download keys.txt");
+  const file = html(
+    "a",
+    { className: "button primary", href: address("keys", state.query()) },
+    "Download keys.txt",
+  );
   dialog.querySelector("h2").textContent = `Save ${counted(total, "frame")}`;
   fill(
     dialog.lastElementChild,
     html("h3", {}, "As a file, with one key on each line"),
     html("div", { className: "copyable" }, html("code", {}, "--keys keys.txt"), file),
-    commandOption && [copyable("As an option for any a2d2 command", commandOption), copyable("In Python", python)],
+    commandOption && [
+      copyable("As an option for any a2d2 command", commandOption),
+      copyable("In Python", python),
+    ],
     note && html("p", { className: "faint" }, note),
   );
   dialog.showModal();

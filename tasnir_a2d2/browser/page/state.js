@@ -45,6 +45,14 @@ export function onChange(callback) {
 }
 
 /** The changes that lead from any screen to the grid. */
-export const GRID = { view: null, key: null, zoom: null, only: null, drive: null, t: null, kind: null };
+export const GRID = {
+  view: null,
+  key: null,
+  zoom: null,
+  only: null,
+  drive: null,
+  t: null,
+  kind: null,
+};
 
 export const frameLink = (key) => link({ ...GRID, view: "frame", key });

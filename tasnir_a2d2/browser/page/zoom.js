@@ -14,7 +14,10 @@ export class Zoom {
     this.onChange = onChange;
     stage.addEventListener("wheel", (event) => {
       event.preventDefault();
-      this.zoomBy(Math.exp(-clamp(event.deltaY * (event.deltaMode ? 30 : 1), -200, 200) / 400), event);
+      this.zoomBy(
+        Math.exp(-clamp(event.deltaY * (event.deltaMode ? 30 : 1), -200, 200) / 400),
+        event,
+      );
     });
     stage.addEventListener("dblclick", (event) => this.zoomBy(this.view[0] > 1 ? 0 : 3, event));
     stage.addEventListener("pointerdown", (event) => {
@@ -42,7 +45,9 @@ export class Zoom {
   pixelAt({ clientX, clientY }) {
     const box = this.stage.getBoundingClientRect();
     const offsets = [clientX - box.left - box.width / 2, clientY - box.top - box.height / 2];
-    return offsets.map((offset, axis) => this.view[axis + 1] * this.size[axis] + offset / this.scale);
+    return offsets.map(
+      (offset, axis) => this.view[axis + 1] * this.size[axis] + offset / this.scale,
+    );
   }
 
   /** Zoom around the pointer or, without an event, around the middle. */

@@ -138,7 +138,9 @@ def test_playing_a_drive(page, drive_folder):
         page.goto(server.url)
         page.get_by_role("link", name="Drive").click()
         expect(page.locator(".camera img")).to_have_count(6)
-        page.goto(f"{server.url}#view=drive&t=0.5")
+        page.goto(f"{server.url}#view=drive&t=0.5&where=timestamp_us >= {time}")
+        mark = page.locator("#timeline .selected").first
+        assert float(mark.get_attribute("x")) == pytest.approx(0.5, abs=0.034)
         for sample in drive.surround(time).values():
             expect(page.locator(f".camera[title='{sample.key}']")).to_contain_text(
                 sample.camera_name
@@ -159,7 +161,7 @@ def test_playing_a_drive(page, drive_folder):
 
 
 def test_damage_and_findings_are_shown_and_names_stay_text(page, tmp_path):
-    name = "z<u id=x>&'#%41"
+    name = "z<hr>&'#%41"
     dataset = write_field(tmp_path / "field", ["a", "b", "c", name])
     assert dataset[-1].key == f"train/{name}"
     broken = tmp_path / "field/train/rgb/b.png"
@@ -186,7 +188,7 @@ def test_damage_and_findings_are_shown_and_names_stay_text(page, tmp_path):
         page.click("#save")
         expect(page.locator("#selection")).to_contain_text("--where \"key = 'train/b'\"")
         assert page.evaluate("window.hacked") is None
-        assert not page.locator("img[src=x], #x").count()
+        assert not page.locator("img[src=x], hr").count()
 
 
 def test_the_worst_prediction_comes_first(page, tmp_path):
