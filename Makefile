@@ -21,6 +21,7 @@ docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict
 
 benchmarks: $(VENV)/.test
+	$(BIN)/pip install -e '.[benchmarks]'
 	$(BIN)/python -m benchmarks
 
 $(VENV)/.core: pyproject.toml

@@ -10,16 +10,18 @@ import os
 import shutil
 import struct
 import sys
+import tomllib
 from contextlib import redirect_stdout
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
 import cv2
 import numpy as np
 
-import tasnir_a2d2 as ta
-
+TAXONOMIES = Path(__file__).parents[1] / "devkit/data/taxonomies"
+MERGES = "a2d2-55", "a2d2-38", "cityscapes"  # each maps the classes of the one before
 AXES = np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0]])
 LABEL_IDS = np.array([7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33, *[0] * 237], np.uint8)
 
@@ -48,11 +50,18 @@ def lens(source):
 
 
 @cache
+def taxonomy_file(name):
+    """Read as plain TOML, since importing our package would add its start-up to the peer's time."""
+    return tomllib.loads((TAXONOMIES / f"{name}.toml").read_text())
+
+
+@cache
 def color_table(taxonomy):
-    colors = ta.taxonomy("a2d2-55")
-    table = np.full(1 << 24, 255, np.uint8)
-    packed = np.array(colors.colors) @ [1 << 16, 1 << 8, 1]
-    table[packed] = ta.taxonomy(taxonomy).lookup_from(colors)[: len(colors)]
+    table, ids = np.full(1 << 24, 255, np.uint8), [*taxonomy_file(taxonomy)["classes"]]
+    for name, color in taxonomy_file("a2d2-55")["classes"].items():
+        for source, target in pairwise(MERGES[: MERGES.index(taxonomy) + 1]):
+            name = taxonomy_file(target)["from"][source].get(name, name)
+        table[int(color[1:], 16)] = ids.index(name) if name in ids else 255
     return table
 
 
@@ -160,7 +169,7 @@ def yolo_line(index, mask, segment):
 
 
 def yolo_signs(source, out):
-    names = ta.taxonomy("a2d2-55").names
+    names = taxonomy_file("a2d2-55")["classes"]
     wanted = {i: "signal" in n for i, n in enumerate(names) if n.startswith("Traffic sign")}
     for number, path in enumerate(frames(source)):
         shutil.copyfile(path("camera", "png"), place(out, f"images/{number}.png"))

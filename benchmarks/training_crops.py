@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import tasnir_a2d2 as ta
-from baselines.torch_dataset import MEAN, STD
-from benchmarks.export_peers import color_table
+from baselines.pixels import MEAN, STD
+from benchmarks.export_peers import class_ids
 from benchmarks.harness import Row, compare, real_data, report
 
 
@@ -25,7 +25,7 @@ class ImreadDataset(torch.utils.data.Dataset[tuple[torch.Tensor, torch.Tensor]])
 
     def __init__(self, pairs: list[tuple[Path, Path]], taxonomy: ta.Taxonomy, side: int | None):
         self.pairs, self.side, self.random = pairs, side, np.random.default_rng(0)
-        self.ids = color_table(taxonomy.name)
+        self.taxonomy = taxonomy.name
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -36,8 +36,7 @@ class ImreadDataset(torch.utils.data.Dataset[tuple[torch.Tensor, torch.Tensor]])
             top, left = self.random.integers(0, np.subtract(image.shape[:2], self.side))
             window = slice(top, top + self.side), slice(left, left + self.side)
             image, colors = image[window], colors[window]
-        colors = colors.astype(np.int32)
-        label = self.ids[colors[..., 2] << 16 | colors[..., 1] << 8 | colors[..., 0]]
+        label = class_ids(colors, self.taxonomy)
         if self.side and self.random.random() < 0.5:
             image, label = cv2.flip(image, 1), label[:, ::-1]
         rgb = (cv2.cvtColor(image, cv2.COLOR_BGR2RGB) / np.float32(255) - MEAN[:3]) / STD[:3]
