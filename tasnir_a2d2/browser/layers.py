@@ -156,7 +156,7 @@ class Painter:
 
 def _side_for_zooming(sample: Sample, picture: Picture) -> int:
     longer = min(max(sample.size), LARGEST_SIDE)
-    has_lines = picture.layers.intersection(["lidar", "boxes", "errors"])
+    has_lines = picture.layers & {"lidar", "boxes", "errors"} & {*sample.modalities, "errors"}
     # A whole factor keeps the pixels of the label square.
     return longer * math.ceil(_FINE_SIDE / longer) if has_lines else longer
 

@@ -38,7 +38,8 @@ export function picture(url, alt = "") {
   const image = html("img", { src: url, alt, fetchPriority: "low", decoding: "async" });
   image.onerror = async () => {
     const cause = await causeOf(url);
-    image.replaceWith(html("p", { className: "error", title: cause }, cause));
+    const withoutFolder = cause.replace(/^[^:]*\//, ""); // a long path would fill a tile
+    image.replaceWith(html("p", { className: "error", title: cause }, withoutFolder));
   };
   return image;
 }
