@@ -194,14 +194,20 @@ class ClipDataset(torch.utils.data.Dataset[Item]):
 
     def _pixel_fields(self, rows: Ints) -> Item:
         width, height = self._size
-        images = np.empty((*rows.shape, 3, height, width), np.uint8)
+        images = np.empty(
+            (*rows.shape, 3, height, width), np.float32 if self.normalize else np.uint8
+        )
+        scratch = np.empty((3, height, width), np.uint8)
         depths = np.empty((*rows.shape, height, width), np.float32) if self.depth else None
         numbers = self._numbers[self._rows.searchsorted(rows)]
         for place in np.ndindex(rows.shape):
-            arrays: list[Array] = [images[place], *([] if depths is None else [depths[place]])]
+            planes = scratch if self.normalize else images[place]
+            arrays: list[Array] = [planes, *([] if depths is None else [depths[place]])]
             decode = partial(self._decode, int(rows[place]), *arrays)
             self._cache.fill(int(numbers[place]), arrays, decode)
-        fields = {"images": torch.from_numpy(_normalised(images) if self.normalize else images)}
+            for channel in range(3) if self.normalize else ():
+                cv2.LUT(planes[channel], _NORMALISED_LEVELS[channel], images[place][channel])
+        fields = {"images": torch.from_numpy(images)}
         return fields if depths is None else {**fields, "depth": torch.from_numpy(depths)}
 
     def _decode(self, row: int, planes: UInt8s, depth: Floats32 | None = None) -> None:
@@ -232,14 +238,6 @@ def _check_numbers(frames: int, stride: int, rate: float, cache_gb: float) -> No
         raise RequestError(f"rate is in frames per second, from 0.001 to 1,000, not {rate!r}.")
     if not (isinstance(cache_gb, Real) and cache_gb >= 0):
         raise RequestError(f"cache_gb is a number of gigabytes, 0 or more, not {cache_gb!r}.")
-
-
-def _normalised(images: UInt8s) -> Floats32:
-    """Normalise (..., 3, H, W) images in one pass over their pixels."""
-    result = np.empty(images.shape, np.float32)
-    for place in np.ndindex(images.shape[:-2]):
-        cv2.LUT(images[place], _NORMALISED_LEVELS[place[-1]], result[place])
-    return result
 
 
 def _tensor(values: Floats) -> torch.Tensor:

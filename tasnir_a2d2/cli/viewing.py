@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import tasnir_a2d2 as ta
+from tasnir_a2d2.cli.evaluation import prediction_options
 from tasnir_a2d2.cli.options import (
     SectionedCommand,
     dataset_options,
@@ -26,7 +27,7 @@ class _VisualizeCommand(SectionedCommand):
         first, *others = ctx.params["sources"]
         if others or not first.lower().endswith(".ply"):
             return super().invoke(ctx)
-        return ta.visualize(first, ctx.params["out"])
+        return ta.visualize(first, ctx.params["out"], predictions=ctx.params["predictions"])
 
 
 @click.command(cls=_VisualizeCommand)
@@ -37,6 +38,11 @@ class _VisualizeCommand(SectionedCommand):
     help="What a .png or .mp4 shows. [default: surround for a drive, else sheet]",
 )
 @color_option
+@click.option(
+    "--predictions", type=Path, metavar="PATH", help="Draw what another tool wrote over the truth."
+)
+@prediction_options
+@click.option("--median-scaling", is_flag=True, help="depth: scale each frame to the true median.")
 @dataset_options()
 def visualize(dataset: "ta.Dataset", out: Path | None, **options: Any) -> None:
     """Open a 3D window on frames, a drive or a PLY cloud. With -o, draw into a file instead.

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Literal, TypeVar, Unpack, get_args
 
 from devkit.arrays import UInt8s
 from devkit.core.dataset import Dataset, as_dataset, require_frames
@@ -17,8 +18,11 @@ from tasnir_a2d2.draw import canvas, plots, window
 from tasnir_a2d2.draw.contact_sheet import contact_sheet
 from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
 from tasnir_a2d2.draw.overlays import COLORINGS
-from tasnir_a2d2.draw.sheet import sheet, surround_page
+from tasnir_a2d2.draw.sheet import surround_page
 from tasnir_a2d2.jobs import FramesFailedError, Report
+
+if TYPE_CHECKING:
+    from tasnir_a2d2.scoring.predictions import PredictionsLike, TaskOptions
 
 T = TypeVar("T")
 Show = Literal["sheet", "grid", "surround", "mosaic", "panorama", "bus", "rig"]
@@ -31,7 +35,11 @@ def visualize(
     out: str | Path | None = None,
     *,
     show: Show | None = None,
-    color: str = "depth",
+    color: str | None = None,
+    predictions: "PredictionsLike | None" = None,
+    task: str | None = None,
+    export: str | Path | None = None,
+    **options: "Unpack[TaskOptions]",
 ) -> Path | None:
     """Show data in a 3D window, or write it to a file whose extension chooses the format.
 
@@ -45,7 +53,14 @@ def visualize(
             `surround`. For `.png` only, `grid` is a contact sheet of up to 96 evenly spaced
             frames, and `bus` and `rig` are plots.
         color: The colouring of the points: `depth`, `reflectance`, `sensor`, `class` or `image`.
-            With `class`, the `grid` shows the labels.
+            The default is `depth`, or one that shows the predictions. With `class`, the `grid`
+            shows the labels.
+        predictions: What `evaluate` takes: a folder, a file, a mapping from keys or a function.
+            The frames that have one are shown with their hits, misses and false alarms or their
+            errors, in the `sheet`, the `grid`, the window or the recording.
+        task: The task of the predictions, unless their files show it.
+        export: The folder of the export that the predictions were made for.
+        **options: The settings of the task, such as `min_score`, as in `evaluate`.
 
     Returns:
         The path of the file, or None after the window is closed.
@@ -57,16 +72,32 @@ def visualize(
         FramesFailedError: A video, grid or recording was written, but without some damaged frames.
     """
     _check_request(out, show, color)
+    if predictions is None and (task or export or options):
+        name = "task" if task else "export" if export else next(iter(options))
+        raise RequestError(f"{name} is an option for predictions, but none were given.")
     if isinstance(data, str | Path) and Path(data).suffix.lower() == ".ply":
-        if out is not None:
-            raise RequestError("A PLY cloud opens in the window only. Do not name an output file.")
+        if out is not None or predictions is not None:
+            raise RequestError(
+                "A PLY cloud opens in the window only, with no output or predictions."
+            )
         window.show_ply(Path(data))
         return None
     data = require_frames(as_dataset(data))
+    moment_of: Callable[[Sample], Moment] = Moment
+    if predictions is not None:
+        if show not in (None, "sheet", "grid") or str(out).lower().endswith(".geojson"):
+            raise RequestError("Predictions are shown in a sheet, a grid, the window or Rerun.")
+        # Scoring takes a while to import.
+        from tasnir_a2d2.draw.predicted_moment import PredictedMoment
+        from tasnir_a2d2.scoring.predictions import open_predictions
+
+        opened = open_predictions(data, predictions, task, export, only_predicted=True, **options)
+        data, show = opened.frames, show or "sheet"
+        moment_of = partial(PredictedMoment, predicted=opened)
     if out is None:
-        window.show_playback(_warn_if_incomplete(Playback.of_3d_frames(data)), color)
+        window.show_playback(_warn_if_incomplete(Playback.of_3d_frames(data, moment_of)), color)
         return None
-    path, drawing = require_outside(data.roots, out), _Drawing(data, show, color)
+    path, drawing = require_outside(data.roots, out), _Drawing(data, show, color, moment_of)
     with atomic(path) as temporary:
         _WRITERS[path.suffix.lower()](drawing, temporary)
     if drawing.failed:
@@ -74,13 +105,13 @@ def visualize(
     return path
 
 
-def _check_request(out: str | Path | None, show: Show | None, color: str) -> None:
+def _check_request(out: str | Path | None, show: Show | None, color: str | None) -> None:
     suffix = "" if out is None else Path(out).suffix.lower()
     if out is not None and suffix not in _WRITERS:
         raise RequestError(unknown("output with the extension", suffix, _WRITERS))
     if show and show not in (allowed := _SHOWS.get(suffix, ())):
         raise RequestError(unknown(f"{suffix or 'window'} view", show, allowed))
-    if color not in COLORINGS:
+    if color not in (None, *COLORINGS):
         raise RequestError(unknown("colouring", color, COLORINGS))
 
 
@@ -97,7 +128,8 @@ class _Drawing:
 
     dataset: Dataset
     show: Show | None
-    color: str
+    color: str | None
+    moment_of: Callable[[Sample], Moment]
     drawn: int = 0
     failed: dict[str, str] = field(default_factory=dict)
 
@@ -105,7 +137,7 @@ class _Drawing:
         if self.show == "rig":
             image = plots.rig_plot(self.dataset.rig)
         elif self.show == "grid":
-            image, self.drawn, self.failed = contact_sheet(self.dataset, self.color == "class")
+            image, self.drawn, self.failed = contact_sheet(self._playback(), self.color == "class")
         elif self.show == "bus":
             span = Playback.of_drive(self.dataset).span_us()
             image = plots.bus_plots(self.dataset.drive().dataset[0].drive(), *span)
@@ -129,14 +161,14 @@ class _Drawing:
         path.write_text(json.dumps(self.dataset.drive().gps().geojson()))
 
     def _playback(self) -> Playback:
-        if self.show == "sheet":
-            return Playback(self.dataset)
+        if self.show in ("sheet", "grid"):
+            return Playback(self.dataset, moment_of=self.moment_of)
         return _warn_if_incomplete((Playback.of_drive if self.show else Playback.of)(self.dataset))
 
     def _page(self, moment: Moment | DriveMoment) -> UInt8s:
         if isinstance(moment, Moment):
-            return sheet(moment.sample, self.color)
-        return surround_page(moment, self.color, self.show or "surround")
+            return moment.page(self.color or "depth")
+        return surround_page(moment, self.color or "depth", self.show or "surround")
 
     def _draw_each(
         self, playback: Playback, draw: Callable[[Moment | DriveMoment], T]

@@ -6,28 +6,28 @@ import textwrap
 import numpy as np
 
 from devkit.arrays import UInt8s
-from devkit.core.dataset import Dataset
-from devkit.core.sample import Sample
 from devkit.errors import DataError, if_present
 from devkit.formats.images import as_8_bits, as_rgb
 from devkit.reporting import progress_bar
 from tasnir_a2d2.draw import canvas, overlays
+from tasnir_a2d2.draw.moments import Moment, Playback
 
 _MAX_FRAMES, _MAX_COLUMNS = 96, 8
 _PAGE_WIDTH, _MAX_TILE_WIDTH = 1920, 480
 
 
-def contact_sheet(dataset: Dataset, labels: bool = False) -> tuple[UInt8s, int, dict[str, str]]:
+def contact_sheet(playback: Playback, labels: bool = False) -> tuple[UInt8s, int, dict[str, str]]:
     """Draw up to 96 evenly spaced frames in a grid. A damaged frame shows its error instead.
 
     Args:
-        dataset: The frames.
+        playback: The frames. Those with predictions show their errors.
         labels: Blend each frame's label over its image.
 
     Returns:
         The (H, W, 3) uint8 RGB page, the number of frames that it shows, and the error of each
         damaged frame by its key.
     """
+    dataset = playback.dataset
     count = min(len(dataset), _MAX_FRAMES)
     shown = dataset[np.linspace(0, len(dataset) - 1, count).round().astype(int)]
     columns = min(_MAX_COLUMNS, math.ceil(math.sqrt(count)))
@@ -36,7 +36,7 @@ def contact_sheet(dataset: Dataset, labels: bool = False) -> tuple[UInt8s, int, 
     with progress_bar("drawing", count) as advance:
         for sample in shown:
             try:
-                images[sample.key] = _thumbnail(sample, width, labels)
+                images[sample.key] = _thumbnail(playback.moment_of(sample), width, labels)
             except DataError as error:
                 failed[sample.key] = str(error)
             advance(1)
@@ -49,9 +49,12 @@ def contact_sheet(dataset: Dataset, labels: bool = False) -> tuple[UInt8s, int, 
     return canvas.page([canvas.heading(title, body.shape[1]), body]), count - len(failed), failed
 
 
-def _thumbnail(sample: Sample, side: int, labels: bool) -> UInt8s:
+def _thumbnail(moment: Moment, side: int, labels: bool) -> UInt8s:
     """Draw a frame's image or, without one, its NIR, label or lidar."""
-    has = set(sample.modalities)
+    sample, has = moment.sample, set(moment.sample.modalities)
+    if moment.task:
+        small = overlays.fitted(sample, side)
+        return moment.annotated(overlays.image_or_blank(small), small, "errors")
     if not has & {"image", "nir", "label"}:
         lidar = if_present(lambda: overlays.lidar_overlay(overlays.fitted(sample, side)))
         return _message("no image", side, side * 5 // 8) if lidar is None else lidar

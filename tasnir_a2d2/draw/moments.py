@@ -1,26 +1,28 @@
 """The moments that the window, a video or a Rerun recording steps through.
 
-A moment is either one sample, or all sensors of a drive at one time. Both kinds have the same
-properties, and give their geometry in the vehicle frame.
+A moment is either one sample, or all sensors of a drive at one time. Both kinds give
+their geometry in the vehicle frame.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from devkit.arrays import UInt8s
+from devkit.arrays import Floats, UInt8s
 from devkit.core.catalog import modality_bits
 from devkit.core.dataset import Dataset
 from devkit.core.sample import Sample
+from devkit.core.taxonomy import Color
 from devkit.drive.times import NO_TIME
 from devkit.errors import MissingError, if_present
-from devkit.geometry.box import Box
+from devkit.geometry.box import EDGES, Box
 from devkit.geometry.cloud import PointCloud
 from tasnir_a2d2.draw import overlays
 from tasnir_a2d2.draw.overlays import UNKNOWN, BoxColors, Legend, point_colors, point_legend
+from tasnir_a2d2.draw.sheet import sheet
 
 if TYPE_CHECKING:
     from devkit.core.drive import Drive
@@ -39,6 +41,11 @@ class Moment:
     def title(self) -> str:
         """The sample's key."""
         return self.sample.key
+
+    @property
+    def task(self) -> str | None:
+        """The task of the moment's prediction. Only a `PredictedMoment` has one."""
+        return None
 
     @cached_property
     def samples(self) -> Mapping[str, Sample]:
@@ -71,6 +78,24 @@ class Moment:
         """The colours of `boxes`, or None for the default."""
         return None
 
+    @property
+    def box_edges(self) -> list[tuple[Floats, Color]]:
+        """The edges of the boxes, as groups of (N, 2, 3) line segments with their colour."""
+        colors = overlays.edge_colors(self.box_colors, len(self.boxes))
+        faces = np.delete(EDGES, overlays.FRONT_EDGES, axis=0), EDGES[overlays.FRONT_EDGES]
+        return [
+            (box.corners[edges], color)
+            for box, pair in zip(self.boxes, colors, strict=True)
+            for edges, color in zip(faces, pair, strict=True)
+        ]
+
+    @property
+    def box_names(self) -> list[tuple[str, Floats, Color]]:
+        """The name of each box, with the middle of its top face and its colour."""
+        colors = overlays.edge_colors(self.box_colors, len(self.boxes))
+        pairs = zip(self.boxes, colors, strict=True)
+        return [(overlays.box_name(b), b.corners[4:].mean(axis=0), c) for b, (c, _) in pairs]
+
     def legend(self, by: str) -> Legend:
         """List what the colours of the points and the boxes mean."""
         entries = point_legend(self.cloud, by, self.sample) if self.cloud else []
@@ -84,6 +109,10 @@ class Moment:
             boxes = map(view.transform_into("vehicle").inverse().apply, self.boxes)
             image = overlays.with_boxes(image, view.camera, boxes, self.box_colors, names=False)
         return image
+
+    def page(self, color: str) -> UInt8s:
+        """Draw the sample's sheet."""
+        return sheet(self.sample, color)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,15 +138,6 @@ class DriveMoment:
         return if_present(lambda: self.drive.sweep(self.time_us))
 
     @property
-    def boxes(self) -> list[Box]:
-        """An empty list, since drives have no 3D boxes."""
-        return []
-
-    @property
-    def box_colors(self) -> None:
-        """None, since drives have no 3D boxes."""
-
-    @property
     def colorings(self) -> list[str]:
         """The names of the point colourings that a drive allows."""
         return ["depth", "reflectance", "sensor", "image"]
@@ -136,6 +156,11 @@ class DriveMoment:
         return point_legend(self.cloud, by) if self.cloud else []
 
 
+def coloring_of(moment: Moment | DriveMoment, wanted: str | None) -> str:
+    """Return the wanted colouring if the moment allows it, and else the moment's first."""
+    return wanted if wanted and wanted in moment.colorings else moment.colorings[0]
+
+
 @dataclass(frozen=True)
 class Playback:
     """A sequence of moments: the frames of a dataset, or a drive at each lidar revolution."""
@@ -143,6 +168,7 @@ class Playback:
     dataset: Dataset
     drive: "Drive | None" = None
     times_us: range = range(0)
+    moment_of: Callable[[Sample], Moment] = Moment
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
@@ -166,18 +192,18 @@ class Playback:
         return cls(selected, drive, range(times.min(), times.max() + 1, STEP_US))
 
     @classmethod
-    def of_3d_frames(cls, dataset: Dataset) -> Self:
+    def of_3d_frames(cls, dataset: Dataset, moment_of: Callable[[Sample], Moment] = Moment) -> Self:
         """Play only the frames of a dataset that have lidar or boxes."""
         if not (spatial := dataset[dataset.has("lidar", "boxes")]):
             raise MissingError("No frame has lidar or boxes. Draw an image instead: -o x.png")
-        return cls.of(spatial)
+        return cls.of(spatial) if moment_of is Moment else cls(spatial, moment_of=moment_of)
 
     def __len__(self) -> int:
         return len(self.times_us or self.dataset)
 
     def __getitem__(self, index: int) -> Moment | DriveMoment:
         if self.drive is None:
-            return Moment(self.dataset[index])
+            return self.moment_of(self.dataset[index])
         return DriveMoment(self.drive, self.times_us[index])
 
     @property

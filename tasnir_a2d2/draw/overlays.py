@@ -103,7 +103,7 @@ def point_colors(
     if sample is None:
         raise MissingError(f"Colouring by {by} needs a sample.")
     if by == "class":
-        return _by_class(sample, keep_hidden)
+        return class_colors(sample.point_labels(keep_hidden=keep_hidden), sample.taxonomy)
     return _by_image(cloud, sample, keep_hidden)
 
 
@@ -118,10 +118,11 @@ def _sensor_colors(cloud: PointCloud) -> UInt8s:
     return np.array(colors, np.uint8)
 
 
-def _by_class(sample: Sample, keep_hidden: bool) -> UInt8s:
-    palette = sample.taxonomy.palette
+def class_colors(ids: UInt8s, taxonomy: Taxonomy) -> UInt8s:
+    """Look up the colours of points' class ids. A point without a class is grey."""
+    palette = taxonomy.palette
     palette[IGNORE] = UNKNOWN
-    return palette[sample.point_labels(keep_hidden=keep_hidden)]
+    return palette[ids]
 
 
 def _by_image(cloud: PointCloud, sample: Sample, keep_hidden: bool) -> UInt8s:
@@ -291,8 +292,7 @@ def edge_colors(colors: BoxColors | None, count: int) -> list[tuple[Color, Color
 
 def box_name(box: Box) -> str:
     """Return a box's category, followed by its score if it is a prediction."""
-    score = getattr(box, "score", None)
-    return box.category if score is None else f"{box.category} {score:.2f}"
+    return box.category if box.score is None else f"{box.category} {box.score:.2f}"
 
 
 def with_boxes(

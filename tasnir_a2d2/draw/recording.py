@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
@@ -21,9 +21,8 @@ from devkit.core.sample import Sample
 from devkit.core.taxonomy import IGNORE, Taxonomy
 from devkit.errors import DataError, MissingError, RequestError, if_present, needs_extra
 from devkit.formats.images import encode_jpeg
-from devkit.geometry.box import EDGES
 from devkit.geometry.transform import Transform
-from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
+from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback, coloring_of
 
 with needs_extra("viz-headless"):
     import rerun as rr
@@ -31,6 +30,7 @@ with needs_extra("viz-headless"):
 
 if TYPE_CHECKING:
     from devkit.core.drive import Drive
+    from tasnir_a2d2.draw.predicted_moment import PredictedMoment
 
 _Content: TypeAlias = list[rr.AsComponents]
 _CAR, _TRACK = "world/vehicle", "world/track"
@@ -40,14 +40,14 @@ _MOMENTS_PER_FLUSH, _CHUNK_BYTES = 20, 8 << 20
 
 @contextmanager
 def recording(
-    playback: Playback, path: Path, color: str
+    playback: Playback, path: Path, color: str | None
 ) -> Iterator[Callable[[Moment | DriveMoment], None]]:
     """Open a Rerun recording for the moments of a playback.
 
     Args:
         playback: The moments, which decide the viewer's layout and the span of the bus signals.
         path: The `.rrd` file to write.
-        color: The colouring of the points. A moment that does not allow it is coloured by depth.
+        color: The colouring of the points. A moment that does not allow it takes its default.
 
     Yields:
         The function that adds one moment to the recording.
@@ -74,7 +74,7 @@ def recording(
             stream.save(pipe, _layout(playback))
             stream.log("world", rr.ViewCoordinates.FLU, static=True)
             if playback.dataset.has("label").any():
-                stream.log("world", _classes(playback.dataset.taxonomy), static=True)
+                stream.log("/", _classes(playback.dataset.taxonomy), static=True)
             if playback.drive:
                 _log_bus_and_gps(stream, playback.drive, *playback.span_us())
             yield log
@@ -125,7 +125,7 @@ def _piped_into(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
 class _MomentLogger:
     """A logger of moments. It clears what a moment lacks, since Rerun keeps showing old data."""
 
-    def __init__(self, stream: rr.RecordingStream, playback: Playback, color: str) -> None:
+    def __init__(self, stream: rr.RecordingStream, playback: Playback, color: str | None) -> None:
         self._stream, self._playback, self._color = stream, playback, color
         self._shown: set[str] = set()
         dataset = playback.dataset
@@ -161,6 +161,10 @@ class _MomentLogger:
             yield "key", lambda: [rr.TextDocument(moment.title)]
             yield f"{_CAR}/boxes", partial(_box_edges, moment)
             yield f"{_CAR}/boxes/names", partial(_box_names, moment)
+        if isinstance(moment, Moment) and moment.task:
+            predicted = cast("PredictedMoment", moment)
+            yield "errors/image", lambda: [_jpeg(predicted.errors())]
+            yield "prediction", partial(_predicted_mask, predicted)
         yield f"{_CAR}/lidar", partial(_cloud, moment, self._color)
         # Log a camera even while it has no image, since the 3D view shows an error otherwise.
         for name, sample in {**self._first_samples, **moment.samples}.items():
@@ -188,6 +192,9 @@ class _MomentLogger:
 def _layout(playback: Playback) -> blueprint.Blueprint:
     names = playback.dataset.cameras or ["image"]
     cameras = [blueprint.Spatial2DView(origin=f"{_CAR}/{name}", name=name) for name in names]
+    if isinstance(first := playback[0], Moment) and first.task:
+        origins = ["errors", *["prediction"] * (first.task == "masks")]
+        cameras += [blueprint.Spatial2DView(origin=origin, name=origin) for origin in origins]
     signals = [blueprint.TimeSeriesView(origin=f"bus/{name}", name=name) for name in _PLOTTED]
     key = blueprint.TextDocumentView(origin="key")
     below = blueprint.Horizontal(*signals) if playback.drive else key
@@ -223,21 +230,26 @@ def _pose(moment: DriveMoment) -> _Content:
     return [_transform(pose)] if pose else []
 
 
-def _cloud(moment: Moment | DriveMoment, color: str) -> _Content:
+def _cloud(moment: Moment | DriveMoment, color: str | None) -> _Content:
     if not moment.cloud:
         return []
-    by = color if color in moment.colorings else "depth"
-    return [rr.Points3D(moment.cloud.xyz, colors=moment.colors(by))]
+    return [rr.Points3D(moment.cloud.xyz, colors=moment.colors(coloring_of(moment, color)))]
 
 
 def _box_edges(moment: Moment) -> _Content:
-    edges = [box.corners[edge] for box in moment.boxes for edge in EDGES]
-    return [rr.LineStrips3D(edges)] if edges else []
+    edges = [(edge, color) for group, color in moment.box_edges for edge in group]
+    return [rr.LineStrips3D([e for e, _ in edges], colors=[c for _, c in edges])] if edges else []
 
 
 def _box_names(moment: Moment) -> _Content:
-    tops = np.array([box.corners[4:].mean(axis=0) for box in moment.boxes])
-    return [rr.Points3D(tops, labels=[box.category for box in moment.boxes])] if len(tops) else []
+    if not moment.boxes:
+        return []
+    names, tops, colors = zip(*moment.box_names, strict=True)
+    return [rr.Points3D(np.array(tops), labels=names, colors=np.array(colors, np.uint8))]
+
+
+def _predicted_mask(moment: "PredictedMoment") -> _Content:
+    return [] if moment.mask is None else [rr.SegmentationImage(moment.mask)]
 
 
 def _camera(sample: Sample) -> _Content:
@@ -246,8 +258,9 @@ def _camera(sample: Sample) -> _Content:
     # Rerun measures pixels from the corner of the image, not from the centre of the first pixel.
     matrix = camera.matrix + np.array([[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]])
     pinhole = rr.Pinhole(image_from_camera=matrix, resolution=camera.size, image_plane_distance=0.6)
-    mount = sample.rig.transform(target="vehicle", source=f"optical/{camera.name}")
-    return [_transform(mount), pinhole]
+    if (rig := if_present(lambda: sample.rig)) is None:  # a folder's lens has no mount
+        return [pinhole]
+    return [_transform(rig.transform(target="vehicle", source=f"optical/{camera.name}")), pinhole]
 
 
 def _image(sample: Sample) -> _Content:

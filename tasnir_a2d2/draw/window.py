@@ -1,10 +1,11 @@
 """The interactive 3D window. This is the only module that imports Open3D."""
 
-import os
+import ctypes
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from ctypes.util import find_library
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,16 @@ from tasnir_a2d2.draw.overlays import by_value
 from tasnir_a2d2.draw.window_content import PANEL_SIZE, Viewer, WindowContent
 
 _WIDTH, _FIELD_OF_VIEW_DEG, _NEAR_M, _FAR_M = 1360, 60, 0.2, 5000
-_NO_DISPLAY = "A window needs a display with OpenGL. Draw a file instead: -o x.png"
+# The renderer drops a frame while it is busy with earlier ones, and would then show old content.
+_REDRAW_DELAYS_S = 0.3, 1, 3, 10
+_NO_DISPLAY = "A window needs a display. Draw a file instead: -o x.png"
+_NO_VULKAN = (
+    "A window needs a Vulkan driver. On Debian or Ubuntu, install libvulkan1 and "
+    "mesa-vulkan-drivers. Or draw a file instead: -o x.png"
+)
 
 
-def show_playback(playback: Playback, color: str) -> None:
+def show_playback(playback: Playback, color: str | None) -> None:
     """Show the moments of a playback in a 3D window, and return when the user closes it."""
     viewer = Viewer(playback, color)
     first = viewer.content()  # so that bad data fails before a window opens
@@ -82,8 +89,9 @@ class _Window:
     def __init__(
         self, content: WindowContent, eye: ArrayLike, target: ArrayLike, title: str = "a2d2"
     ) -> None:
-        self._gui, self._rendering = (v := _open3d().visualization).gui, v.rendering
-        _require_display()
+        open3d = _open3d()
+        self._gui, self._rendering = open3d.visualization.gui, open3d.visualization.rendering
+        self._image = open3d.geometry.Image
         self._gui.Application.instance.initialize()
         self._window = self._gui.Application.instance.create_window(title, _WIDTH, PANEL_SIZE[1])
         self._view = self._gui.SceneWidget()
@@ -95,6 +103,7 @@ class _Window:
         self._eye, self._target = np.asarray(eye, np.float32), np.asarray(target, np.float32)
         self._labels: list[Any] = []
         self._pressed: list[str] = []
+        self._redraws: list[float] = []
         self._is_open = True
         self._window.set_on_layout(lambda _: self._lay_out())
         self._window.set_on_key(self._on_key)
@@ -105,6 +114,9 @@ class _Window:
     def run(self) -> Iterator[list[str]]:
         """Run the window until it is closed, and yield the names of the keys after each tick."""
         while self._gui.Application.instance.run_one_tick() and self._is_open:
+            if self._redraws and self._redraws[0] <= (now := time.monotonic()):
+                self._redraws = [later for later in self._redraws if later > now]
+                self._redraw()
             keys, self._pressed = self._pressed, []
             if "R" in keys:
                 self._reset_view()
@@ -134,13 +146,13 @@ class _Window:
             self._labels.append(self._view.add_3d_label(position.astype(np.float32), text))
             self._labels[-1].color = self._gui.Color(*np.divide(color, 255))
         if self._panel is not None:
-            self._panel.update_image(_open3d().geometry.Image(content.panel))
+            self._panel.update_image(self._image(content.panel))
         self._project()
-        self._view.force_redraw()
-        self._window.post_redraw()
+        self._redraw()
+        self._redraws = [time.monotonic() + delay for delay in _REDRAW_DELAYS_S]
 
     def _add_panel(self, image: UInt8s) -> Any:
-        panel = self._gui.ImageWidget(_open3d().geometry.Image(image))
+        panel = self._gui.ImageWidget(self._image(image))
         panel.ui_image.scaling = self._gui.UIImage.Scaling.ASPECT
         self._window.add_child(panel)
         return panel
@@ -169,6 +181,10 @@ class _Window:
         self._view.setup_camera(_FIELD_OF_VIEW_DEG, self._view.scene.bounding_box, self._target)
         self._view.look_at(self._target, self._eye, np.array([0, 0, 1], np.float32))
         self._project()
+        self._redraw()
+
+    def _redraw(self) -> None:
+        self._view.force_redraw()
         self._window.post_redraw()
 
     def _on_key(self, event: Any) -> bool:
@@ -184,23 +200,40 @@ class _Window:
 
 def _open3d() -> Any:
     # Without a display, installing Open3D would not help, and many clusters cannot install it.
-    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & {*os.environ}:
+    if sys.platform == "linux" and not _has_x_display():
         raise MissingError(_NO_DISPLAY)
     with needs_extra("viz"):
         import open3d
+    if sys.platform == "linux" and not open3d.__version__.startswith("0.19") and not _has_vulkan():
+        raise MissingError(_NO_VULKAN)
     return open3d
 
 
-def _require_display() -> None:
-    """Try the display with Open3D's plain window. Its GUI would abort the process instead."""
-    trial = _open3d().visualization.Visualizer()
-    if not trial.create_window(width=8, height=8, visible=False):
-        raise MissingError(_NO_DISPLAY)
-    trial.destroy_window()
+def _has_vulkan() -> bool:
+    """Try to start Vulkan. Open3D draws with it from version 0.20, and aborts without a driver."""
+    if not (name := find_library("vulkan")):
+        return False
+    vulkan, instance = ctypes.CDLL(name), ctypes.c_void_p()
+    request = (ctypes.c_uint32 * 16)(1)  # a VkInstanceCreateInfo that gives only its type
+    if works := vulkan.vkCreateInstance(request, None, ctypes.byref(instance)) == 0:
+        vulkan.vkDestroyInstance(instance, None)
+    return bool(works)
+
+
+def _has_x_display() -> bool:
+    """Try the display, which is often stale in tmux. Open3D would abort or hang on that."""
+    if not (name := find_library("X11")):
+        return False
+    x11 = ctypes.CDLL(name)
+    x11.XOpenDisplay.restype = ctypes.c_void_p
+    if display := x11.XOpenDisplay(None):
+        x11.XCloseDisplay(ctypes.c_void_p(display))
+    return bool(display)
 
 
 def _points(xyz: Floats, colors: UInt8s) -> Any:
-    open3d = _open3d()
+    import open3d
+
     cloud = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(xyz))
     cloud.colors = open3d.utility.Vector3dVector(colors / 255)
     return cloud
@@ -209,7 +242,8 @@ def _points(xyz: Floats, colors: UInt8s) -> Any:
 def _lines(groups: list[tuple[Floats, Color]]) -> Any:
     ends = np.concatenate([segments for segments, _ in groups]).reshape(-1, 3)
     colors = np.concatenate([np.tile(color, (len(segments), 1)) for segments, color in groups])
-    open3d = _open3d()
+    import open3d
+
     pairs = open3d.utility.Vector2iVector(np.arange(len(ends)).reshape(-1, 2))
     lines = open3d.geometry.LineSet(open3d.utility.Vector3dVector(ends), pairs)
     lines.colors = open3d.utility.Vector3dVector(colors / 255)

@@ -9,11 +9,10 @@ from devkit.arrays import Floats, UInt8s
 from devkit.core.sample import Sample
 from devkit.core.taxonomy import Color
 from devkit.errors import if_present
-from devkit.geometry.box import EDGES
 from devkit.geometry.rig import ROAD_Z
 from tasnir_a2d2.draw import canvas, overlays
 from tasnir_a2d2.draw.birds_eye import EGO
-from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback
+from tasnir_a2d2.draw.moments import DriveMoment, Moment, Playback, coloring_of
 
 PANEL_SIZE = 440, 800
 _INNER, _IMAGE_HEIGHT = PANEL_SIZE[0] - 2 * canvas.GAP, 267
@@ -37,7 +36,7 @@ class WindowContent:
 class Viewer:
     """The state of the window, which its keys change."""
 
-    def __init__(self, playback: Playback, color: str) -> None:
+    def __init__(self, playback: Playback, color: str | None) -> None:
         self._playback, self._color = playback, color
         self._index = playback.most_complete() if playback.drive else 0
         self._moment = playback[self._index]
@@ -74,13 +73,10 @@ class Viewer:
         lines: list[tuple[Floats, Color]] = [(np.stack([car[:-1], car[1:]], axis=1), canvas.INK)]
         lines += [(_frustum(sample), _FRUSTUM) for sample in moment.samples.values()]
         names = []
-        colors = overlays.edge_colors(moment.box_colors, len(moment.boxes))
-        for box, (color, front) in zip(moment.boxes, colors, strict=True):
-            lines.append((box.corners[np.delete(EDGES, overlays.FRONT_EDGES, axis=0)], color))
-            lines.append((box.corners[EDGES[overlays.FRONT_EDGES]], front))
-            names.append((overlays.box_name(box), box.corners[4:].mean(axis=0), color))
+        if isinstance(moment, Moment):
+            lines, names = lines + moment.box_edges, moment.box_names
         legend = moment.legend(by)
-        parts = [self._camera_image(), _text(f"points by {by}" if points else "no lidar points")]
+        parts = [self._camera_image(), _text(f"colouring: {by}" if points else "no lidar points")]
         panel = self._panel([*parts, canvas.legend(legend, _INNER)])
         return WindowContent(panel, points, lines, names if self._shows_names else [])
 
@@ -90,7 +86,7 @@ class Viewer:
         return WindowContent(self._panel([_text(line, (255, 120, 110)) for line in lines]))
 
     def _coloring(self) -> str:
-        return self._color if self._color in self._moment.colorings else "depth"
+        return coloring_of(self._moment, self._color)
 
     def _camera_image(self) -> UInt8s:
         moment = self._moment

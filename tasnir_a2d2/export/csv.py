@@ -15,7 +15,7 @@ from devkit.core.sample import Sample
 from devkit.drive.bus import CONTROLS
 from devkit.drive.times import as_horizons
 from devkit.errors import if_present
-from tasnir_a2d2.export.shared import escape_formula
+from tasnir_a2d2.export.shared import escape_formula, write_ids
 from tasnir_a2d2.jobs import Job, JobFrame, Output, attempt
 
 _FILE = "steering.csv"
@@ -68,6 +68,7 @@ class SteeringExport(Job):
                 for first in range(0, len(own), _ROWS_AT_ONCE):
                     part = own[first : first + _ROWS_AT_ONCE]
                     table.writerows(_rows(part, drive, columns, self.horizons))
+        write_ids(output, frames, [frame.key for frame in frames])
         return outcomes
 
 

@@ -118,3 +118,37 @@ def test_other_points_cannot_take_the_samples_classes(labelled):
     sample = labelled.select(has=["lidar", "label"])[0]
     with pytest.raises(ta.RequestError, match="own points"):
         ta.draw.lidar_overlay(sample, "class", sample.lidar()[::-1])
+
+
+def test_boxes_take_one_colour_or_one_each(labelled):
+    sample = labelled.select(has="boxes")[0]
+    blank, red, blue = np.zeros((*sample.size[::-1], 3), np.uint8), (255, 0, 0), (0, 0, 255)
+    sides = [(30, -3, 0), (15, 2, 0)]  # the farther box comes first, and is on the right
+    boxes = [ta.Box.from_yaw("Car", center, (4, 2, 2), 0, sample.camera.frame) for center in sides]
+    image = ta.draw.with_boxes(blank, sample.camera, boxes, [red, blue], names=False)
+    left, right = np.array_split(image, 2, axis=1)
+    assert count(left, blue) > 50 and count(right, red) > 50
+    assert count(left, red) == count(right, blue) == image[..., 1].max() == 0
+    assert ta.draw.with_boxes(blank, sample.camera, boxes, red)[..., 2].max() < 30
+    in_vehicle = list(map(sample.transform_into("vehicle").apply, boxes))
+    above = ta.draw.birds_eye(None, in_vehicle, box_colors=[red, blue])
+    assert (
+        np.argwhere((above == red).all(2))[:, 1].min()
+        > np.argwhere((above == blue).all(2))[:, 1].max()
+    )
+    for wrong in [red] * 3, "red", (1.0, 0, 0), (256, 0, 0):
+        with pytest.raises(ta.RequestError, match="one for each of the 2 boxes"):
+            ta.draw.with_boxes(blank, sample.camera, boxes, wrong)
+
+
+def test_a_grid_shows_every_frame_and_goes_on_after_a_damaged_one(a2d2, tmp_path):
+    (folder := tmp_path / "data/images").mkdir(parents=True)
+    for number in range(5):
+        cv2.imwrite(
+            str(folder / f"{number}.png"), np.full((30, 40, 3), (40 * number, 0, 200), np.uint8)
+        )
+    (folder / "3.png").write_bytes((folder / "3.png").read_bytes()[:60])
+    result = a2d2("visualize", folder.parent, "--show", "grid", "-o", tmp_path / "x.png", status=1)
+    page = cv2.imread(str(tmp_path / "x.png"))
+    assert [count(page, (40 * n, 0, 200)) for n in range(5)] == [*[480 * 360] * 3, 0, 480 * 360]
+    assert "3.png" in result.stderr

@@ -217,3 +217,15 @@ def test_the_track_as_geojson(a2d2, drive_folder, drive_truth, tmp_path):
     true = drive_truth.bus(np.array([span["start_us"], span["end_us"]]))
     ends = np.column_stack([true["longitude_degree"], true["latitude_degree"]])
     np.testing.assert_allclose([line[0], line[-1]], ends, rtol=0, atol=2e-6)
+
+
+def test_rerun_has_the_segmentation_with_its_class_names(labelled, tmp_path):
+    rerun = pytest.importorskip("rerun")
+    sample = labelled.select(has="label")[0]
+    path = ta.visualize(sample, tmp_path / "x.rrd")
+    entity = f"{CAR}/{sample.camera_name}/label"
+    (ids,) = Replay(path, "frame").latest(entity, "SegmentationImage:buffer", 0)
+    np.testing.assert_array_equal(ids, sample.undistorted().label().ravel())
+    chunks = [c for c in rerun.chunk.RrdReader(path).stream() if c.entity_path == "/"]
+    static = str([chunk.to_record_batch().to_pylist() for chunk in chunks])
+    assert f"'id': 3, 'label': '{sample.taxonomy.names[3]}'" in static
