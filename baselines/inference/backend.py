@@ -53,7 +53,7 @@ class Backend(ABC):
     def best_class(self, logits: Logits) -> UInt8s:
         """Return the (H, W) index of each pixel's largest logit."""
         best = cv2.reduceArgMax(logits.reshape(len(logits), -1), 0)  # NumPy's would copy first
-        return best.reshape(logits.shape[1:]).astype(np.uint8)
+        return np.asarray(best.reshape(logits.shape[1:]), np.uint8)
 
     def read_ahead(
         self, read: Callable[[int], tuple[Array, ...]], count: int, workers: int | None

@@ -50,7 +50,7 @@ class Int8Loss:
         if self.miou_loss is not None:
             loss = (
                 f"The mIoU is {self.miou_fp32:.2f} in fp32 and {self.miou_int8:.2f} in int8, "
-                f"a loss of {self.miou_loss:.2f}."
+                f"a {'gain' if self.miou_loss < 0 else 'loss'} of {abs(self.miou_loss):.2f}."
             )
         return (
             f"int8 was calibrated on {len(self.calibration_frames):,} frames, and measured on "

@@ -5,12 +5,14 @@ entry, since ONNX has no checksum, and would run damaged weights.
 """
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 from isal import isal_zlib
+from llvmlite.binding import get_host_cpu_features
 from loky import cpu_count
 from typing_extensions import override
 
@@ -100,8 +102,8 @@ class OnnxBackend(Backend):
         options.intra_op_num_threads = threads or int(limit if limit.isdecimal() else cpu_count())
         # Idle threads would keep the cores from the work between two frames.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # Without VNNI, the fast int8 kernels overflow, so the labels would depend on the CPU.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        if not _has_vnni():  # the fast int8 kernels would overflow, and change the labels
+            options.add_session_config_entry("session.x64quantprecision", "1")
         self.network = onnxruntime.InferenceSession(model, options, _providers(device))
 
     @override
@@ -144,6 +146,14 @@ def read_onnx(
     if precision != "auto" and (precision, header.dtype) != ("fp32", "float32"):
         raise RequestError(f"{file} computes in {header.dtype}. Leave out --precision {precision}.")
     return header, backend
+
+
+def _has_vnni() -> bool:
+    """Tell whether the CPU has VNNI. ONNX Runtime's own test overlooks it on some CPUs."""
+    with suppress(RuntimeError):  # LLVM cannot list the features of some ARM CPUs
+        features = get_host_cpu_features()
+        return bool(features.get("avx512vnni") or features.get("avxvnni"))
+    return False
 
 
 def _providers(device: str) -> list[Any]:

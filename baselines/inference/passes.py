@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from numbers import Integral, Real
+from numbers import Integral
 
 import numpy as np
 
@@ -40,7 +40,9 @@ class Passes:
             )
         lowest, highest = _SCALE_RANGE
         factors = np.ravel(self.scales).tolist()
-        if not factors or not all(isinstance(f, Real) and lowest <= f <= highest for f in factors):
+        if not factors or not all(
+            isinstance(f, int | float) and lowest <= f <= highest for f in factors
+        ):
             raise RequestError(f"Scales are numbers from {lowest} to {highest}, not {self.scales}.")
         # Equal requests must be equal values, since a resumed job compares them.
         object.__setattr__(self, "scales", tuple(sorted({*map(float, factors)})))

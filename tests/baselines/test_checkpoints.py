@@ -95,7 +95,7 @@ def test_a_bad_plug_in(shapes, tiny, plug_in, tmp_path, model, message):
         (lambda file: None, "does not exist"),
         (lambda file: file.write_bytes(pickle.dumps({})), "cannot be read as a checkpoint"),
         (lambda file: save_file({"a": torch.zeros(1)}, file), "does not say what it holds"),
-        (lambda file: write(file, {"format_version": 2}), "Upgrade"),
+        (lambda file: write(file, {"format_version": 99}), "Upgrade"),
         (lambda file: write(file, VERSION_1 | {"recipe": {"backbone": "resnet18"}}), "do not fit"),
     ],
 )
