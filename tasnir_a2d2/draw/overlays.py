@@ -310,7 +310,8 @@ def with_boxes(
         camera: The camera that projects the boxes.
         boxes: Boxes in the camera's frame, as `Sample.boxes()` returns them.
         colors: One RGB colour for all boxes, or one for each. The front face then has thicker
-            lines. By default a box is white, and its front face is yellow.
+            lines, and later boxes cover earlier ones. By default a box is white, and its front
+            face is yellow.
         names: Write each box's category and score above it, unless the text would cover that of a
             nearer box.
 
@@ -322,8 +323,9 @@ def with_boxes(
     """
     result, width, boxes = picture.copy(), max(1, round(camera.width / 1100)), list(boxes)
     colored = zip(boxes, edge_colors(colors, len(boxes)), strict=True)
-    outlines = [(b, b.outline(camera), c) for b, c in sorted(colored, key=lambda p: p[0].center[0])]
-    for _, outline, (color, front) in reversed(outlines):
+    given = [(box, box.outline(camera), pair) for box, pair in colored]
+    outlines = sorted(given, key=lambda item: item[0].center[0])
+    for _, outline, (color, front) in outlines[::-1] if colors is None else given:
         canvas.lines(result, outline, color, width)
         canvas.lines(result, outline[FRONT_EDGES], front, width + (front == color))
     taken = np.zeros(picture.shape[:2], bool)

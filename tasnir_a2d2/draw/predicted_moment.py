@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from typing_extensions import override
 
-from devkit.arrays import Array, UInt8s
+from devkit.arrays import Array, Floats, UInt8s
 from devkit.core.sample import Sample
 from devkit.core.taxonomy import IGNORE, Color
 from devkit.geometry.box import Box
@@ -46,6 +46,12 @@ class PredictedMoment(Moment):
     @override
     def box_colors(self) -> BoxColors:
         return [color for _, color in self._colored_boxes]
+
+    @property
+    @override
+    def box_names(self) -> list[tuple[str, Floats, Color]]:
+        # The name of a true box that was found would lie on that of its hit.
+        return [name for name in super().box_names if name[2] != predictions.TRUTH]
 
     @property
     @override

@@ -242,9 +242,9 @@ def _box_edges(moment: Moment) -> _Content:
 
 
 def _box_names(moment: Moment) -> _Content:
-    if not moment.boxes:
+    if not (named := moment.box_names):
         return []
-    names, tops, colors = zip(*moment.box_names, strict=True)
+    names, tops, colors = zip(*named, strict=True)
     return [rr.Points3D(np.array(tops), labels=names, colors=np.array(colors, np.uint8))]
 
 
