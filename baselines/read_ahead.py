@@ -23,11 +23,14 @@ class ReadAhead:
     @classmethod
     def for_model(cls, model: object, modalities: tuple[str, ...]) -> Self:
         """Make a reader that reads ahead only for a GPU. On a CPU the network needs every core."""
-        on_gpu = isinstance(model, Run) and str(model.device) != "cpu"
-        return cls(modalities, _FRAMES_AHEAD * on_gpu)
+        if not isinstance(model, Run):  # a user's function may change the arrays that it reads
+            return cls((), 0)
+        return cls(modalities, _FRAMES_AHEAD * (str(model.device) != "cpu"))
 
     def sample(self, dataset: Dataset, position: int) -> Sample:
-        """Return a frame whose images are decoded only once, and start on those after it."""
+        """Return a frame that keeps its decoded images, and start on those after it."""
+        if not self._modalities:
+            return dataset[position]
         ready = self._pending.pop(position, None)
         self._pending = {
             at: self._pending.get(at) or self._threads.submit(self._decoded, dataset[at])

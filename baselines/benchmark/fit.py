@@ -125,7 +125,7 @@ def cross_validated(matrices: Ints, miou: MeanIou) -> Ints:
     sums = frames.sum(0)
     for own in frames if len(frames) > 1 else ():
         total += own[np.argmax([miou(rest) or 0 for rest in sums - own])]
-    return total
+    return np.asarray(total)
 
 
 def choose_best(overall: dict[str, float], held_out: dict[str, float | None]) -> str:

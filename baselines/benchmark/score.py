@@ -205,11 +205,11 @@ class _RowScorer:
             ranked = sorted([*self.examples, example], key=lambda each: -each.miou)
             self.examples = ranked[:_EXAMPLES] + ranked[_EXAMPLES:][-_EXAMPLES:]
         own = {field.name: getattr(frame.sample, field.name) for field in fields(Sample)}
-        for gain, sums in self._exposed.items():
+        for gain, total in self._exposed.items():
             sample = _ExposedSample(**own, gain=gain)
             reads_nir = self._model.reads_nir
             exposed = self._model.frame(sample) if reads_nir else LogitFrame(sample, frame.logits)
-            sums += self._run(PipelineRunner(self._stages, exposed), self._exposed_rows)[1]
+            total += self._run(PipelineRunner(self._stages, exposed), self._exposed_rows)[1]
 
     def rows(self) -> list[Row]:
         resampled = self._resampled()

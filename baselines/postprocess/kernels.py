@@ -4,18 +4,26 @@ Images are flat here, with one row of pixels after the other. Each loop takes a 
 that stays in the cache, and its innermost part runs over these pixels, so that it is vectorised.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
 import numpy as np
-from numba import njit
+from numba import config, njit
 
 from devkit.arrays import Array, Floats32, UInt8s
 from devkit.compiling import cached
 
 KERNEL_SIDE, DILATION = 5, 2
 _CHUNK = 1000  # pixels
-_compiled = njit(nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@cached
+def _compiled(function: _Function) -> _Function:
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
+    return cached(cast(_Function, njit(function, **options)))
+
+
 @_compiled
 def convolve(planes: Floats32, width: int, weights: Floats32, biases: Floats32) -> Floats32:
     """Apply (O, C, 5, 5) weights with dilation 2 to (C, rows * width) planes.
@@ -40,7 +48,6 @@ def convolve(planes: Floats32, width: int, weights: Floats32, biases: Floats32) 
     return out
 
 
-@cached
 @_compiled
 def four_largest(values: Floats32) -> Floats32:
     """Sort the four largest of each pixel's (K, N) values into (4, N), and fill up with -inf."""
@@ -58,14 +65,15 @@ def four_largest(values: Floats32) -> Floats32:
     return out
 
 
-@cached
 @_compiled
-def best_classes(logits: Floats32, temperatures: Floats32, cells: Array, table: Floats32) -> UInt8s:
-    """Find the (N,) arg-max over K of `logits / temperatures + table[:, cells]`."""
-    out = np.zeros(logits.shape[1], np.uint8)
-    for start in range(0, len(out), _CHUNK):
-        best, cell = out[start : start + _CHUNK], cells[start:]
-        scale = np.float32(1) / temperatures[start : start + _CHUNK]
+def best_classes(
+    logits: Floats32, temperatures: Floats32, cells: Array, table: Floats32, first: int, end: int
+) -> UInt8s:
+    """Find the arg-max of (K, N) `logits / temperatures + table[:, cells]` for some pixels."""
+    out = np.zeros(end - first, np.uint8)
+    for start in range(first, end, _CHUNK):
+        best, cell = out[start - first : start - first + _CHUNK], cells[start:]
+        scale = np.float32(1) / temperatures[start : start + len(best)]
         highest = np.full(len(best), -np.inf, np.float32)
         for k in range(len(logits)):
             x, terms = logits[k, start:], table[k]
@@ -74,3 +82,10 @@ def best_classes(logits: Floats32, temperatures: Floats32, cells: Array, table: 
                 best[i] = k if score > highest[i] else best[i]
                 highest[i] = max(score, highest[i])
     return out
+
+
+def in_parts(task: Callable[[int, int], Array], count: int, size: int) -> Array:
+    """Run `task(first, end)` in threads over parts of `range(count)`, and join the results."""
+    firsts = range(0, count, size)
+    with ThreadPoolExecutor(config.NUMBA_NUM_THREADS) as threads:
+        return np.concatenate(list(threads.map(task, firsts, [*firsts[1:], count])))

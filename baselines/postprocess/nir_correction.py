@@ -151,12 +151,11 @@ def _merged(frames: Ints) -> Ints:
         for place, counts in enumerate(frames):
             total -= is_repeated * np.roll(counts, -offsets[place], 1)
             log_likelihoods = np.log(_likelihoods(total))
-            scores = [(np.roll(counts, -offset, 1) * log_likelihoods).sum() for offset in _OFFSETS]
-            offsets[place] = _OFFSETS[
-                np.argmax(scores / max(counts.sum(), np.int64(1)) - _OFFSET_COSTS)
-            ]
+            shares = counts / max(int(counts.sum()), 1)
+            scores = [(np.roll(shares, -offset, 1) * log_likelihoods).sum() for offset in _OFFSETS]
+            offsets[place] = _OFFSETS[np.argmax(scores - _OFFSET_COSTS)]
             total += np.roll(counts, -offsets[place], 1)
-    return np.roll(total, round(float(np.median(offsets))), 1)
+    return np.asarray(np.roll(total, round(float(np.median(offsets))), 1))
 
 
 def _edge_agreement(bands: NirBands) -> tuple[float, Floats32]:

@@ -1,6 +1,6 @@
 """The application of fitted stages to one frame."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import cv2
@@ -9,7 +9,7 @@ import numpy as np
 from baselines.card import InputGeometry
 from baselines.postprocess.crf import DenseCrf
 from baselines.postprocess.frame import FrameImages, LogitFrame, resized_planes
-from baselines.postprocess.kernels import best_classes
+from baselines.postprocess.kernels import best_classes, in_parts
 from baselines.postprocess.nir_correction import ClassProbabilities, Grid
 from baselines.postprocess.nir_fusion import NirBands, fuse_index, fusion_table
 from baselines.postprocess.pipeline import Band, Crf, Fusion, NirInput, Pipeline, Temperature
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from baselines.postprocess.stages import Stages
 
 _SAME_SCALE = 0.02
+_PIXELS_PER_TASK = 50_000
 
 
 class PipelineRunner:
@@ -49,8 +50,8 @@ class PipelineRunner:
         temperatures = self._fitted_temperatures(pipeline.temperature).ravel()
         cells = self.bands(pipeline.nir).cells(fusion.index).ravel()
         terms = np.log(self._table(fusion, pipeline.nir))
-        best = best_classes(logits.reshape(len(logits), -1), temperatures, cells, terms)
-        return best.reshape(logits.shape[1:])
+        task = partial(best_classes, logits.reshape(len(logits), -1), temperatures, cells, terms)
+        return in_parts(task, len(cells), _PIXELS_PER_TASK).reshape(logits.shape[1:])
 
     def probabilities(self, pipeline: Pipeline) -> Floats32:
         """Compute the (K, H, W) class probabilities after the stages of a pipeline."""

@@ -267,11 +267,3 @@ def _decoded(header: _StagesHeader, tensors: dict[str, Any], taxonomy: Taxonomy)
     return Stages(
         temperature, header.frames, taxonomy, header.geometry, references, histograms, rows
     )
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name != "StagedRun":
-        raise AttributeError(name)
-    from baselines.postprocess.staged_run import StagedRun
-
-    return StagedRun

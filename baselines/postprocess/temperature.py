@@ -6,15 +6,13 @@ so its gradient is written out, and neither fitting nor applying it needs torch.
 """
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
 import numpy as np
-from numba import config
 
-from baselines.postprocess.kernels import DILATION, KERNEL_SIDE, convolve, four_largest
+from baselines.postprocess.kernels import DILATION, KERNEL_SIDE, convolve, four_largest, in_parts
 from baselines.postprocess.pipeline import Architecture, Temperature
 from devkit.arrays import Array, Floats32, UInt8s
 
@@ -45,7 +43,7 @@ class TemperatureNetwork:
     def initial(cls, classes: int, architecture: Architecture, overall: float) -> Self:
         """Make a network that gives the global temperature everywhere."""
         inputs = classes if architecture == "published" else min(classes, _TOP_CLASSES)
-        weights = {}
+        weights: dict[str, Floats32] = {}
         for layer, shape in zip(_LAYERS, ((8, inputs), (1, 3)), strict=True):
             weights[f"{layer}.weight"] = np.zeros((*shape, KERNEL_SIDE, KERNEL_SIDE), np.float32)
             weights[f"{layer}.bias"] = np.zeros(shape[0], np.float32)
@@ -58,12 +56,10 @@ class TemperatureNetwork:
         if kind != "local":
             return np.full(logits.shape[1:], self.overall if kind == "global" else 1, np.float32)
         strip = partial(self._strip, logits, image.transpose(2, 0, 1))
-        with ThreadPoolExecutor(config.NUMBA_NUM_THREADS) as threads:
-            return np.concatenate(list(threads.map(strip, range(0, len(image), _STRIP_ROWS))))
+        return in_parts(strip, len(image), _STRIP_ROWS)
 
-    def _strip(self, logits: Floats32, image: UInt8s, top: int) -> Floats32:
-        height, width = logits.shape[1:]
-        rows = range(top, min(top + _STRIP_ROWS, height))
+    def _strip(self, logits: Floats32, image: UInt8s, top: int, bottom: int) -> Floats32:
+        rows, width = range(top, bottom), logits.shape[2]
         found = ForwardPass(self, with_margin(logits, rows), with_margin(image, rows))
         return found.temperatures.reshape(len(rows), -1)[:, :width]
 

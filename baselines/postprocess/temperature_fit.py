@@ -65,7 +65,7 @@ class Tiles(NamedTuple):
 
     def select(self, which: Array | slice) -> Self:
         """Keep some of the tiles."""
-        return type(self)(*(array[which] for array in self))
+        return type(self)(self.logits[which], self.images[which], self.labels[which])
 
     def labelled(self) -> tuple[Floats32, UInt8s]:
         """Return the (K, M) logits and the (M,) labels of the labelled pixels."""
@@ -77,7 +77,7 @@ def _cut_tiles(planes: Array, side: int, fill: int) -> Array:
     """Cut (C, H, W) planes into (rows, columns, C, side, side) tiles, padded with `fill`."""
     below, right = ((side - length) % _TILE_SIDE for length in planes.shape[1:])
     filled = np.pad(planes, ((0, 0), (0, below), (0, right)), constant_values=fill)
-    windows = sliding_window_view(filled, (side, side), (1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(filled, (side, side), (1, 2))
     return np.moveaxis(windows[:, ::_TILE_SIDE, ::_TILE_SIDE], 0, 2)
 
 

@@ -90,9 +90,7 @@ def open(
 
         if is_media(locations[0]):
             if any(option is not None for option in (calibration, stored, classes)):
-                raise RequestError(
-                    "An image or a video takes no calibration, stored or classes."
-                )
+                raise RequestError("An image or a video takes no calibration, stored or classes.")
             return open_media(locations[0])
     stores = tuple(dict.fromkeys(map(store_at, locations)))
     named = None if calibration is None else file_in(calibration, CALIBRATION_NAME)

@@ -86,7 +86,9 @@ def test_a_benchmark_of_the_first_release_can_be_run_again(old):
     ta.benchmark(old, ".", checkpoint="finished", trust_model=True, device="cpu")
     found = json.loads(Path("results.json").read_text())
     assert found.keys() > stored.keys()
-    assert [row["pipeline"] for row in found["rows"]] == [row["pipeline"] for row in stored["rows"]]
+    assert {row["name"] for row in found["rows"]} >= {row["name"] for row in stored["rows"]}
+    for new, row in zip(found["rows"][:6], stored["rows"], strict=False):  # the paper's rows
+        assert (new["pipeline"], new["iou"]) == ({**row["pipeline"], "nir": "raw"}, row["iou"])
 
 
 def test_no_flipped_bit_changes_what_a_checkpoint_gives(tmp_path):

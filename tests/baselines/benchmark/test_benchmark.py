@@ -101,15 +101,16 @@ def test_gaps_in_the_data(write_field, run_copy, tmp_path):
 
 
 def test_frames_do_not_pile_up_in_memory(write_field, run_copy, tmp_path, monkeypatch):
-    from baselines.postprocess.stages import LogitFrame
+    from baselines.postprocess.frame import LogitFrame
 
     seen, alive = [], []
 
-    def count(frame):
-        seen.append(weakref.ref(frame.logits))
-        alive.append(sum(logits() is not None for logits in seen))
+    def count(frame, sample, logits, init=LogitFrame.__init__):
+        init(frame, sample, logits)
+        seen.append(weakref.ref(logits))
+        alive.append(len({id(each()) for each in seen if each() is not None}))
 
-    monkeypatch.setattr(LogitFrame, "__post_init__", count)
+    monkeypatch.setattr(LogitFrame, "__init__", count)
     data = ta.open(write_field(tmp_path / "data", (0, 8, 8), nir=False))
     ta.benchmark(data, tmp_path / "out", checkpoint=run_copy)
     assert len(alive) > 16
@@ -159,14 +160,14 @@ def test_skipped_frames_come_with_a_reason(write_field, run_copy, tmp_path):
     assert "(1 skipped: no label, or no input of a network)" in str(found)
 
 
-def test_without_torch_the_call_gives_the_install_line():
+def test_without_torch_a_checkpoint_gives_the_install_line(run):
     script = """
 import sys
-sys.modules.update(torch=None, jinja2=None)
+sys.modules.update(torch=None)
 import tasnir_a2d2 as ta
 try:
-    ta.benchmark(None, "out", checkpoint="run")
+    ta.benchmark(None, "out", checkpoint=sys.argv[1])
 except ta.MissingError as error:
     print(ta.Benchmark.__name__, error)
 """
-    assert b".[baselines]" in subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)
+    assert b".[baselines]" in subprocess.check_output([sys.executable, "-c", script, run], cwd=ROOT)

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-pytest.importorskip("timm")
-
-from baselines.benchmark.fit import choose_best, max_trials, tuned_rows
-from baselines.benchmark.score import Bootstrap, interval
+from baselines.benchmark.fit import choose_best, cross_validated
+from baselines.benchmark.statistics import Bootstrap, interval
+from baselines.benchmark.tuning import max_trials, tuned_rows
 from baselines.postprocess.crf import dense_crf
 from baselines.postprocess.pipeline import Crf
 
@@ -37,7 +36,7 @@ def test_tuning_finds_a_known_peak_within_its_budget():
             100 - abs(crf.theta_alpha - 80) - abs(crf.appearance_weight - 20) if crf else 0
         )
 
-    found = tuned_rows(lambda batch: list(map(score, batch)), True)["lts+evidence+tuned-crf"]
+    found = tuned_rows(lambda batch: list(map(score, batch)), True)["lts+evidence+tuned-crf"][0]
     assert (found.fusion.weight, found.crf.guide) == (1.5, ("vis", "evi"))
     assert (found.crf.theta_alpha, found.crf.appearance_weight) == (80, 20)
     assert len(set(tried)) == len(tried) <= max_trials(True)
@@ -54,7 +53,13 @@ def test_a_crf_that_erases_poles_is_tuned_to_keep_them():
 
     rows = tuned_rows(lambda batch: [accuracy(pipeline.crf) for pipeline in batch], False)
     assert accuracy(Crf(("vis",))) == 7 / 8
-    assert accuracy(rows["lts+tuned-crf"].crf) == 1
+    assert accuracy(rows["lts+tuned-crf"].pipeline.crf) == 1
+
+
+def test_a_frame_does_not_choose_its_own_settings():
+    hits = np.array([[9, 1, 1], [3, 3, 3]])  # the first candidate wins only through one frame
+    assert cross_validated(hits[..., None, None], np.sum) == 3 + 1 + 1
+    assert cross_validated(hits[:, :1, None, None], np.sum) == 0
 
 
 def test_the_best_row_is_chosen_on_held_out_frames_and_never_below_the_network():

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 import tasnir_a2d2 as ta
+from baselines.postprocess.pipeline import ROW_DESCRIPTIONS
 from tests.browser import chromium
 
 CLASSES = "<script>document.title=1</script>", '"><img src=x onerror=alert(1)>', "{{7*7}} & Büsche"
@@ -45,10 +46,12 @@ def page(request, found, tmp_path):
 def test_the_page_is_whole_and_names_stay_text(page, found):
     for name in (*CLASSES, f"test/{PREFIX}", "<u>data", "<u>run"):
         assert name in page.text
+    assert "Does NIR help?" in page.text.partition("scored on")[0]
     for row in found.rows.values():
+        assert ROW_DESCRIPTIONS[row.name].sentence in page.text
         assert row.name in page.text
         assert f"{row.miou:.2f}" in page.text
     assert not {"script", "u", "link"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert [source[:11] for source in sources] == ["data:image/"] * 6 * 4
+    assert [source[:11] for source in sources] == ["data:image/"] * 6 * 8
     assert len(page.of_class("reliability")) == len(page.of_class("histogram")) == 6

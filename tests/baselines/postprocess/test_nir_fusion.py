@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from scipy import stats
 
-from baselines.postprocess.nir_fusion import count_cells, fuse_index, histogram_cells
+from baselines.postprocess.nir_fusion import count_cells, fuse_index, fusion_table, histogram_cells
 from baselines.postprocess.pipeline import Fusion
 
 MEANS, SPREAD = np.array([0.1, 0.16]), 0.03  # both would share one of the paper's bins
@@ -21,7 +22,7 @@ def fuse(scene, method, index="ndvi", weight=1.0, nir=None, **settings):
     label, values, probs = scene
     cells = histogram_cells(values, 0 * label if nir is None else nir, index)
     fusion = Fusion(method, index, weight, **settings)
-    return fuse_index(probs, cells, count_cells(cells, label, 3), fusion)
+    return fuse_index(probs, cells, fusion_table(count_cells(cells, label, 3), fusion), fusion)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,16 @@ def test_brightness_parts_classes_of_one_index_value(scene):
 def test_the_prior_follows_the_class_sizes(scene):
     found = fuse((*scene[:2], np.ones_like(scene[2])), "evidence", weight=0, prior=1)
     assert found[:, 5, 5] == pytest.approx(np.array([9, 1, 3]) / 13, abs=0.01)
+
+
+def test_a_saturated_pixel_counts_as_a_lower_bound(scene):
+    label, values, probs = scene
+    fusion = Fusion("evidence", "ndvi", 1)
+    table = fusion_table(count_cells(histogram_cells(values, 0 * label, "ndvi"), label, 3), fusion)
+    cells = histogram_cells(values, 0 * label, "ndvi", saturated=np.ones(label.shape, bool))
+    found = fuse_index(np.ones_like(probs), cells, table, fusion)[:2, 2:]
+    above = stats.norm.sf(values[2:], MEANS[:, None, None], SPREAD)
+    assert np.abs(found[1] / found.sum(0) - above[1] / above.sum(0)).mean() < 0.03
 
 
 def test_the_ends_of_a_range_are_inside_it():

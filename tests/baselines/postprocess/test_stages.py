@@ -36,8 +36,8 @@ def test_a_file_of_format_1_opens(field, run_copy):
 
     logits = np.broadcast_to(2 * np.log([0.5, 0.3, 0.2])[:, None, None], (3, 32, 48))
     assert stages(1).probabilities(field[0], logits)[:, 5, 5] == pytest.approx([0.25, 0.15, 0.6])
-    with pytest.raises(ta.DataError, match="format version 2"):
-        stages(2)
+    with pytest.raises(ta.DataError, match="format version 3"):
+        stages(3)
 
 
 def test_stages_belong_to_their_weights(outcome, field, train_tiny, tmp_path):
@@ -78,16 +78,16 @@ def test_what_the_stages_refuse(loaded, field, write_field, tmp_path):
 
 
 def test_a_frame_is_not_scored_with_its_own_counts(loaded, field):
-    from baselines.postprocess.stages import LogitFrame
+    from baselines.benchmark.fit import without_frame
+    from baselines.postprocess.frame import FrameImages
 
-    network, stages = loaded
-    sample = field["val/000"]
-    rest = stages.without(LogitFrame(sample, network.logits(sample))).counts["ndvi"]
+    stages = loaded[1]
+    rest = without_frame(stages, FrameImages(field["val/000"]), [("raw", "ndvi")]).counts["ndvi"]
     assert (stages.counts["ndvi"].sum(), rest.sum()) == (4 * 31 * 48, 3 * 31 * 48)
 
 
 def test_stages_travel_to_workers(loaded, field):
-    from baselines.postprocess.stages import StagedRun
+    from baselines.postprocess.staged_run import StagedRun
 
     staged = StagedRun(loaded[0], "best", None)
     assert (pickle.loads(pickle.dumps(staged)).labels(field[0]) == staged.labels(field[0])).all()

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage, special
 
-pytest.importorskip("timm")
-
 from baselines.benchmark.results import Reliability
-from baselines.benchmark.score import boundaries, reliability_sums
-from baselines.postprocess.temperature import fit_temperature
+from baselines.benchmark.statistics import boundaries, reliability_sums
+from baselines.postprocess.temperature import TemperatureNetwork
+from baselines.postprocess.temperature_fit import BatchLoss, Tiles, fit_temperature
 
 
 def make_frame(random, left, right, size=(72, 96)):
@@ -27,7 +26,7 @@ def reliability(frames, network=None, temperature="none"):
     sums = 0
     for frame in frames:
         logits = frame.logits
-        scaled = network.scaled(logits, frame.image, temperature).numpy() if network else logits
+        scaled = logits / (network.temperatures(logits, frame.image, temperature) if network else 1)
         assert (scaled.argmax(0) == logits.argmax(0)).all()
         sums += reliability_sums(special.log_softmax(scaled, 0), frame.label, logits.argmax(0))
     return Reliability.of(sums[0])
@@ -60,7 +59,7 @@ def test_boundaries_match_scipy():
 @pytest.mark.parametrize("sharpness", [0.5, 3])
 def test_the_global_temperature_is_recovered(sharpness):
     frame = make_frame(np.random.default_rng(0), sharpness, sharpness)
-    assert fit_temperature([frame]).overall.item() == pytest.approx(sharpness, rel=0.05)
+    assert fit_temperature([frame]).overall == pytest.approx(sharpness, rel=0.05)
 
 
 def test_local_temperatures_correct_what_one_cannot():
@@ -73,6 +72,53 @@ def test_local_temperatures_correct_what_one_cannot():
     ideal = reliability([make_frame(random, 1, 1) for _ in range(4)])
     assert local.ece < plain.ece / 2
     assert local.nll - ideal.nll < (overall.nll - ideal.nll) / 2
+
+
+@pytest.mark.parametrize("architecture", ["ranked", "published"])
+def test_the_network_and_its_gradient_match_torch(architecture):
+    torch = pytest.importorskip("torch")
+    functional, random = torch.nn.functional, np.random.default_rng(0)
+    network = TemperatureNetwork.initial(6, architecture, 1.5)
+    for value in network.weights.values():
+        value += random.normal(0, 0.02, value.shape).astype("f4")
+    logits = random.normal(0, 3, (6, 72, 48)).astype("f4")
+    image = random.integers(0, 256, (72, 48, 3), np.uint8)
+    label = random.choice(np.uint8([0, 1, 2, 5, 255]), (72, 48))
+    weights = {name: torch.tensor(v, requires_grad=True) for name, v in network.weights.items()}
+
+    def convolve(layer, planes):
+        padded = functional.pad(planes, [4] * 4, "reflect")
+        return functional.conv2d(
+            padded, weights[f"{layer}.weight"], weights[f"{layer}.bias"], 1, 0, 2
+        )
+
+    values = seen = torch.tensor(logits)
+    if architecture == "ranked":
+        seen = (values / 1.5).log_softmax(0).topk(4, 0).values.clamp(min=-8) / 8 + 1
+    leaves, gates = convolve("on_logits", seen).split(4)
+    left, right = leaves[0::2].lerp(leaves[1::2], gates[:2].sigmoid())
+    from_image = convolve("on_image", torch.tensor(image).permute(2, 0, 1) / 255 - 0.5)[0]
+    root = left.lerp(right, gates[2].sigmoid()).lerp(from_image, gates[3].sigmoid())
+    ranked = architecture == "ranked"
+    expected = 1.5 * (2 * (root / 2).tanh()).exp() if ranked else (1.5 + root).clamp(min=0.05)
+    found = network.temperatures(logits, image, "local")
+    np.testing.assert_allclose(found, expected.detach(), rtol=1e-4)
+    scaled, target = (values / expected)[None], torch.tensor(label)[None].long()
+    functional.cross_entropy(scaled, target, ignore_index=255, reduction="sum").backward()
+    tiles = Tiles.of(SimpleNamespace(logits=logits, image=image, label=label), 1, random)
+    for name, gradient in BatchLoss(network, tiles).gradients().items():
+        exact = weights[name].grad.numpy()
+        np.testing.assert_allclose(gradient, exact, atol=1e-3 * np.abs(exact).max())
+
+
+def test_the_published_network_learns_which_class_is_overrated():
+    random = np.random.default_rng(0)
+    frames = [make_frame(random, 2, 2) for _ in range(6)]
+    for frame in frames:
+        frame.logits *= np.where(frame.logits.argmax(0) == 0, np.float32(3), np.float32(1))
+    network = fit_temperature(frames[:5], "published")
+    overall, local = (reliability(frames[5:], network, kind) for kind in ("global", "local"))
+    assert local.nll < overall.nll
 
 
 def test_a_frame_smaller_than_the_kernel():
