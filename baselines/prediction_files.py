@@ -15,6 +15,8 @@ from devkit.storage.accounting import Unread, is_not_data
 from devkit.storage.folder import Folder
 
 MASKS_FOLDER, CLASSES_FILE, SPLIT_FILE = "masks", "classes.json", "split.json"
+OUTPUT_FILES = RESULTS_FILE, REPORT_FILE = "results.json", "report.html"
+"""What `evaluate` writes. Users may choose the folder of the predictions for it."""
 
 
 class PredictionFolder:
@@ -33,7 +35,8 @@ class PredictionFolder:
         inner = self.root / MASKS_FOLDER
         self.store = Folder(inner if prefer_masks and inner.is_dir() else self.root)
         paths = (parent + name for parent, names in self.store.walk() for name in names)
-        self.paths = sorted(path for path in paths if path not in (CLASSES_FILE, SPLIT_FILE))
+        ours = {CLASSES_FILE, SPLIT_FILE, *OUTPUT_FILES * (self.root / REPORT_FILE).exists()}
+        self.paths = sorted(path for path in paths if path not in ours)
 
     def ending_in(self, suffix: str) -> list[str]:
         """List the paths with a suffix such as `.png`, in any case."""

@@ -152,8 +152,8 @@ class ObjectScores:
     def ranking(self, level: int, size: int | None = None) -> Ranking:
         """Rank the predictions at the IoU 0.5 + 0.05 * `level`, for all or one of `SIZES`."""
         row = 0 if size is None else size + 1
-        counts = (bits[row] >> level & 1 for bits in (self.hits, self.false_alarms))
-        return Ranking.of(self.scores, *counts, self.groups, self.positives[row])  # type: ignore[call-arg]
+        hits, false_alarms = (bits[row] >> level & 1 for bits in (self.hits, self.false_alarms))
+        return Ranking.of(self.scores, hits, false_alarms, self.groups, self.positives[row])
 
     def average_precisions(
         self, size: int | None = None, weights: Floats | None = None

@@ -86,8 +86,9 @@ class Ranking:
     ) -> Self:
         """Make a ranking from sorted detections, without those that count neither way."""
         counted = np.flatnonzero(hits | false_alarms)
-        columns = (column[counted] for column in (scores, hits, false_alarms, groups))
-        return cls(*columns, positives)  # type: ignore[call-arg, arg-type]
+        return cls(
+            scores[counted], hits[counted], false_alarms[counted], groups[counted], positives
+        )
 
     def curve(self, *, join_ties: bool = False) -> Curve:
         """Return the exact curve. With `join_ties`, no threshold divides equal scores."""

@@ -9,6 +9,7 @@ from typing import Any, Unpack, cast, overload
 import numpy as np
 
 from baselines.inference.predictor import NetworkOptions, RunLike, load_run, pop_network_options
+from baselines.prediction_files import OUTPUT_FILES, REPORT_FILE, RESULTS_FILE
 from baselines.selection import having, scoring_split
 from devkit.arrays import UInt8s
 from devkit.core.dataset import Dataset, as_dataset
@@ -27,8 +28,6 @@ from tasnir_a2d2.scoring.predictions import (
 from tasnir_a2d2.scoring.results import RESULTS_FORMAT, Comparison, Evaluation
 from tasnir_a2d2.scoring.runner import Counted, count_frames, evaluation_of
 from tasnir_a2d2.scoring.segmentation import MaskTask
-
-_RESULTS, _REPORT = "results.json", "report.html"
 
 
 class CheckpointOptions(NetworkOptions, total=False):
@@ -153,8 +152,8 @@ def evaluate(
             from tasnir_a2d2.draw.report.evaluation import report_page
 
             page = report_page(Comparison((*results,)), sets)
-            write_file(folder / _RESULTS, json.dumps(result.as_dict(), indent=1).encode())
-            write_file(folder / _REPORT, page.encode())
+            write_file(folder / RESULTS_FILE, json.dumps(result.as_dict(), indent=1).encode())
+            write_file(folder / REPORT_FILE, page.encode())
     return result
 
 
@@ -234,11 +233,11 @@ def _require_comparable(sets: Sequence[Predictions]) -> None:
 
 def _require_replaceable(folder: Path, sets: Sequence[Predictions]) -> None:
     """Allow a rerun into a folder only if it scores at least what the earlier run scored."""
-    if not (taken := [name for name in (_RESULTS, _REPORT) if (folder / name).exists()]):
+    if not (taken := [name for name in OUTPUT_FILES if (folder / name).exists()]):
         return
     keys, names = {*sets[0].frames.keys()}, {predictions.name for predictions in sets}
     with suppress(OSError, ValueError, TypeError, KeyError):
-        earlier = json.loads((folder / _RESULTS).read_bytes())
+        earlier = json.loads((folder / RESULTS_FILE).read_bytes())
         if earlier["format"] == RESULTS_FORMAT and all(
             one["task"] == sets[0].task.name
             and one["scored"] in names

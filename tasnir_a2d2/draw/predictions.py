@@ -63,8 +63,10 @@ def with_errors(image: UInt8s, outcome: Outcome) -> UInt8s:
         if not outcome.in_3d:
             return _with_detections(image, objects, outcome.sample)
         result = _dimmed(image, 0.8)
-        for named in False, True:  # only the errors get names, which would hide them otherwise
-            if shown := [(b, c) for b, c in objects if (c in (MISS, FALSE_ALARM)) == named]:
+        # Each pass is sorted by depth. The errors come last, and only they get names.
+        for kinds in (IGNORED, TRUTH), (HIT,), (MISS, FALSE_ALARM):
+            if shown := [(box, color) for box, color in objects if color in kinds]:
+                named = MISS in kinds
                 boxes, colors = zip(*shown, strict=True)
                 result = overlays.with_boxes(result, sample.camera, boxes, colors, names=named)
         return result
@@ -158,7 +160,7 @@ def _with_detections(
     for found, color in objects:
         if found.mask is not None and color != TRUTH:
             _tinted(result, _nearest(decoded_mask(found), image), color, 0.45)
-        (left, top), (right, bottom) = np.reshape(found.box, (2, 2)) * scale - 0.5  # type: ignore[arg-type]
+        (left, top), (right, bottom) = np.asarray(found.box).reshape(2, 2) * scale - 0.5
         corners = np.array(
             [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
         )

@@ -69,6 +69,7 @@ class BoxTask(Task[BoxArrays, BoxMatches]):
     )
     frame_figure = ERROR_COUNT
     counted = "boxes"
+    uses_pixels = False
 
     names: tuple[str, ...]
     """The classes."""
@@ -149,6 +150,7 @@ class BoxTask(Task[BoxArrays, BoxMatches]):
                 }
                 for name, of_class in scores.items()
             },
+            never_predicted=[name for name, s in scores.items() if not len(s.matches.scores)],
         )
 
     @override
@@ -225,7 +227,7 @@ class BoxTask(Task[BoxArrays, BoxMatches]):
     @cached_property
     def _ids(self) -> dict[str, int]:
         names = {**self.merged, **{name: name for name in self.names}}
-        ids = {name.lower(): self.names.index(target) for name, target in names.items()}
+        ids = {a.lower(): self.names.index(b) for a, b in names.items() if b in self.names}
         return ids | {"_".join(name.split()): class_id for name, class_id in ids.items()}
 
     @cached_property

@@ -18,7 +18,7 @@ from devkit.metrics.precision import mean_of_present
 from devkit.metrics.ranges import MAX_RANGE_M, RANGE_COUNT, range_names
 from devkit.storage import File
 from tasnir_a2d2.scoring.segmentation import fitted_to
-from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task
+from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task, as_array
 
 _PNG_STEPS_PER_METRE = 256
 _TITLES = "AbsRel", "SqRel", "RMSE", "RMSE log", "SILog", "d < 1.25", "d < 1.25^2", "d < 1.25^3"
@@ -75,7 +75,7 @@ class DepthTask(Task[DepthMap, tuple[Floats, int]]):
 
     @override
     def checked(self, value: Any, sample: Sample) -> DepthMap:
-        metres = fitted_to(np.asarray(value), sample, "image")
+        metres = fitted_to(as_array(value), sample, "image")
         if metres.dtype.kind != "f":
             raise RequestError(
                 f"holds {metres.dtype} values. Give metres as floating-point numbers"

@@ -1,9 +1,8 @@
 """One predicted object in an image, and the forms in which its box and its mask may come."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, cast
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import cv2
 import numpy as np
@@ -15,13 +14,9 @@ from devkit.core.sample import Sample
 from devkit.errors import RequestError
 from devkit.formats.images import Size
 from devkit.geometry.box import Box
-from devkit.metrics.objects import (
-    Rle,
-)
+from devkit.metrics.objects import Rle
 from tasnir_a2d2.export.objects import ImageObject
-from tasnir_a2d2.scoring.task import (
-    finite,
-)
+from tasnir_a2d2.scoring.task import as_array, finite
 
 _YOLO_BOX_COLUMNS = 6
 _YOLO_MARGIN = 0.5  # coordinates lie in 0..1, but not every tool clips them
@@ -54,25 +49,33 @@ class Detection:
         Raises:
             RequestError: The entry has no class.
         """
-        if "category" not in entry and not isinstance(entry.get("category_id"), Integral):
-            raise RequestError("has a detection without a whole number as its category_id")
-        category = entry["category"] if "category" in entry else entry["category_id"] - 1
+        if "category" not in entry and "category_id" not in entry:
+            raise RequestError("has a detection without a category_id")
+        category = entry["category"] if "category" in entry else _index(entry["category_id"]) - 1
         box = entry.get("box")
         if (sides := entry.get("bbox")) is not None and len(sides):
-            left, top, width, height = sides
+            left, top, width, height = finite(as_array(sides), "a box")
             box = left, top, left + width, top + height
         return cls(category, entry.get("score"), box, entry.get("segmentation", entry.get("mask")))
 
 
 def as_detection(value: object) -> Detection:
-    """Convert a COCO entry, or a `Box` with its `box2d`, to a detection."""
-    if isinstance(value, Detection):
-        return value
+    """Convert a COCO entry, or a `Box` with its `box2d`, and make a class index an `int`."""
     if isinstance(value, Mapping):
-        return Detection.from_coco(value)
+        value = Detection.from_coco(value)
+    if isinstance(value, Detection):
+        is_plain = isinstance(value.category, str | int)
+        return value if is_plain else replace(value, category=_index(value.category))
     if isinstance(value, Box) and value.box2d is not None:  # its pixels have their centres at 0
         return Detection(value.category, value.score, value.box2d + 0.5)
     raise RequestError(f"holds {value!r:.40}, which is no ta.Detection")
+
+
+def _index(category: Any) -> int:
+    """Convert a class index. Models give it as a tensor or a NumPy scalar, and often as a float."""
+    if not (number := float(as_array(category).item())).is_integer():
+        raise RequestError(f"has the class {number:g}, which is no whole number")
+    return int(number)
 
 
 def yolo_detection(row: list[str], line: int, size: Size) -> Detection:
@@ -108,7 +111,7 @@ def box_sides(detection: Detection, sample: Sample) -> Any:
         if detection.mask is None:
             raise RequestError("has a detection with neither a box nor a mask")
         return rle.to_bbox(encoded_mask(detection.mask, sample.size))
-    left, top, right, bottom = cast("Sequence[float]", detection.box)
+    left, top, right, bottom = as_array(detection.box).ravel().tolist()
     return left, top, right - left, bottom - top
 
 
@@ -121,14 +124,18 @@ def encoded_mask(mask: Any, size: Size) -> Rle:
         polygons = [finite(polygon, "a polygon").clip(-1e5, 1e5).tolist() for polygon in mask]
         parts = [rle.fr_poly(polygon, height, width) for polygon in polygons if len(polygon) > 4]
         return rle.merge(parts) if parts else _from_counts([width * height], size)
-    if (shape := (*(mask["size"] if isinstance(mask, Mapping) else np.shape(mask)),)) != size[::-1]:
-        raise RequestError(f"has a mask of the shape {shape}, but the image has {size[::-1]}")
+    shape = tuple(mask["size"] if isinstance(mask, Mapping) else (pixels := as_array(mask)).shape)
+    if shape not in ((height, width), (1, height, width)):
+        raise RequestError(
+            f"has a mask of the shape {shape}, but the image has {(height, width)}. Was it "
+            "predicted for another export?"
+        )
     if isinstance(mask, Mapping):
         counts = mask["counts"]
         return _from_counts(counts, size) if isinstance(counts, list) else dict(mask)
-    if (pixels := np.asarray(mask)).dtype.kind == "f" and (pixels != np.rint(pixels)).any():
+    if pixels.dtype.kind == "f" and (pixels != np.rint(pixels)).any():
         raise RequestError("has a mask with NaN or fractions. Apply a threshold first")
-    return dict(rle.encode(np.asfortranarray(pixels != 0)))
+    return dict(rle.encode(np.asfortranarray(pixels.reshape(height, width) != 0)))
 
 
 def decoded_mask(detection: Detection) -> Bools:
@@ -140,7 +147,7 @@ def encoded_patch(found: ImageObject, size: Size) -> Rle:
     """Encode an object from its own rectangle, without an array of the whole image."""
     left, top, right, bottom = map(int, found.box)
     columns = np.zeros((right - left, bottom - top + 2), bool)
-    columns[:, 1:-1] = np.transpose(found.patch)  # type: ignore[arg-type]
+    columns[:, 1:-1] = np.asarray(found.patch).T
     column, row = np.nonzero(columns[:, 1:] != columns[:, :-1])
     edges = (column + left) * size[1] + row + top
     return _from_counts(np.diff(edges, prepend=0, append=size[0] * size[1]).tolist(), size)

@@ -68,9 +68,12 @@ def cityscapes_decoder(files: Iterable[File], classes: Taxonomy) -> Decoder:
     cityscapes = taxonomy("cityscapes")
     label_ids = LABEL_IDS[: len(cityscapes)].tolist()
     as_stored = Legend.of([str(value) for value in range(_CITYSCAPES_IDS)], ignore=[])
-    for file in files:
-        used = set(np.unique(read_label(file, as_stored)).tolist()) - {0, 255}
-        if (are_label_ids := max(used, default=0) >= len(cityscapes)) or not used <= {*label_ids}:
+    only_label_ids = [value for value in label_ids if value >= len(cityscapes)]
+    only_train_ids = [value for value in range(1, len(cityscapes)) if value not in label_ids]
+    for file in files:  # most pixels decide, since some tools write the train id 19 for no class
+        counts = np.bincount(read_label(file, as_stored).ravel(), minlength=256)
+        counts[len(cityscapes)] = 0
+        if lead := counts[only_label_ids].sum() - counts[only_train_ids].sum():
             break
     else:
         cause = "and the other masks could hold Cityscapes' label ids or its train ids"
@@ -78,7 +81,7 @@ def cityscapes_decoder(files: Iterable[File], classes: Taxonomy) -> Decoder:
     table = np.full(256, 255, np.uint8)
     for train_id, name in enumerate(cityscapes.names):
         if name in classes.names:
-            table[label_ids[train_id] if are_label_ids else train_id] = classes.index(name)
+            table[label_ids[train_id] if lead > 0 else train_id] = classes.index(name)
     return partial(_read_through, table, as_stored)
 
 

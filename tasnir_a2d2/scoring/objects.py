@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -51,7 +50,8 @@ from tasnir_a2d2.scoring.task import (
 )
 
 _AVERAGE_PRECISIONS = Figure("map", "mAP"), Figure("map_50", "mAP 50"), Figure("map_75", "mAP 75")
-_HINT_BELOW_AP = 1
+_HINT_BELOW_AP = 5
+_FIRST_PIXELS, _FAR_OUTSIDE = 0.01, 1.25  # as shares of the image
 Counts = tuple[ObjectMatches, Floats | None]
 
 
@@ -103,7 +103,7 @@ class Box2dTask(Task[ObjectArrays, Counts]):
         if None in (scores := [detection.score for detection in detections]):
             raise RequestError("has a detection without a score")
         for detection in detections:
-            if isinstance(index := detection.category, Integral) and not 0 <= index < len(names):
+            if isinstance(index := detection.category, int) and not 0 <= index < len(names):
                 raise RequestError(
                     f"has the unknown class {index} (COCO's category_id {index + 1}). The classes "
                     f"are, from 0: {', '.join(names)}. Does --export name the model's export?"
@@ -158,6 +158,7 @@ class Box2dTask(Task[ObjectArrays, Counts]):
                 }
                 for name, of_class in scores.items()
             },
+            never_predicted=[name for name, s in scores.items() if not len(s.scores)],
         )
 
     @override
@@ -193,10 +194,17 @@ class Box2dTask(Task[ObjectArrays, Counts]):
     ) -> tuple[str, ...]:
         if summary.figures["map_50"] >= _HINT_BELOW_AP:
             return ()
-        if not len(boxes := np.vstack([predicted.boxes for _, predicted in pairs])):
+        # The left, top, width and height of each box, as shares of its image.
+        shares = np.vstack([predicted.boxes / np.tile(s.size, 2) for s, predicted in pairs])
+        if not len(shares):
             return ()
-        if boxes.max() < 2:
-            return ("All boxes lie in the first two pixels. They must be in pixels, not in 0..1.",)
+        if 0 < shares.max() < _FIRST_PIXELS:
+            return ("All boxes lie in the first few pixels. They must be in pixels, not in 0..1.",)
+        if (shares[:, :2] + shares[:, 2:]).max() > _FAR_OUTSIDE:
+            return (
+                "Boxes reach far outside the image. Were they predicted for an export of another "
+                "size? COCO's bbox is left, top, width and height.",
+            )
         return (
             "Hardly any detection lies on a true object of its class. Check that they were "
             "predicted for this export, with its classes and its image size.",

@@ -29,11 +29,11 @@ from tasnir_a2d2.scoring.depth import DepthTask
 from tasnir_a2d2.scoring.exports import TASKS_OF_FORMAT, ExportRecord
 from tasnir_a2d2.scoring.mask_files import cityscapes_decoder, mask_decoder, recorded_split
 from tasnir_a2d2.scoring.objects import Box2dTask, InstanceTask
+from tasnir_a2d2.scoring.result_files import DETECTION_2D
 from tasnir_a2d2.scoring.segmentation import MaskTask, PointTask
-from tasnir_a2d2.scoring.task import MIN_SCORE, TASKS, Task, chosen_classes
+from tasnir_a2d2.scoring.task import MIN_SCORE, TASKS, Task, as_array, chosen_classes
 
 PredictionsLike = str | PathLike[str] | Mapping[str, Any] | Callable[[Sample], Any]
-_DETECTION_2D = "boxes2d", "instances"
 
 
 class TaskOptions(TypedDict, total=False):
@@ -48,11 +48,11 @@ class TaskOptions(TypedDict, total=False):
 
 
 _TASKS_OF_OPTION = {
-    "score_classes": ("masks", "points", "boxes", *_DETECTION_2D),
-    "objects": _DETECTION_2D,
+    "score_classes": ("masks", "points", "boxes", *DETECTION_2D),
+    "objects": DETECTION_2D,
     "median_scaling": ("depth",),
     "keep_hidden": ("points",),
-    "min_score": ("boxes", *_DETECTION_2D),
+    "min_score": ("boxes", *DETECTION_2D),
     "branch": ("points",),
 }
 
@@ -77,7 +77,11 @@ class Predictions:
     """The number of frames that count as having no detection, since the format omits them."""
     training_frames: int = 0
     export: Path | None = None
-    needs: tuple[str, ...] = field(default=())
+    scheme: str | None = None
+    """The split scheme that was chosen for the export."""
+    unscored: int = 0
+    """The number of predicted frames that are in the export's other lists."""
+    needs: tuple[str, ...] = ()
     """The modalities that a network needs, beside those of the task."""
 
     def of(self, sample: Sample) -> Any:
@@ -89,6 +93,8 @@ class Predictions:
                 return self.task.read(file, sample)
         value = self.value_of(sample)
         try:
+            if self.runs_a_model and hasattr(value, "__array__"):
+                value = as_array(value).copy()  # a model may write each result to the same memory
             return self.task.checked(value, sample)
         except (TypeError, ValueError, KeyError) as error:
             cause = str(error) if isinstance(error, RequestError) else f"is invalid: {error}"
@@ -128,6 +134,15 @@ class _Found:
     paths: Mapping[str, list[str]] = field(default_factory=dict)
     omits_empty_frames: bool = False
     block_split: BlockSplit | None = None
+
+    @property
+    def noun(self) -> str:
+        """What messages call one frame's prediction."""
+        return "mask" if self.task == "masks" else "prediction"
+
+    def has(self, key: str) -> bool:
+        """Tell whether a frame has a prediction."""
+        return self.keys is None or key in self.keys
 
 
 def open_predictions(
@@ -170,28 +185,34 @@ def open_predictions(
         record = record or ExportRecord.around(path)
         found = _find_on_disk(path, dataset, task, record, options.get("branch", "3d"))
     else:
-        found = _find_in_memory(predictions, task, record)
+        found = _find_in_memory(predictions, dataset, task, record)
     for option, value in options.items():
         if value not in (None, False) and found.task not in _TASKS_OF_OPTION[option]:
             raise RequestError(f"{option} is no setting of the task {found.task}.")
     if record:
         dataset = record.viewed(dataset, with_classes=found.task in ("masks", "points"))
+    unscored = 0
     if record and record.format in TASKS_OF_FORMAT:
         whole_lists = only_predicted and not found.omits_empty_frames
         name, chosen = record.chosen(dataset, EVERY_FRAME if whole_lists else split, found.keys)
+        if split is None and found.keys:
+            unscored = len({*dataset.keys()}.intersection(found.keys).difference(chosen.keys()))
     else:
         name, chosen = scoring_split(
             dataset, EVERY_FRAME if only_predicted else split, found.block_split
         )
+    has_any = bool(found.keys)
     if found.folder:  # a short name may be ambiguous among all splits, and unique in this one
         paths = result_files.files_by_key(found.folder, chosen, found.suffix, record)
         found = replace(found, keys=paths.keys(), paths=paths)
     if only_predicted and found.keys is not None and not found.omits_empty_frames:
-        chosen = chosen[[*filter(found.keys.__contains__, chosen.keys())]]
+        chosen = chosen[[*filter(found.has, chosen.keys())]]
     protocol = _protocol(found, chosen, record, options)
     usable = having(chosen, protocol.needs, name)
     frames = require_frames(usable[:limit])
-    files, without_file = _checked_files(found, frames, name)
+    files, without_file = _checked_files(found, frames, name, record)
+    if found.omits_empty_frames and has_any and not any(map(found.has, usable.keys())):
+        raise MissingError(_missing(found, usable.keys(), len(usable), name, record))
     if found.task == "masks" and found.folder and found.suffix == ".png":
         is_cityscapes = record and record.format == "cityscapes"
         decoder = cityscapes_decoder if is_cityscapes else partial(mask_decoder, found.folder)
@@ -212,10 +233,14 @@ def open_predictions(
         without_file=without_file,
         training_frames=len(trained_on.intersection(frames.keys())),
         export=record.root if record else None,
+        scheme=record.scheme if record else None,
+        unscored=unscored,
     )
 
 
-def _find_in_memory(predictions: object, task: str | None, record: ExportRecord | None) -> _Found:
+def _find_in_memory(
+    predictions: object, dataset: Dataset, task: str | None, record: ExportRecord | None
+) -> _Found:
     if not isinstance(predictions, Mapping) and not callable(predictions):
         raise RequestError(
             "predictions takes a folder or a file, a mapping from keys, or a function of a sample, "
@@ -225,6 +250,8 @@ def _find_in_memory(predictions: object, task: str | None, record: ExportRecord 
     if len(tasks) > 1:
         raise RequestError(f"Name the task of these predictions: {', '.join(tasks)}.")
     if isinstance(predictions, Mapping):
+        if strays := sorted(map(repr, {*predictions}.difference(dataset.whole().keys()))):
+            warn(f"{len(strays):,} of the predictions' keys name no frame, such as {strays[0]}.")
         return _Found(tasks[0], "predictions", predictions.keys(), partial(_by_key, predictions))
     return _Found(tasks[0], getattr(predictions, "__name__", "predictions"), None, predictions)
 
@@ -237,18 +264,18 @@ def _find_on_disk(
         task, suffix, paths = result_files.frame_files(folder, dataset, task, record)
         return _Found(
             task, str(folder.root), paths.keys(), None, folder, suffix, paths,
-            omits_empty_frames=task in _DETECTION_2D, block_split=recorded_split(folder),
+            omits_empty_frames=task in DETECTION_2D, block_split=recorded_split(folder),
         )  # fmt: skip
-    if task not in (None, *(("points",) if file.suffix.lower() == ".npy" else _DETECTION_2D)):
+    if task not in (None, *(("points",) if file.suffix.lower() == ".npy" else DETECTION_2D)):
         raise RequestError(f"{file} is one file, but the task {task} needs one for each frame.")
     if file.suffix.lower() == ".npy":
         labels = result_files.xmuda_results(file, record, branch)
         return _Found("points", str(file), labels.keys(), partial(_all_points, file, labels))
     results = result_files.coco_results(file, dataset, record)
-    has_masks = any(entries[0].segmentation is not None for entries in results.values())
+    has_masks = any(entries[0].segmentation for entries in results.values())
     task = task or ("instances" if has_masks else "boxes2d")
     value_of = partial(_coco_entries, results)
-    return _Found(task, str(file), results.keys() or None, value_of, omits_empty_frames=True)
+    return _Found(task, str(file), results.keys(), value_of, omits_empty_frames=True)
 
 
 def _by_key(values: Mapping[str, Any], sample: Sample) -> Any:
@@ -294,7 +321,7 @@ def _protocol(
         merged = KITTI_TYPES if is_merged else {}
         names = tuple(sorted({merged.get(name, name) for name in _box_categories(frames)}))
         return BoxTask(names, merged, chosen_classes(names, wanted), min_score)
-    choice = ObjectChoice.from_settings(settings)
+    choice = record.objects(frames) if record else ObjectChoice()
     if "objects" in options:
         exported, choice = choice, ObjectChoice.parse(options["objects"], frames)
         if record and record.format in TASKS_OF_FORMAT and choice != exported:
@@ -310,7 +337,9 @@ def _box_categories(frames: Dataset) -> Collection[str]:
     return {box.category for s in frames.whole().select(has="boxes") for box in s.stored_boxes()}
 
 
-def _checked_files(found: _Found, frames: Dataset, split: str) -> tuple[dict[str, File], int]:
+def _checked_files(
+    found: _Found, frames: Dataset, split: str, record: ExportRecord | None
+) -> tuple[dict[str, File], int]:
     """Require one prediction for each frame, since leaving a frame out could raise the score.
 
     Returns:
@@ -320,18 +349,28 @@ def _checked_files(found: _Found, frames: Dataset, split: str) -> tuple[dict[str
         MissingError: A frame has several predictions, or none although its format needs one.
     """
     keys, folder = frames.keys(), found.folder
-    absent = [] if found.keys is None else [key for key in keys if key not in found.keys]
-    noun = "mask" if found.task == "masks" else "prediction"
+    absent = [key for key in keys if not found.has(key)]
     if folder:
-        folder.report_unread(frames, found.suffix, noun, found.paths.values())
-    if len(absent) == len(keys) or (absent and not found.omits_empty_frames):
-        count = f"{len(absent):,} of the {len(keys):,} frames of {split} have none"
-        where = folder.store if folder else found.name if found.name[0] == "/" else "The mapping"
-        remedy = "Name their split with --split." if len(absent) == len(keys) else ""
-        raise MissingError(f"{where} has no {noun} for {absent[0]}: {count}. {remedy}".strip())
+        folder.report_unread(frames, found.suffix, found.noun, found.paths.values())
+    if absent and not found.omits_empty_frames:
+        raise MissingError(_missing(found, absent, len(keys), split, record))
     if folder is None:
         return {}, len(absent)
     paths = {key: found.paths[key] for key in keys if key in found.paths}
     for key in (key for key, several in paths.items() if len(several) > 1):
-        raise folder.ambiguity(key, paths[key], noun, "Name the folder of one set of predictions.")
+        remedy = "Name the folder of one set of predictions."
+        raise folder.ambiguity(key, paths[key], found.noun, remedy)
     return {key: File(folder.store, one[0]) for key, one in paths.items()}, len(absent)
+
+
+def _missing(
+    found: _Found, absent: list[str], total: int, split: str, record: ExportRecord | None
+) -> str:
+    """Write the message for the frames of a split that have no prediction."""
+    is_file = Path(found.name).is_absolute()
+    where = found.folder.store if found.folder else found.name if is_file else "The mapping"
+    count = f"{len(absent):,} of the {total:,} frames of {split} have none"
+    remedy = " Name their split with --split." * (len(absent) == total)
+    if record and not remedy:
+        remedy = f" Are they results for another export than {record.root}?"
+    return f"{where} has no {found.noun} for {absent[0]}: {count}.{remedy}"

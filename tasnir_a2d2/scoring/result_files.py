@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib import import_module
 from io import BytesIO
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 from typing_extensions import override
 
-from baselines.prediction_files import PredictionFolder
+from baselines.prediction_files import OUTPUT_FILES, REPORT_FILE, PredictionFolder
 from devkit.arrays import Array
 from devkit.core.dataset import Dataset
 from devkit.errors import MAX_RESULTS_BYTES, DataError, MissingError, RequestError, reading
@@ -22,9 +23,11 @@ from devkit.formats import images
 from devkit.formats.npz import read_npy
 from devkit.formats.text import decode_text
 from devkit.storage import File
+from devkit.storage.accounting import is_not_data
 from devkit.storage.folder import file_at
 from tasnir_a2d2.scoring.exports import TASKS_OF_FORMAT, ExportRecord
 
+DETECTION_2D = "boxes2d", "instances"
 SUFFIXES = {
     "masks": (".png", ".npy"),
     "points": (".label", ".npy"),
@@ -35,11 +38,13 @@ SUFFIXES = {
 }
 """The endings of each task's files, where each frame has one."""
 _ID_IN_PATH = {
-    "kitti": r"/(\d+)\.txt",
+    "kitti": r"/(\d{6,})\.txt",
     "semantic-kitti": r"/(\d+/)predictions/(\d+)\.label",
     "cityscapes": r"/([^/_]+_\d{6}_\d{6})[^/]*(?<!_color)\.png",
-    "yolo": r"/([^/]+-[^/]+)\.txt",
+    "yolo": r"/([^/]+)\.txt",
+    "coco": r"/(\d{6,}-[^/]+)\.txt",
 }
+_ONE_FILE = {"coco": "*.json", "yolo": "*.json", "xmuda": "*.npy"}
 _PROBED_FILES = 20
 
 
@@ -61,12 +66,14 @@ def files_by_key(
     """
     found: dict[str, list[str]] = defaultdict(list)
     if export and (pattern := _ID_IN_PATH.get(export.format)):
-        keys, id_in = {f.id: f.key for f in export.frames}, re.compile(pattern + "$", re.IGNORECASE)
+        id_in = re.compile(pattern + "$", re.IGNORECASE)
         for path in folder.ending_in(suffix):
-            if match := id_in.search(file := f"{folder.store}/{path}"):
-                if (frame_id := "".join(match.groups())) not in keys:
-                    raise DataError(file, _not_exported(frame_id, export))
-                found[keys[frame_id]].append(path)
+            if is_not_data(path) or not (match := id_in.search(file := f"{folder.store}/{path}")):
+                continue
+            if key := export.key_of(frame_id := "".join(match.groups())):
+                found[key].append(path)
+            elif export.format != "yolo" or "-" in frame_id:  # not such a file as classes.txt
+                raise DataError(file, _not_exported(frame_id, export))
     if found or not folder.ending_in(suffix):
         return dict(found)
     named = folder.candidates(frames, suffix, lenient=lenient)
@@ -113,6 +120,8 @@ def frame_files(
     if len(readings) > 1:
         kinds = " and ".join(suffix for _, suffix, _ in readings)
         raise RequestError(f"{folder.root} holds {readings[0][0]} as {kinds}. Keep one kind in it.")
+    if not readings and _is_empty_yolo_run(folder, tasks):
+        return tasks[0] if task else _task_of_empty_files(export, folder.root), ".txt", {}
     if not readings:
         example = f" It has files such as {folder.paths[0]}." if folder.paths else ""
         remedy = "" if export else " If they are named as in an export, name that with --export."
@@ -121,6 +130,12 @@ def frame_files(
             f"{SUFFIXES[tasks[0]][0]}.{example}{remedy * bool(example)}"
         )
     return readings[0]
+
+
+def _is_empty_yolo_run(folder: PredictionFolder, tasks: tuple[str, ...]) -> bool:
+    """Recognise the empty `labels` folder that Ultralytics leaves if it detects nothing."""
+    has_labels = folder.root.name == "labels" or (folder.root / "labels").is_dir()
+    return has_labels and {*tasks} <= {*DETECTION_2D} and not folder.ending_in(".txt")
 
 
 def _task_shown(files: Iterator[File], suffix: str, export: ExportRecord | None) -> str:
@@ -141,9 +156,13 @@ def _task_shown(files: Iterator[File], suffix: str, export: ExportRecord | None)
         with reading(file, "text"):
             if words := decode_text(file.read()).strip().partition("\n")[0].split():
                 return "boxes" if words[0][0].isalpha() else _yolo_task(len(words))
-    if export and export.format == "yolo":
+    return _task_of_empty_files(export, file)
+
+
+def _task_of_empty_files(export: ExportRecord | None, where: object) -> str:
+    if export and export.format in ("coco", "yolo"):
         return "instances" if export.settings.get("segment") else "boxes2d"
-    raise RequestError(f"{file} and the other files are empty. Name their task with --task.")
+    raise RequestError(f"{where} and the other files are empty. Name their task with --task.")
 
 
 def _yolo_task(columns: int) -> str:
@@ -170,13 +189,17 @@ def results_file(path: Path, export: ExportRecord | None) -> Path | None:
                 f"{path} is one file of a frame. Name the folder that holds them all."
             )
         return path
-    if export is None or export.format not in ("coco", "yolo"):
+    if export is None or export.format not in _ONE_FILE:
         return None
-    ours = "manifest.json", "results.json"
-    found = sorted(file for file in path.glob("*.json") if file.name not in ours)
+    others = {"manifest.json", *OUTPUT_FILES * (path / REPORT_FILE).exists()}
+    named = (file for file in path.glob(_ONE_FILE[export.format]) if file.name not in others)
+    found = sorted(file for file in named if not is_not_data(file.name))
+    if export.format == "xmuda":  # other NPY files are each for one frame
+        lists = {frame.list for frame in export.frames}
+        found = [file for file in found if file.stem in lists]
     if len(found) > 1:
         raise RequestError(f"{path} holds {found[0].name} and {found[1].name}. Name one file.")
-    return next(iter(found or path.glob("results.json")), None)
+    return next(iter(found), None)
 
 
 def coco_results(
@@ -191,24 +214,20 @@ def coco_results(
         DataError: The file is invalid, or names an unknown image.
     """
     with reading(path):
-        content = file_at(path).read(MAX_RESULTS_BYTES).removeprefix(b"\xef\xbb\xbf")
+        content = decode_text(file_at(path).read(MAX_RESULTS_BYTES))
         try:
             results = msgspec.json.decode(content, type=list[CocoResult], strict=False)
         except msgspec.DecodeError as error:
-            if re.search(rb"\b(NaN|Infinity)\b", content):  # Python's json writes these
+            if re.search(r"\b(NaN|Infinity)\b", content):  # Python's json writes these
                 raise DataError(path, "has a number that is NaN or infinite") from None
             raise DataError(path, f"is not a list of COCO's results: {error}") from None
-    keys = dict(zip(known := frames.whole().keys(), known, strict=True))
-    keys |= {frame.id: frame.key for frame in export.frames} if export else {}
-    by_image = defaultdict(list)
-    for result in results:
-        by_image[str(result.image_id)].append(result)
-    for image in by_image.keys() - keys.keys():
-        unnamed = (
-            f"has the image_id {image}, which is no frame's key. Name its export with --export"
-        )
-        raise DataError(path, _not_exported(image, export) if export else unnamed)
-    return {keys[image]: entries for image, entries in by_image.items()}
+    known, by_key = {*frames.whole().keys()}, defaultdict(list)
+    for image, entries in groupby(results, lambda result: str(result.image_id)):
+        if not (key := (export and export.key_of(image)) or (image in known and image)):
+            cause = f"has the image_id {image}, which is no frame's key. Name its --export"
+            raise DataError(path, _not_exported(image, export) if export else cause)
+        by_key[key] += entries
+    return dict(by_key)
 
 
 def xmuda_results(path: Path, export: ExportRecord | None, branch: str) -> dict[str, Array]:

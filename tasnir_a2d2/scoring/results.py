@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from baselines.selection import training_frames_note
 from devkit.arrays import Floats
+from devkit.errors import RequestError
 from tasnir_a2d2.scoring.task import Figure, Summary, Task
 
 RESULTS_FORMAT, RESULTS_VERSION = "evaluation", 1
@@ -45,9 +46,15 @@ class Evaluation:
     """Likely causes of a score that is near zero."""
     export: Path | None
     """The folder of the export that the predictions were made for."""
+    scheme: str | None
+    """The split scheme of that export's lists, if one was chosen."""
+    unscored_frames: int
+    """The number of predicted frames that were left out, since they are in its other lists."""
+    resampled: str
+    """What the bootstrap draws, such as `scenes`. It is empty for a single frame."""
+    _settings: dict[str, Any]
     _task: Task[Any, Any]
     _summary: Summary
-    _resampled: str = field(default="")
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
@@ -93,7 +100,12 @@ class Evaluation:
     @property
     def protocol(self) -> dict[str, Any]:
         """The `version` and the `settings` of the task's protocol. Scores compare if both agree."""
-        return {"version": self._task.version, "settings": _plain(self._task.settings())}
+        return {"version": self._task.version, "settings": _plain(self._settings)}
+
+    @property
+    def columns(self) -> tuple[Figure, ...]:
+        """The name, title and decimal places of each figure, with the main figure first."""
+        return self._task.figures
 
     @property
     def frames(self) -> int:
@@ -106,7 +118,8 @@ class Evaluation:
         article = "" if self.missing == ("boxes",) else "a "
         reason = f"skipped for {article}missing {' or '.join(self.missing)}"
         skipped = f" ({self.skipped:,} {reason})" if self.skipped else ""
-        title = f"{self._task.title} on {self.frames:,} frames of {self.split}{skipped}"
+        scheme = f" in the {self.scheme} export" if self.scheme else ""
+        title = f"{self._task.title} on {self.frames:,} frames of {self.split}{scheme}{skipped}"
         return title + training_frames_note(self.training_frames)
 
     @property
@@ -114,7 +127,11 @@ class Evaluation:
         """Sentences about frames and predictions that counted in a special way."""
         count = self.frames_without_predictions
         empty = f"Frames without a prediction count as having no detection: {count:,}."
-        return *[empty] * bool(count), *self._summary.notes
+        others = (
+            f"Predicted frames outside {self.split} are not scored: {self.unscored_frames:,}. "
+            "--split chooses the list."
+        )
+        return *[empty] * bool(count), *[others] * bool(self.unscored_frames), *self._summary.notes
 
     @property
     def figures(self) -> Values:
@@ -163,6 +180,24 @@ class Evaluation:
         }
         return sorted(scores, key=scores.__getitem__)[:count]
 
+    def difference_from(self, other: "Evaluation") -> tuple[float, Interval | None]:
+        """Subtract another result's main figure from this one's.
+
+        Args:
+            other: A result of the same task on the same frames.
+
+        Returns:
+            The difference, and its paired 95% bootstrap interval, or None for a single frame.
+
+        Raises:
+            RequestError: The results have different tasks or frames.
+        """
+        if (self.task, self.frame_scores.keys()) != (other.task, other.frame_scores.keys()):
+            raise RequestError("Only results of one task on the same frames can be compared.")
+        name, ours, theirs = self.columns[0].name, self._summary, other._summary
+        spans = self._intervals({name: ours.resamples[name] - theirs.resamples[name]})
+        return ours.figures[name] - theirs.figures[name], spans.get(name)
+
     def as_dict(self) -> dict[str, Any]:
         """Convert the result to plain values, as `results.json` holds them.
 
@@ -171,16 +206,16 @@ class Evaluation:
             `classes` and the (K, K + 1) `confusion` matrix, and for detection the `curves`.
         """
         names = (
-            *("task", "protocol", "scored", "export", "split", "frames", "skipped"),
+            *("task", "protocol", "scored", "export", "scheme", "split", "frames", "skipped"),
             *("frames_without_predictions", "training_frames", "notes", "hints", "intervals"),
-            *("by_class", "class_intervals", "by_range", "by_class_and_range"),
+            *("by_class", "class_intervals", "by_range", "by_class_and_range", "resampled"),
         )
         result: dict[str, Any] = {
             "format": RESULTS_FORMAT,
             "version": RESULTS_VERSION,
             **self.figures,
         }
-        result |= {name: getattr(self, name) for name in names} | {"resampled": self._resampled}
+        result |= {name: getattr(self, name) for name in names}
         if scores := self._summary.scores:
             result |= {"iou": scores.iou, "taxonomy": scores.taxonomy.name}
             result |= {"classes": scores.taxonomy.names, "confusion": scores.matrix}
@@ -188,7 +223,7 @@ class Evaluation:
         return dict(_plain({**result, **curves, "frame_scores": self.frame_scores}))
 
     def _intervals(self, resamples: Mapping[str, Floats]) -> dict[str, Interval]:
-        spans = {name: _interval(values) for name, values in resamples.items() if self._resampled}
+        spans = {name: _interval(values) for name, values in resamples.items() if self.resampled}
         return {name: span for name, span in spans.items() if span}
 
 
@@ -219,7 +254,7 @@ class Comparison(Sequence[Evaluation]):
         return f"<Comparison of {len(self)} sets of predictions for {self[0].task}>"
 
     def __str__(self) -> str:
-        main, *_ = figures = self[0]._task.figures
+        main, *_ = figures = self[0].columns
         rows = [["", *(f.title for f in figures), f"{main.title} difference", "95% interval"]]
         for name, result, (change, span) in zip(self.names, self, self.differences, strict=True):
             against = [f"{change:+.{main.digits}f}", _span(span, main)] * (result is not self[0])
@@ -240,16 +275,7 @@ class Comparison(Sequence[Evaluation]):
     @property
     def differences(self) -> list[tuple[float, Interval | None]]:
         """Each set's main figure minus the first set's, with its paired 95% bootstrap interval."""
-        name, first = self[0]._task.figures[0].name, self[0]._summary
-        return [
-            (
-                result._summary.figures[name] - first.figures[name],
-                _interval(result._summary.resamples[name] - first.resamples[name])
-                if result._resampled
-                else None,
-            )
-            for result in self
-        ]
+        return [result.difference_from(self[0]) for result in self]
 
     def as_dict(self) -> dict[str, Any]:
         """Convert the results to plain values, as `results.json` holds them.

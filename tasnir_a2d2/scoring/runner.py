@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from baselines.selection import ClassPresence, evenly_spaced
-from devkit.errors import RequestError
+from devkit.core.sample import Sample
+from devkit.errors import RequestError, if_present
 from devkit.reporting import progress_bar
 from devkit.workers import require_workers, run_on_cluster, run_tasks, worker_count
 from tasnir_a2d2.scoring.predictions import Predictions
@@ -77,6 +78,12 @@ def _count_batch(predictions: Predictions, batch: Batch) -> list[Counted]:
     return [*enumerate(counts, first)]
 
 
+def _pixel_settings(sample: Sample) -> dict[str, Any]:
+    """Describe a frame's pixels. Its view would not show what a pack has already applied."""
+    undistorted = if_present(lambda: not sample.camera.distortion.any())
+    return {"image_size": sample.size, "undistorted": undistorted}
+
+
 def evaluation_of(predictions: Predictions, counted: Iterable[Counted]) -> Evaluation:
     """Compute the figures from the counts of all frames, which may come in any order."""
     task, frames, skipped = predictions.task, predictions.frames, predictions.skipped
@@ -104,7 +111,10 @@ def evaluation_of(predictions: Predictions, counted: Iterable[Counted]) -> Evalu
         training_frames=predictions.training_frames,
         hints=task.hints(summary, pairs),
         export=predictions.export,
+        scheme=predictions.scheme,
+        unscored_frames=predictions.unscored,
+        resampled=bootstrap.unit if bootstrap.count > 1 else "",
+        _settings=task.settings() | (_pixel_settings(frames[0]) if task.uses_pixels else {}),
         _task=task,
         _summary=summary,
-        _resampled=bootstrap.unit if bootstrap.count > 1 else "",
     )

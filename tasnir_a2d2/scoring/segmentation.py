@@ -17,7 +17,7 @@ from devkit.metrics.precision import mean_of_present
 from devkit.metrics.ranges import RANGE_COUNT, range_index, range_names
 from devkit.reporting import warn
 from devkit.storage import File
-from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task
+from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task, as_array
 
 _MIOU = Figure("miou", "mIoU")
 
@@ -81,9 +81,8 @@ class _SegmentationTask(Task[UInt8s, Ints]):
         """Return the result of `count` for a frame's confusion matrices."""
         return self._miou(matrices.sum(axis=0)), matrices
 
-    def _as_ids(self, value: Any) -> UInt8s:
+    def _as_ids(self, ids: Array) -> UInt8s:
         """Check that an array holds class ids or 255, and convert it to bytes."""
-        ids = np.asarray(value)
         if ids.dtype.kind not in "biuf":
             raise RequestError(f"holds {ids.dtype} values, not class ids")
         if ids.dtype.kind == "f" and (ids != np.rint(ids)).any():
@@ -137,7 +136,7 @@ class MaskTask(_SegmentationTask):
 
     @override
     def checked(self, value: Any, sample: Sample) -> UInt8s:
-        return self._as_ids(fitted_to(np.asarray(value), sample, "label"))
+        return self._as_ids(fitted_to(as_array(value), sample, "label"))
 
     @override
     def count(self, sample: Sample, prediction: UInt8s) -> tuple[float, Ints]:
@@ -195,7 +194,7 @@ class PointTask(_SegmentationTask):
 
     @override
     def checked(self, value: Any, sample: Sample) -> UInt8s:
-        ids, count = np.asarray(value), len(sample.lidar())
+        ids, count = as_array(value), len(sample.lidar())
         if ids.shape not in ((count,), (count, 1), (1, count)):
             found = f"{len(ids):,} points" if ids.ndim == 1 else f"the shape {ids.shape}"
             raise RequestError(

@@ -1,7 +1,7 @@
 """The base class of a task's protocol, and the figures that a task reports."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -136,6 +136,8 @@ class Task(ABC, Generic[P, C]):
     counted: ClassVar[str]
     """What the ground truth consists of, in the plural."""
     ranges_are: ClassVar[str] = "range"
+    uses_pixels: ClassVar[bool] = True
+    """Whether the ground truth depends on the view's undistortion, crop and size."""
 
     @property
     @abstractmethod
@@ -189,8 +191,18 @@ def class_ids(categories: Iterable[object], ids: Mapping[str, int], names: Itera
         ) from None
 
 
+def as_array(value: Any) -> Array:
+    """Convert a value to an array. A torch tensor may be on any device, and may have a gradient."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value  # NumPy has no bfloat16
+    return np.asarray(value)
+
+
 def finite(values: Any, what: str) -> Floats:
     """Convert numbers to an array, or raise an error if one is NaN or infinite."""
+    if isinstance(values, list) and values and hasattr(values[0], "detach"):
+        values = [*map(as_array, values)]
     if not np.isfinite(numbers := np.asarray(values, np.float64)).all():
         raise RequestError(f"has {what} that is NaN or infinite")
     return numbers
@@ -209,7 +221,8 @@ def detection_summary(
     by_class: dict[str, Row],
     by_class_and_range: dict[str, dict[str, Row]],
     resampled: Mapping[str, Mapping[str, Array]],
-    **rest: Any,
+    curves: dict[str, dict[str, Floats]],
+    never_predicted: Collection[str],
 ) -> Summary:
     """Average a detection task's figures over the classes that have a true object.
 
@@ -218,7 +231,8 @@ def detection_summary(
         by_class: The figures of each class, by their `Figure.of_class` names.
         by_class_and_range: The same for each range.
         resampled: The (R,) resamples of some figures, for each class.
-        **rest: Further fields of the summary.
+        curves: The `Summary.curves`.
+        never_predicted: The classes that have a true object, but no detection.
 
     Returns:
         The summary.
@@ -240,6 +254,10 @@ def detection_summary(
         return {**{name: float(mean) for name, mean in means(rows).items()}, "count": count}
 
     ranges = next(iter(by_class_and_range.values()))
+    note = (
+        f"These classes are never predicted, and count as 0: {', '.join(never_predicted)}. "
+        "--score-classes chooses the classes."
+    )
     return Summary(
         {name: float(mean) for name, mean in means(by_class.values()).items()},
         means(resampled.values()),
@@ -247,5 +265,6 @@ def detection_summary(
         {name: values[next(iter(names))] for name, values in resampled.items()},
         {name: totals([rows[name] for rows in by_class_and_range.values()]) for name in ranges},
         by_class_and_range,
-        **rest,
+        curves,
+        notes=(note,) if 0 < len(never_predicted) < len(resampled) else (),
     )

@@ -217,7 +217,7 @@ def test_the_list_that_the_results_cover_is_scored(labelled, kitti):
         (results / f"{row['id']}.txt").unlink()
     result = ta.evaluate(labelled, predictions=results, export=export)
     assert (result.split, result.frames) == ("train", len(rows) - len(dropped))
-    with pytest.raises(ta.MissingError, match=f"no prediction for {dropped[0]['key']}"):
+    with pytest.raises(ta.MissingError, match=f"for {dropped[0]['key']}.*another export"):
         ta.evaluate(labelled, predictions=results, export=export, split="all")
     with pytest.raises(ta.MissingError, match="--export"):
         ta.evaluate(labelled, predictions=results)
@@ -237,6 +237,23 @@ def test_bad_results_name_the_file(labelled, kitti, change, cause):
     (path := min(results.iterdir())).write_text(change(path.read_text()))
     with pytest.raises(ta.DataError, match=f"{path.name}.*{cause}"):
         ta.evaluate(labelled, predictions=results, export=export, split="all")
+
+
+def test_the_split_is_a_list_of_the_export_with_ground_truth(labelled, exported, tmp_path):
+    export = exported("kitti", scheme="gcfs")  # its list `test` has only frames without boxes
+    for row in ids_of(export):
+        (tmp_path / f"{row['id']}.txt").touch()
+    result = ta.evaluate(labelled, predictions=tmp_path, export=export)
+    assert (result.frames, result.unscored_frames, result.scheme) == (3, 2, "gcfs")
+    assert "are not scored: 2" in str(result)
+    with pytest.raises(ta.RequestError, match="no exported list 'val'"):
+        ta.evaluate(labelled, predictions=tmp_path, export=export, split="val")
+
+
+def test_unpredicted_classes_and_unknown_keys_are_named(traffic, detected, caplog):
+    cars = {key: [b for b in boxes if b.category == "Car"] for key, boxes in detected.items()}
+    assert "count as 0: Pedestrian, Truck." in str(score(traffic, cars | {"typo": []}))
+    assert "name no frame, such as 'typo'" in caplog.text
 
 
 def test_results_of_another_export_are_refused(labelled, kitti):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import pytest
+import torch
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -189,8 +190,64 @@ def test_bad_coco_results_name_the_file(labelled, exported, found, tmp_path, cha
         ta.evaluate(labelled, predictions=file, export=export, split="all")
 
 
+def test_results_without_any_detection_score_zero(labelled, exported, tmp_path):
+    (tmp_path / "run/labels").mkdir(parents=True)
+    (tmp_path / "none.json").write_text("[]")
+    for name, to in ("run", "yolo"), ("none.json", "coco"):
+        result = ta.evaluate(labelled, predictions=tmp_path / name, export=exported(to))
+        assert (result.map, result.frames_without_predictions) == (0, result.frames)
+
+
+def test_a_first_frame_without_a_detection_is_no_error(labelled, exported, tmp_path):
+    min(yolo_results(export := exported("yolo"), tmp_path).iterdir()).unlink()
+    result = ta.evaluate(labelled, predictions=tmp_path, export=export, split="all", limit=1)
+    assert result.frames_without_predictions == 1
+
+
+def test_a_rerun_may_write_into_the_folder_of_the_predictions(labelled, exported, tmp_path):
+    yolo_results(export := exported("yolo"), tmp_path)
+    for _ in range(2):
+        assert ta.evaluate(labelled, predictions=tmp_path, export=export, out=tmp_path).map == 100
+
+
+def test_ultralytics_results_for_a_converted_coco_export(labelled, exported, tmp_path):
+    labels, export = yolo_results(exported("yolo"), tmp_path), exported("coco")
+    for image in (export / "images").iterdir():
+        (labels / f"{image.stem.partition('-')[2]}.txt").rename(labels / f"{image.stem}.txt")
+    result = ta.evaluate(labelled, predictions=labels, export=export, split="all")
+    assert result.map == pytest.approx(100)
+
+
+def test_a_pack_is_scored_only_if_it_has_the_exports_pixels(labelled, exported, tmp_path):
+    labels = yolo_results(export := exported("yolo", objects="Sky,Car"), tmp_path)
+    merged = ta.open(exported("hdf5", labelled.undistorted()))
+    with pytest.raises(ta.RequestError, match="is not the image of"):
+        ta.evaluate(merged, predictions=labels, export=export)
+    # This pack stores 38 classes, under other ids than the folder's 55.
+    merged = ta.open(exported("hdf5", labelled.relabeled("a2d2-38")))
+    result = ta.evaluate(merged, predictions=labels, export=export, split="all")
+    assert result.by_class["Car"]["ap_50"] == pytest.approx(100)
+    assert result.protocol["settings"]["image_size"] == [*labelled[0].size]
+
+
+@pytest.mark.parametrize("task", ["boxes2d", "instances"])
+def test_detections_may_hold_tensors(labelled, found, task):
+    def tensor(value):
+        return torch.tensor(value, dtype=torch.float32, requires_grad=True)
+
+    tensors = {
+        key: [ta.Detection(*map(tensor, (d.category, d.score, d.box, d.mask[None]))) for d in some]
+        for key, some in found.items()
+    }
+    both = ta.evaluate(labelled[[*found]], task=task, predictions=[found, tensors], split="all")
+    assert both[1].figures == both[0].figures
+
+
 def test_boxes_in_0_to_1_get_a_hint(labelled, found):
     tiny = {key: [replace(d, box=np.divide(d.box, 480)) for d in v] for key, v in found.items()}
     result = ta.evaluate(labelled[[*found]], task="boxes2d", predictions=tiny, split="all")
     assert result.map == 0
     assert "in pixels" in result.hints[0]
+    large = {key: [replace(d, box=np.multiply(d.box, 4)) for d in v] for key, v in found.items()}
+    result = ta.evaluate(labelled[[*found]], task="boxes2d", predictions=large, split="all")
+    assert "another size" in result.hints[0]

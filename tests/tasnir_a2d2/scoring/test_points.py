@@ -55,6 +55,16 @@ def test_masks_from_python_score_as_in_scikit_learn(labelled):
     assert result.miou == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_function_may_return_the_same_memory_each_time(labelled):
+    buffer = np.empty_like(labelled[0].label())
+
+    def exact(sample):
+        buffer[:] = sample.label()
+        return buffer
+
+    assert ta.evaluate(labelled, task="masks", predictions=exact, split="all").miou == 100
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -95,7 +105,7 @@ def test_xmudas_pseudo_labels_come_back(labelled, exported, tmp_path):
     np.save(file := tmp_path / f"{name}.npy", saved)
     result = ta.evaluate(labelled, predictions=file, export=export)
     assert (result.miou, result.split, result.frames) == (100, name, len(entries))
-    assert ta.evaluate(labelled, predictions=file, export=export, branch="2d").miou < 20
+    assert ta.evaluate(labelled, predictions=tmp_path, export=export, branch="2d").miou < 20
     np.save(file, [{"pseudo_label_3d": os.getcwd}])
     with pytest.raises(ta.DataError, match="getcwd, which is no array"):
         ta.evaluate(labelled, predictions=file, export=export)
@@ -106,7 +116,8 @@ def test_cityscapes_results_may_hold_either_kind_of_id(labelled, exported, tmp_p
     export = exported("cityscapes")
     for path in export.rglob(f"*_{kind}.png"):
         name = path.name.replace(f"gtFine_{kind}", "leftImg8bit")
-        cv2.imwrite(tmp_path / name, cv2.imread(path, cv2.IMREAD_UNCHANGED))
+        ids = cv2.imread(path, cv2.IMREAD_UNCHANGED)
+        cv2.imwrite(tmp_path / name, np.where(ids == 255, 19, ids))  # a 20th class for the rest
     result = ta.evaluate(labelled, predictions=tmp_path, export=export, split="all")
     assert (result.task, result.miou, result.taxonomy.name) == ("masks", 100, "cityscapes")
 
