@@ -4,22 +4,32 @@ use_directory_urls: false  # so that site/index.html works without a server
 extra_css: [style.css]
 nav:
   - Overview: index.md
-  - installing.md
-  - getting-data.md
-  - conventions.md
-  - a2d2.md
-  - drives.md
-  - vis-nir.md
-  - commands.md
-  - checking.md
-  - exports.md
-  - pack-format.md
-  - mapping.md
-  - baselines.md
-  - fusion.md
-  - performance.md
-  - architecture.md
-  - api.md
+  - Start:
+      - installing.md
+      - getting-data.md
+  - Look at the data:
+      - browsing.md
+      - selecting.md
+      - checking.md
+  - Use other tools:
+      - exports.md
+      - scoring.md
+  - Train and deploy:
+      - baselines.md
+      - vis-nir.md
+      - fusion.md
+      - deployment.md
+  - Work with drives:
+      - drives.md
+      - mapping.md
+  - Reference:
+      - commands.md
+      - conventions.md
+      - a2d2.md
+      - pack-format.md
+      - api.md
+      - performance.md
+      - architecture.md
 validation:
   anchors: warn
   omitted_files: warn

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 ALL = """
-reading commands opening downloading drives exports checking mapping lenses
-training_crops inference gpu crf peerless visibility instances plumbing
+reading commands opening downloading drives exports checking mapping lenses scoring table browsing
+loaders clips training_crops inference fusion registration gpu crf peerless visibility instances
+plumbing
 """
 
 # Compile the code, as pip does when it installs. Start-up would otherwise be slower in a checkout.

@@ -1,5 +1,6 @@
 """The commands `project` and `demo`."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -50,3 +51,4 @@ def demo(folder: Path, baselines: bool) -> None:
     click.echo("\nAll of this is synthetic. Have a look:")
     for path in results:
         click.echo(f"  {path}")
+    click.echo(f"To browse the frames, run: a2d2 browse {shlex.quote(f'{folder}/data/labelled')}")

@@ -23,7 +23,9 @@ _COMMANDS = [
     "visualize data/drive -o out/drive.png",
     "convert data/drive --to csv --horizon 0.5 -o out/steering",
     "visualize data/offroad -o out/vis-nir.png",
+    "convert data/labelled --has boxes --to kitti -o out/kitti",
 ]
+_SCORING = "evaluate data/labelled --predictions data/detections --export out/kitti --split all"
 _BASELINE_COMMANDS = [
     "train data/offroad --recipe quick --steps 250 -o out/run",
     "benchmark data/offroad --checkpoint out/run -o out/benchmark",
@@ -60,10 +62,14 @@ def demo(folder: str | Path = "demo", *, baselines: bool = False) -> list[Path]:
         for line in _COMMANDS:
             _remove_output(root, line)
             _run(line)
+        shutil.rmtree(root / "data/detections", ignore_errors=True)
+        synthetic.write_detections(root / "out/kitti", root / "data/detections")
+        _remove_output(root, line := f"{_SCORING} -o out/scores")
+        _run(line)
         for line in _BASELINE_COMMANDS * baselines:  # a network is resumed, and never deleted
             _run(line)
     out = root / "out"
-    return [*sorted(out.glob("*.png")), out / "overlay", *out.glob("benchmark/*.html")]
+    return [*sorted(out.glob("*.png")), out / "overlay", *sorted(out.glob("*/report.html"))]
 
 
 def _claim(root: Path) -> None:

@@ -5,6 +5,7 @@ test them. The writers are in `labelled`, `drive` and `offroad`. They build a `s
 `town`, move a `rig` through it (`motion`), and simulate its sensors (`raycast` and `lidar`).
 """
 
+from tasnir_a2d2.synthetic.detector import write_detections
 from tasnir_a2d2.synthetic.drive import DRIVE_SCENE, write_drive
 from tasnir_a2d2.synthetic.labelled import write_labelled
 from tasnir_a2d2.synthetic.offroad import write_offroad
@@ -25,6 +26,7 @@ __all__ = [
     "TrueRig",
     "Truth",
     "load_truth",
+    "write_detections",
     "write_drive",
     "write_labelled",
     "write_offroad",

@@ -6,13 +6,16 @@ import pytest
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"
-TESTED_ELSEWHERE = {"kitti_odometry.py"}  # in tests/devkit/datasets/test_registry.py
+# These are run in tests/devkit/datasets/test_registry.py and tests/baselines/postprocess.
+TESTED_ELSEWHERE = {"kitti_odometry.py", "fuse_a_stream.py"}
 RUNS = {
+    "feed_xmuda.py": (["a2d2", "out"], "xmuda/preprocess/train.pkl"),
     "label_points.py": (["a2d2", "out"], "*/*/*.npz"),
-    "own_vis_nir_folder.py": (["tas-nir", "out"], "**/*.*"),
+    "pick_a_subset.py": (["a2d2", "out"], "near_pedestrians.txt"),
     "plug_in_model.py": (["camvid", "out", "2"], "**/report.html"),
     "score_a_detector.py": (["a2d2", "out"], "worst.png"),
     "steering_table.py": (["a2d2", "out"], "**/steering.csv"),
+    "ten_pairs_to_onnx.py": (["tas-nir", "out"], "robot/*.onnx"),
     "torch_loop.py": (["camvid", "1"], None),
     "train_steering.py": (["out"], None),
     "view_drive.py": (["a2d2", "out"], "*.mp4"),

@@ -9,7 +9,7 @@ from tasnir_a2d2.commands import demo as showcase
 def commands(monkeypatch):
     """Makes the demo write no data, and list its commands instead of running them."""
     lines = []
-    for part in "labelled", "drive", "offroad":
+    for part in "labelled", "drive", "offroad", "detections":
         monkeypatch.setattr(showcase.synthetic, f"write_{part}", lambda *_, **__: None)
     monkeypatch.setattr(showcase, "_run", lines.append)
     return lines
