@@ -1,7 +1,8 @@
 """Parallel execution of tasks, in processes on this machine or on a Dask cluster.
 
 Jobs use `run_tasks` and `run_on_cluster`. `map_frames` serves code that computes a result for each
-frame and writes no files.
+frame and writes no files. Workers should be processes, also on a cluster, since decoding holds
+Python's global interpreter lock.
 """
 
 import os

@@ -3,7 +3,8 @@
 An outline is a set of points where the image should have edges: the borders of the label's classes,
 or the strongest edges of NIR. Weak image edges there prove nothing, since the image may be dark or
 blurred. A misalignment needs evidence: another placement in which the outline fits far better, or
-clear image edges that are unrelated to the outline.
+clear image edges that are unrelated to the outline. A warp beyond the range of the search may stay
+undecided. A pack of small crops can be reported for an offset that lies only within the crop.
 
 All work is done in "shrunk" pixels, of an image that was halved until it is at most 700 px long.
 `devkit.calibration.edges` explains how a complex number stands for the direction of an edge.
