@@ -62,7 +62,7 @@ class Answers:
             self._pictures.close()
             raise
         self._finder, self._histograms = Finder(dataset, self._columns), Histograms(self._columns)
-        self._pixels = LruCache[int, details.PixelValues](2)
+        self._pixels = LruCache[tuple[int, str], details.PixelValues](2)
         self._timelines = LruCache[str, DriveTimeline](4)
         shares = self._columns.shares
         self._shares = dict(zip(dataset.taxonomy.names, shares, strict=True)) if shares else {}
@@ -107,7 +107,7 @@ class Answers:
         query = self._query(values)
         found = self._finder.find(query)
         if found:
-            self._columns.load(values.getlist("compute"))
+            self._columns.load(values.getlist("compute"), found.scope)
         self._columns.look_for_cached(partial(self._pictures.wait_until_idle, time.monotonic()))
         # The progress is read first. If it says that the work has ended, its results are below.
         answer: Json = {"pending": self._columns.progress, "page": 1, "pages": 1}
@@ -127,7 +127,7 @@ class Answers:
             "pages": pages,
             "frames": self._tiles(found, slice((page - 1) * PAGE_SIZE, page * PAGE_SIZE)),
             "facets": self._histograms.facets(found.mask),
-            "classes": self._histograms.classes(found.mask),
+            "classes": self._histograms.classes(found),
             "numeric": self._histograms.numeric,
             "histograms": self._histograms.of_values(found, values.getlist("histogram")),
         }
@@ -170,7 +170,8 @@ class Answers:
     def pixel(self, values: QueryParams) -> Json:
         """Give the class and the other values under the pointer."""
         sample = self._sample(values)
-        pixels = self._pixels.get(sample.row, lambda: details.PixelValues(sample, self._scores))
+        state = sample.row, self._dataset.stamp(sample.row)
+        pixels = self._pixels.get(state, lambda: details.PixelValues(sample, self._scores))
         return pixels.at(_value(values, "u", int, 0), _value(values, "v", int, 0))
 
     def thumbnail(self, values: QueryParams) -> bytes:
@@ -249,7 +250,7 @@ class Answers:
         return found
 
     def _tiles(self, found: FoundFrames, part: slice) -> list[Json]:
-        table = self._columns.table
+        table = self._columns.table_for(found.scope)
         shown = [SCORE, found.query.sort]
         shown = [n for n in dict.fromkeys(shown) if n in table and table[n].dtype.is_numeric()]
         counts = {f"{s}s": column for s, column in FINDING_COLUMNS.items() if column in table}

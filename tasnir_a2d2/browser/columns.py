@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from devkit.core.dataset import Dataset
 from devkit.core.table.columns import GROUPS
 from devkit.core.table.condition import Condition
 from devkit.core.table.frame_table import ERROR, FrameTable
-from devkit.core.table.records import Records, text_column
+from devkit.core.table.records import Progress, Records, text_column
 from devkit.errors import Error, corrected
 from tasnir_a2d2.checks.findings import CheckReport
 
@@ -36,11 +37,24 @@ class _GivenUpError(Exception):
     """The work on a group of columns stops. Its finished frames stay in the table's cache."""
 
 
+@dataclass(frozen=True)
+class _LoadedGroup:
+    """The columns of one group, which may have been read for only some frames."""
+
+    values: pl.DataFrame
+    """One row for each frame of the dataset. A frame that was not read has nulls."""
+    is_read: Bools
+    is_damaged: Bools
+
+
+_Job = tuple[str, bytes]  # a group, and the mask of the frames for which it is needed
+
+
 class LoadedColumns:
     """The table of a dataset in memory. It gains columns, but a column never changes.
 
     Attributes:
-        table: The columns that are loaded, in the order of the dataset.
+        table: The columns that are loaded for all frames, in the order of the dataset.
         own: The columns that only the page has, and that `--where` does not know.
     """
 
@@ -62,10 +76,9 @@ class LoadedColumns:
         self.own = [SCORE] * bool(scores) + [*FINDING_COLUMNS.values()] * bool(report)
         self._groups = dict.fromkeys(self.own, SCORE)
         """The group of each column that is known so far."""
-        self._loaded = {"catalog"}
-        self._damaged: dict[str, Bools] = {}
-        self._jobs: dict[str, threading.Thread] = {}
-        self._asked_at: dict[str, float] = {}
+        self._loaded: dict[str, _LoadedGroup] = {}
+        self._jobs: dict[_Job, threading.Thread] = {}
+        self._asked_at: dict[_Job, float] = {}
         self._failures: dict[str, Error] = {}
         self._progress: dict[str, object] | None = None
         self._lock, self._one_job_at_a_time = threading.Lock(), threading.Lock()
@@ -90,7 +103,7 @@ class LoadedColumns:
     @property
     def progress(self) -> dict[str, object] | None:
         """The `text` and the finished `share` of the work in the background, if there is any."""
-        if any(job.is_alive() for job in [self._survey, *list(self._jobs.values())]):
+        if self._survey.is_alive() or self._jobs:
             return self._progress or {"text": "Loading the table"}
         return None
 
@@ -98,22 +111,32 @@ class LoadedColumns:
         """Parse an SQL condition over the columns."""
         return self._names.condition(text, self.own)
 
-    def load(self, names: Iterable[str]) -> bool:
-        """Start to compute the columns that are not loaded, and tell whether all are there now."""
+    def load(self, names: Iterable[str], among: Bools) -> bool:
+        """Start to compute columns for an (N,) mask of frames, and tell whether they are there."""
         groups = {self._group(name) for name in names if name not in self.table.columns}
         deadline = time.monotonic() + _PATIENCE_S
         for group in groups:
             if failure := self._failures.pop(group, None):
                 raise failure
-        for job in [self._start(group) for group in sorted(groups)]:
+        lacking = [group for group in sorted(groups) if not self._has(group, among)]
+        for job in [self._start(group, among) for group in lacking]:
             job.join(max(deadline - time.monotonic(), 0))
-        return groups <= self._loaded
+        return all(self._has(group, among) for group in lacking)
+
+    def table_for(self, among: Bools) -> pl.DataFrame:
+        """Return `table` with the further columns that are loaded for an (N,) mask of frames."""
+        table = self.table
+        for group, loaded in list(self._loaded.items()):
+            if self._has(group, among):
+                table = _with_new_columns(table, loaded.values)
+        return table
 
     def damaged(self, names: Iterable[str]) -> Bools:
         """Return the (N,) mask of the frames for which these loaded columns could not be read."""
         damaged = np.zeros(len(self.table), bool)
         for name in set(names).difference(FINDING_COLUMNS.values()):
-            damaged |= self._damaged.get(self._groups[name], False)
+            if loaded := self._loaded.get(self._groups[name]):
+                damaged |= loaded.is_damaged
         return damaged
 
     def look_for_cached(self, wait: Callable[[], None]) -> None:
@@ -132,6 +155,9 @@ class LoadedColumns:
         self._is_closed = True
         with self._one_job_at_a_time:
             pass
+
+    def _has(self, group: str, among: Bools) -> bool:
+        return group in self._loaded and bool(self._loaded[group].is_read[among].all())
 
     def _group(self, name: str) -> str:
         """Find a column's group. An unknown name raises an error that names the nearest."""
@@ -152,55 +178,74 @@ class LoadedColumns:
             with suppress(Error):  # a request for its columns reports it
                 if columns.measure and not self._is_closed and self._add_names(group):
                     missing = Records.of(self._dataset, columns.measure).missing(self._dataset)
-                    if missing.sum() <= _FEW_FRAMES and group not in self._loaded:
-                        self._start(group, is_asked_for=False)
+                    if missing.sum() <= _FEW_FRAMES:
+                        self._start(group, np.ones_like(missing), is_asked_for=False)
 
-    def _start(self, group: str, is_asked_for: bool = True) -> threading.Thread:
+    def _start(self, group: str, among: Bools, is_asked_for: bool = True) -> threading.Thread:
+        if group == SCORE or GROUPS[group].names_need_records(self._dataset):
+            among = np.ones_like(among)  # these are always computed for all frames
+        job = group, among.tobytes()
         with self._lock:
             if is_asked_for:
-                self._asked_at[group] = time.monotonic()
-            if group not in self._jobs or not self._jobs[group].is_alive():
-                self._jobs[group] = threading.Thread(target=self._run, args=[group], daemon=True)
-                self._jobs[group].start()
-            return self._jobs[group]
+                self._asked_at[job] = time.monotonic()
+            if job not in self._jobs:
+                self._jobs[job] = threading.Thread(target=self._run, args=[job, among], daemon=True)
+                self._jobs[job].start()
+            return self._jobs[job]
 
-    def _run(self, group: str) -> None:
+    def _run(self, job: _Job, among: Bools) -> None:
+        group = job[0]
         with self._one_job_at_a_time:
             try:
-                if not self._is_closed and group not in self._loaded:
-                    self._compute(group)
+                if not self._is_closed and not self._has(group, among):
+                    self._compute(group, among, partial(self._report, job))
             except _GivenUpError:
                 pass
             except Exception as error:  # without this, the page would wait for ever
                 self._failures[group] = Error(f"The {group} columns cannot be computed: {error}")
             finally:
-                self._progress = None
+                with self._lock:
+                    self._progress = None
+                    self._asked_at.pop(job, None)
+                    del self._jobs[job]
 
-    def _compute(self, group: str) -> None:
-        report = partial(self._report, group)
+    def _compute(self, group: str, among: Bools, report: Progress) -> None:
+        if group in self._loaded:  # the frames that were read before come from the cache
+            among = among | self._loaded[group].is_read
         if group == SCORE and self._scores:
             scores, damaged = self._scores.of_all(self._workers, report)
-            new = pl.DataFrame({SCORE: scores}, nan_to_null=True)
+            values = pl.DataFrame({SCORE: scores}, nan_to_null=True)
         else:
-            self._add_names(group)
-            table = FrameTable(self._dataset, self._workers, progress=report)
-            new = table.compute(self._names.names(group), recheck=False)
-            errors = new.get_column(ERROR, default=pl.Series([None] * len(new)))
-            damaged = errors.is_not_null().to_numpy()
-        self._damaged[group] = damaged
-        fresh = new.drop(ERROR, *self.table.columns, strict=False)
-        self.table = self.table.with_columns(fresh.rechunk().get_columns())
-        self._loaded.add(group)
+            values, damaged = self._read(group, among, report)
+        self._loaded[group] = _LoadedGroup(values, among, damaged)
+        if among.all():
+            self.table = _with_new_columns(self.table, values)
 
-    def _report(self, group: str, done: int, total: int) -> None:
-        """Take the progress of a group's work, and stop that work if other work is wanted more."""
-        what = "scores" if group == SCORE else f"the {group} columns"
+    def _read(self, group: str, among: Bools, report: Progress) -> tuple[pl.DataFrame, Bools]:
+        """Read a group for some frames. Return a row for every frame, and the damaged ones."""
+        self._add_names(group)
+        table = FrameTable(self._dataset[among], self._workers, progress=report)
+        values = table.compute(table.names(group), recheck=False)
+        # A scene can lack a bus signal that other scenes have.
+        absent = [name for name in (*self._names.names(group), ERROR) if name not in values]
+        values = values.with_columns(pl.lit(None, pl.Float64).alias(name) for name in absent)
+        if not among.all():
+            places = pl.Series(np.where(among, among.cumsum() - 1, -1)).replace(-1, None)
+            values = values.select(pl.all().gather(places))
+        return values.drop(ERROR).rechunk(), values[ERROR].is_not_null().to_numpy()
+
+    def _report(self, job: _Job, done: int, total: int) -> None:
+        """Take the progress of a job, and stop it if other work is wanted more."""
+        what = "scores" if job[0] == SCORE else f"the {job[0]} columns"
         self._progress = {"text": f"Computing {what}: {done:,} of {total:,}", "share": done / total}
         asked_at = dict(self._asked_at)
-        waiting = (at for other, at in asked_at.items() if other not in self._loaded)
-        is_outranked = max(waiting, default=0) > asked_at.get(group, 0) + _ABANDONED_S
+        is_outranked = max(asked_at.values(), default=0) > asked_at.get(job, 0) + _ABANDONED_S
         if done < total and (self._is_closed or is_outranked):
             raise _GivenUpError
+
+
+def _with_new_columns(table: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
+    return table.hstack([column for column in more if column.name not in table])
 
 
 def _count_findings(report: CheckReport, severity: str) -> pl.Expr:

@@ -1,9 +1,9 @@
 """The distributions of a selection beside those of all frames: over values, names and classes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,7 @@ from devkit.lru import LruCache
 from tasnir_a2d2.browser.columns import FINDING_COLUMNS, SCORE, LoadedColumns
 from tasnir_a2d2.browser.selection import FACETS, FoundFrames
 
+T = TypeVar("T")
 _SHOWN = 4
 _FIRST_CHOICES = SCORE, "brightness", "vehicle_speed", "steering_wheel_angle", "points", "ndvi"
 _MIN_BINS, _MAX_BINS = 10, 40
@@ -81,20 +82,20 @@ class Histograms:
 
     def facets(self, mask: Bools) -> dict[str, list[dict[str, Any]]]:
         """Count the frames of each split, camera and scene, and those with findings."""
-        facets = {}
+        facets, table = {}, self._columns.table
         for name in FACETS:
-            bins = self._binned(name)
+            bins = self._made(self._bins, _Bins.of_names, table[name])
             rows = zip(bins.labels, bins.counts(mask), bins.totals, strict=False)
             facets[name] = [{"value": v, "selected": some, "all": every} for v, some, every in rows]
         severities = [(s, c) for s, c in FINDING_COLUMNS.items() if c in self._columns.own]
-        facets["finding"] = [{"value": s, **self._positive(c, mask)} for s, c in severities]
+        facets["finding"] = [{"value": s, **self._positive(table[c], mask)} for s, c in severities]
         return {name: rows for name, rows in facets.items() if rows}
 
-    def classes(self, mask: Bools) -> list[dict[str, int]] | None:
+    def classes(self, found: FoundFrames) -> list[dict[str, int]] | None:
         """Count the frames in which each class occurs, if the class shares are loaded."""
-        shares = self._columns.shares
-        is_loaded = shares and shares[0] in self._columns.table
-        return [self._positive(column, mask) for column in shares] if is_loaded else None
+        shares, table = self._columns.shares, self._columns.table_for(found.scope)
+        is_loaded = shares and shares[0] in table
+        return [self._positive(table[name], found.mask) for name in shares] if is_loaded else None
 
     def of_values(self, found: FoundFrames, chosen: Sequence[str]) -> list[dict[str, Any]]:
         """Make the histograms of the chosen columns, or else of those that suit the query."""
@@ -107,20 +108,24 @@ class Histograms:
             extra = [name for name in used if name not in usual]
             dropped = spare[::-1][: max(len(usual) + len(extra) - _SHOWN, 0)]
             shown = [name for name in (*usual, *extra) if name not in dropped][:_SHOWN]
-        return [{"column": name, **self._histogram(name, found.mask)} for name in shown]
+        table = self._columns.table_for(found.scope)
+        return [{"column": n, **self._histogram(table, n, found.mask)} for n in shown]
 
-    def _histogram(self, name: str, mask: Bools) -> dict[str, Any]:
-        if name not in self._columns.table:
+    def _histogram(self, table: pl.DataFrame, name: str, mask: Bools) -> dict[str, Any]:
+        if name not in table:
             return {}
-        bins = self._binned(name)
+        bins = self._made(self._bins, _Bins.of_numbers, table[name])
         *some, missing = bins.counts(mask)
         return {"edges": bins.labels, "all": bins.totals[:-1], "selected": some, "missing": missing}
 
-    def _binned(self, name: str) -> _Bins:
-        make = _Bins.of_names if name in FACETS else _Bins.of_numbers
-        return self._bins.get(name, lambda: make(self._columns.table[name]))
-
-    def _positive(self, name: str, mask: Bools) -> dict[str, int]:
-        column = self._columns.table[name]
-        has = self._present.get(name, lambda: (column > 0).fill_null(False).to_numpy())
+    def _positive(self, column: pl.Series, mask: Bools) -> dict[str, int]:
+        has = self._made(self._present, lambda c: (c > 0).fill_null(False).to_numpy(), column)
         return {"selected": int(np.count_nonzero(has & mask)), "all": int(np.count_nonzero(has))}
+
+    def _made(
+        self, cache: LruCache[str, T], make: Callable[[pl.Series], T], column: pl.Series
+    ) -> T:
+        """Apply `make` to a column. The result is kept once the column is read for all frames."""
+        if (complete := self._columns.table.get_column(column.name, default=None)) is None:
+            return make(column)
+        return cache.get(column.name, lambda: make(complete))

@@ -3,9 +3,11 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 from starlette.datastructures import QueryParams
 
 from devkit.arrays import Bools, Ints
@@ -17,15 +19,32 @@ from tasnir_a2d2.browser.columns import FINDING_COLUMNS, SCORE, LoadedColumns
 FACETS = "split", "camera", "scene"
 """The columns whose values the page lists."""
 _MAX_LISTED_KEYS = 500
+_PART_NOTE = (
+    "This page was started with a part of the data, and the condition can select frames outside "
+    "it. The file holds exactly this selection."
+)
+_VIEW_NOTE = (
+    "The values depend on the classes and the pixels of this page's view, so the other command "
+    "needs the same options for them, such as --taxonomy."
+)
 
 
 @dataclass(frozen=True)
 class Query:
-    """A filter and an order. All controls become part of one SQL condition."""
+    """A filter and an order. All controls become SQL conditions."""
 
-    where: str
+    scope: str
+    """The condition on the split, camera and scene. No frame outside it needs to be read."""
+    conditions: tuple[str, ...]
+    """The conditions on classes and findings."""
+    typed: str
     sort: str
     descending: bool
+
+    @property
+    def where(self) -> str:
+        """The whole filter as one condition, or an empty text if there is none."""
+        return _all_of([self.scope, *self.conditions], self.typed)
 
     @classmethod
     def parse(
@@ -45,18 +64,24 @@ class Query:
         Raises:
             RequestError: A class or a severity is unknown.
         """
-        parts = [_one_of(name, chosen) for name in FACETS if (chosen := values.getlist(name))]
+        scope = [_one_of(name, chosen) for name in FACETS if (chosen := values.getlist(name))]
+        parts = []
         for name, columns in ("class", shares), ("finding", FINDING_COLUMNS):
             for value in values.getlist(name):
                 if value not in columns:
                     raise RequestError(unknown(name, value, columns))
                 parts.append(f"{columns[value]} > 0")
-        if typed := values.get("where", "").strip():
-            parts.append(f"({typed})" if parts else typed)
         sort = values.get("sort") or ("key" if is_higher_worse is None else SCORE)
         usual = bool(is_higher_worse) if sort == SCORE else sort in FINDING_COLUMNS.values()
-        order = values.get("order")
-        return cls(" and ".join(parts), sort, order == "descending" if order else usual)
+        order, typed = values.get("order"), values.get("where", "").strip()
+        descending = order == "descending" if order else usual
+        return cls(_all_of(scope), tuple(parts), typed, sort, descending)
+
+
+def _all_of(conditions: Sequence[str], typed: str = "") -> str:
+    """Join conditions by AND. Only the `typed` one can hold an OR, and so gets parentheses."""
+    joined = " and ".join(filter(None, conditions))
+    return f"{joined} and ({typed})" if joined and typed else joined or typed
 
 
 def _one_of(column: str, texts: Sequence[str]) -> str:
@@ -71,6 +96,8 @@ class FoundFrames:
     query: Query
     columns: list[str]
     """The columns that the condition uses."""
+    scope: Bools
+    """(N,) whether each frame of the dataset has a chosen split, camera and scene."""
     mask: Bools
     """(N,) whether each frame of the dataset is selected."""
     positions: Ints
@@ -86,19 +113,26 @@ class Finder:
         self._dataset, self._columns = dataset, columns
         self._results = LruCache[Query, FoundFrames](8)
         self._orders = LruCache[tuple[str, bool], Ints](8)
+        self._scopes = LruCache[str, Bools](8)
 
     def find(self, query: Query) -> FoundFrames | None:
         """Answer a query, or return None while its columns are being computed."""
-        condition = self._columns.condition(query.where) if query.where else None
+        columns = self._columns
+        if query.typed:  # an error must quote what the user has typed, and nothing else
+            columns.condition(query.typed)
+        condition = columns.condition(query.where) if query.where else None
+        scope = self._scopes.get(query.scope, lambda: self._scope(query.scope))
         used = condition.columns if condition else []
-        if not self._columns.load([*used, query.sort]):
+        if not columns.load([*used, query.sort], scope):
             return None
 
         def evaluate() -> FoundFrames:
-            damaged = self._columns.damaged(used)
-            mask = condition.mask(self._columns.table) & ~damaged if condition else ~damaged
-            order = self._order(query.sort, query.descending)
-            return FoundFrames(query, used, mask, order[mask[order]], int(damaged.sum()))
+            is_lasting = query.sort in columns.table  # otherwise the column can gain values
+            table, damaged = columns.table_for(scope), columns.damaged(used) & scope
+            mask = condition.mask(table) & ~damaged if condition else ~damaged
+            sort = partial(_order, table, query.sort, query.descending)
+            order = self._orders.get((query.sort, query.descending), sort) if is_lasting else sort()
+            return FoundFrames(query, used, scope, mask, order[mask[order]], int(damaged.sum()))
 
         return self._results.get(query, evaluate)
 
@@ -108,31 +142,55 @@ class Finder:
 
     def recipe(self, found: FoundFrames) -> dict[str, Any]:
         """Write the `option` and the `python` that select the same frames again, with a `note`."""
-        where, notes, count = found.query.where or "true", [], len(found.positions)
-        if own := [name for name in found.columns if name in self._columns.own]:
+        count, notes = len(found.positions), []
+        own = [name for name in found.columns if name in self._columns.own]
+        has_other_splits = self._dataset.scheme and "split" in found.columns
+        start = None if has_other_splits else self._starting_condition
+        if own:
             notes.append(f"Only this page has the column {own[0]}, so the frames must be listed.")
             if count > _MAX_LISTED_KEYS:
                 return {"total": count, "note": f"{notes[0]} They are too many for a command line."}
+        if own or (start is None and count <= _MAX_LISTED_KEYS):
             where = _one_of("key", self.keys(np.flatnonzero(found.mask)))
-        elif len(self._dataset) < len(self._dataset.whole()):
-            notes.append(
-                "The condition applies to the frames that this page was started with. Repeat the "
-                "options that chose those, or use the file."
-            )
+        else:
+            query = found.query
+            where = _all_of([start or "", query.scope, *query.conditions], query.typed) or "true"
+            notes += [_PART_NOTE] * (start is None)
+            if set(found.columns).difference(["key", *FACETS]):
+                notes += [_VIEW_NOTE] * (self._dataset.view != self._dataset.whole().view)
         is_plain = not set(where).intersection('"$`\\!\n')  # a shell expands these in "quotes"
         option = f'--where "{where}"' if is_plain else f"--where {shlex.quote(where)}"
         python = f"ds.select(where={where!r})"
         return {"total": count, "option": option, "python": python, "note": " ".join(notes)}
 
-    def _order(self, name: str, descending: bool) -> Ints:
-        def sort() -> Ints:
-            table = self._columns.table
-            if name == "key":  # the dataset's own order, in which frame 10 follows frame 9
-                return np.arange(len(table))[:: -1 if descending else 1]
-            if name not in table:
-                raise RequestError(unknown("column", name, table.columns))
-            rows = table.select(name).with_row_index("__position")
-            rows = rows.sort(name, descending=descending, nulls_last=True, maintain_order=True)
-            return rows["__position"].to_numpy().astype(np.int64)
+    @cached_property
+    def _starting_condition(self) -> str | None:
+        """The condition that selects the page's frames among all, or None if none is found.
 
-        return self._orders.get((name, descending), sort)
+        Repeating the page's options is not enough, since `--every` and `--random` follow `--where`.
+        """
+        whole, table = self._dataset.whole(), self._columns.table
+        if len(self._dataset) == len(whole):
+            return ""
+        every, parts = whole.table(FACETS), []
+        for name in FACETS:  # each name is used only if it narrows the frames further
+            values = sorted(table[name].drop_nulls().unique())
+            if values and not table[name].has_nulls():
+                kept = every.filter(pl.col(name).is_in(values))
+                parts += [_one_of(name, values)] * (len(kept) < len(every))
+                every = kept
+        return _all_of(parts) if set(every["key"]) == set(table["key"]) else None
+
+    def _scope(self, condition: str) -> Bools:
+        return self._columns.condition(condition or "true").mask(self._columns.table)
+
+
+def _order(table: pl.DataFrame, name: str, descending: bool) -> Ints:
+    """Return the positions of all frames, sorted by a column and with the nulls last."""
+    if name == "key":  # the dataset's own order, in which frame 10 follows frame 9
+        return np.arange(len(table))[:: -1 if descending else 1]
+    if name not in table:
+        raise RequestError(unknown("column", name, table.columns))
+    rows = table.select(name).with_row_index("__position")
+    rows = rows.sort(name, descending=descending, nulls_last=True, maintain_order=True)
+    return rows["__position"].to_numpy().astype(np.int64)

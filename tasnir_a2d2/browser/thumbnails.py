@@ -29,6 +29,7 @@ class ThumbnailCache:
                 os.utime(path)
             return bytes(stored)
         content = draw()
+        _make_private(path.parent)
         with self._lock:
             if self._room < len(content):
                 self._room = self._max_bytes // _STEPS
@@ -37,6 +38,12 @@ class ThumbnailCache:
             self._room -= len(content)
         cache.store(path, content)
         return content
+
+
+def _make_private(folder: Path) -> None:
+    """Create the folder for this user alone, since others may have no right to see the frames."""
+    with suppress(OSError):  # the cache then cannot be written either
+        folder.mkdir(0o700, parents=True, exist_ok=True)
 
 
 def _shrink(folder: Path, max_bytes: int) -> None:

@@ -56,7 +56,7 @@ function list(name, title, rows, action) {
 
 function computeButton(text, column) {
   const onclick = () => state.update({ compute: column }, { replace: true });
-  return html("button", { className: "plain", title: "Read this from every frame", onclick }, text);
+  return html("button", { className: "plain", title: "Read this from the frames of the chosen splits, cameras and scenes", onclick }, text);
 }
 
 export function showFacets({ facets, classes }) {
@@ -119,7 +119,7 @@ function bars(histogram) {
     range.setAttribute("width", last - first + 1);
   };
   onDrag(chart, mark, (...shares) => keepRange(histogram, ...bins(...shares)));
-  const unknown = histogram.missing > 0 && span("", `${count(histogram.missing)} without`);
+  const unknown = histogram.missing > 0 && span("", `${count(histogram.missing)} with no value`);
   return [
     chart,
     html("footer", {}, span("", number(edges[0])), unknown, span("", number(edges.at(-1)))),

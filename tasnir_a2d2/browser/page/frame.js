@@ -39,7 +39,12 @@ const zoom = new Zoom(stage, () => {
   }, REST_MS);
 });
 
-const chosenLayers = () => state.get("layers")?.split("-") ?? DEFAULT_LAYERS;
+/** Until the user switches a layer, a frame opens with the layer that its thumbnail had. */
+function chosenLayers() {
+  const inGrid = dataset.layers.find(({ name }) => name === state.get("show"));
+  return state.get("layers")?.split("-") ?? (inGrid ? [inGrid.name] : DEFAULT_LAYERS);
+}
+
 const ownLayers = () => dataset.layers.filter(({ name }) => frame.layers.includes(name));
 const activeLayers = () => ownLayers().filter(({ name }) => chosenLayers().includes(name));
 const pointColor = () =>

@@ -113,9 +113,14 @@ function showAnswer() {
 async function refresh() {
   const request = ++newest;
   const others = ["page", "histogram", "compute"].map((name) => [name, state.getAll(name)]);
+  // The server cannot report progress while it reads the bus files for the names of their columns.
+  const slow = setTimeout(() => {
+    if (request === newest && byId("pending").hidden) showProgress({ text: "Reading the data" });
+  }, POLL_MS);
   const result = await ask("frames", { ...state.query(), ...Object.fromEntries(others) }).catch(
     (e) => e,
   );
+  clearTimeout(slow);
   if (request !== newest || byId("grid-view").hidden) return;
   const failed = result instanceof Error;
   say(byId("where-error"), failed ? result.message : null);

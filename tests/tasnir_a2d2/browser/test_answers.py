@@ -93,7 +93,9 @@ def test_real_frames_without_an_image_are_drawn(real):
 def test_a_thumbnail_is_cached_until_its_file_changes(field, tmp_path, monkeypatch):
     with serve(field) as server:
         assert image(server, "thumbnail", key="train/f10").mean() == pytest.approx(30, abs=1)
+        assert ["RGB", "30, 30, 30"] in ask(server, "pixel", key="train/f10")["values"]
         cv2.imwrite(tmp_path / "field/train/rgb/f10.png", np.full((12, 16, 3), 250, np.uint8))
+        assert ["RGB", "250, 250, 250"] in ask(server, "pixel", key="train/f10")["values"]
         assert image(server, "thumbnail", key="train/f10").mean() == pytest.approx(250, abs=1)
     monkeypatch.setattr(ta.Sample, "image", None)
     with serve(field) as server:
@@ -110,6 +112,7 @@ def test_the_thumbnail_cache_keeps_its_bound_and_the_thumbnails_in_use(tmp_path,
         assert sum(sizes) <= 100_000
     assert sum(sizes) > 80_000
     assert len(drawn) == 1
+    assert (tmp_path / "thumbnails").stat().st_mode & 0o077 == 0  # other users cannot see them
 
 
 def test_a_function_is_scored_and_drawn_and_one_bad_frame_costs_one_tile(labelled):
@@ -129,3 +132,46 @@ def test_a_function_is_scored_and_drawn_and_one_bad_frame_costs_one_tile(labelle
         plain, errors = (image(server, "thumbnail", key=worst, layer=n) for n in ("", "errors"))
         assert not np.array_equal(plain, errors)
         assert b"NaN" in get(server, "thumbnail", key=bad, layer="errors").body
+
+
+def test_only_the_chosen_scenes_are_read(labelled, monkeypatch, tmp_path):
+    monkeypatch.setenv("A2D2_CACHE", str(tmp_path))
+    monkeypatch.setattr(columns, "_FEW_FRAMES", -1)
+    read, rows = records.read_task, []
+    monkeypatch.setattr(records, "read_task", lambda *a: rows.extend(a[2][0]) or read(*a))
+    query = {"class": "Sky", "sort": "share_sky", "histogram": "share_sky"}
+    sky = {s.key: np.mean(s.label() == labelled.taxonomy.index("Sky")) for s in labelled}
+    with serve(labelled) as server:
+        assert ask(server, "frames", scene="none", **query)["total"] == 0
+        first = labelled.select(has="bus")[0]
+        fast = ask(server, "frames", scene=first.scene, sort="vehicle_speed")["frames"]
+        speed = next(frame["values"][0][1] for frame in fast if frame["key"] == first.key)
+        assert speed == pytest.approx(first.bus()["vehicle_speed"])
+        rows.clear()
+        for scenes in labelled.scenes[1:2], labelled.scenes[:2], ():
+            frames = labelled.select(scene=scenes or None)
+            answer = ask(server, "frames", scene=scenes, **query)
+            assert keys_of(answer) == sorted(filter(sky.get, frames.keys()), key=sky.get)
+            assert sum(answer["histograms"][0]["all"]) == len(frames)
+            assert sorted(rows) == frames.rows.tolist()
+
+
+@pytest.mark.parametrize("start", [{"every": 2}, {"split": "train"}, {"camera": "front_center"}])
+def test_the_option_repeats_a_selection_from_a_part_of_the_data(labelled, start):
+    query = {"where": f"key <> '{labelled[0].key}' or false"}
+    with serve(labelled.select(**start)) as server:
+        _, where = shlex.split(ask(server, "selection", **query)["option"])
+        assert labelled.select(where=where).keys() == keys_of(ask(server, "frames", **query))
+        assert where.startswith("key in ") == ("every" in start)
+
+
+def test_the_option_says_when_it_needs_the_view(labelled):
+    with serve(labelled.relabeled("cityscapes")) as server:
+        ask(server, "frames", where="share_road > 0")
+        assert "--taxonomy" in ask(server, "selection", where="share_road > 0")["note"]
+        assert not ask(server, "selection", camera="front_center")["note"]
+
+
+def test_a_typed_condition_cannot_undo_the_chosen_camera(server):
+    response = get(server, "frames", camera="front_center", where="false) or (true")
+    assert response.body.startswith(b"The condition 'false) or (true' is invalid")

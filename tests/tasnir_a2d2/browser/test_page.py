@@ -170,9 +170,9 @@ def test_damage_and_findings_are_shown_and_names_stay_text(page, tmp_path):
         page.goto(server.url)
         expect(page.locator(".tile p.error")).to_contain_text("b.png")
         expect(page.locator(".tile img")).to_have_count(3)
+        page.get_by_role("button", name="NDVI").click()  # the frame opens with the grid's layer
         page.locator(".tile", has_text=name).click()
         expect(page.locator("#key")).to_have_text(f"train/{name}")
-        page.get_by_role("button", name="NDVI").click()
         expect(page.locator("#picture")).to_have_attribute("src", re.compile("layer=ndvi"))
         point_at(page, 0.1, 0.5)
         expect(page.locator("#pointer strong")).to_have_text(MARKUP)
