@@ -41,7 +41,8 @@ class BoxArrays(NamedTuple):
 
     def take(self, which: Array | slice) -> Self:
         """Select boxes by indices, by a mask or by a slice."""
-        return self._make(column[which] for column in self)
+        values, classes, counted, scores = self
+        return type(self)(values[which], classes[which], counted[which], scores[which])
 
     def ranked(self) -> Self:
         """Sort by falling score. Of equal scores the later comes first, as in nuScenes."""

@@ -36,8 +36,8 @@ from tasnir_a2d2.scoring.task import (
     Figure,
     Row,
     SceneBootstrap,
+    ScoringTask,
     Summary,
-    Task,
     class_ids,
     detection_summary,
     finite,
@@ -54,7 +54,7 @@ _HINT_BELOW_AP, _HINT_FROM_IOU = 5, 0.2
 
 
 @dataclass(frozen=True)
-class BoxTask(Task[BoxArrays, BoxMatches]):
+class BoxTask(ScoringTask[BoxArrays, BoxMatches]):
     """3D detection."""
 
     name = "boxes"
@@ -117,7 +117,10 @@ class BoxTask(Task[BoxArrays, BoxMatches]):
         centers, sizes, rotations = _columns(value)
         frames = np.array([box.frame for box in value])
         for frame in {*frames.tolist()} - {f"camera/{sample.camera_name}"}:
-            transform, own = sample.transform_into(frame).inverse(), frames == frame
+            try:
+                transform, own = sample.transform_into(frame).inverse(), frames == frame
+            except RequestError as error:
+                raise RequestError(f"has a box in a frame that cannot be used. {error}") from None
             centers[own] = transform.apply(centers[own])
             rotations[own] = transform.rotation @ rotations[own]
         values = _upright(centers, sizes, rotations)

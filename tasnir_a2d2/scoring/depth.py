@@ -18,7 +18,7 @@ from devkit.metrics.precision import mean_of_present
 from devkit.metrics.ranges import MAX_RANGE_M, RANGE_COUNT, range_names
 from devkit.storage import File
 from tasnir_a2d2.scoring.segmentation import fitted_to
-from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task, as_array
+from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, ScoringTask, Summary, as_array
 
 _PNG_STEPS_PER_METRE = 256
 _TITLES = "AbsRel", "SqRel", "RMSE", "RMSE log", "SILog", "d < 1.25", "d < 1.25^2", "d < 1.25^3"
@@ -42,7 +42,7 @@ class DepthOutcome:
 
 
 @dataclass(frozen=True)
-class DepthTask(Task[DepthMap, tuple[Floats, int]]):
+class DepthTask(ScoringTask[DepthMap, tuple[Floats, int]]):
     """Depth estimation. A frame's counts are its `depth_errors` and its returns without depth."""
 
     name = "depth"

@@ -100,7 +100,8 @@ class ExportRecord:
         with reading(path, "an export's table of ids"):
             rows = csv.DictReader(decode_text(file_at(path).read(MAX_SPLIT_BYTES)).splitlines())
             if not {*ExportedFrame._fields} <= {*(rows.fieldnames or ())}:
-                raise DataError(path, "lacks one of the columns id, list and key")
+                cause = "does not start with the line id,list,key"
+                raise DataError(path, f"{cause}. The same `convert` command restores it")
             cells = ([(row[name] or "").strip() for name in ExportedFrame._fields] for row in rows)
             return [ExportedFrame(*map(_unescaped, row)) for row in cells if any(row)]
 

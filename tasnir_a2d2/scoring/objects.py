@@ -41,8 +41,8 @@ from tasnir_a2d2.scoring.task import (
     Figure,
     Row,
     SceneBootstrap,
+    ScoringTask,
     Summary,
-    Task,
     class_ids,
     detection_summary,
     finite,
@@ -56,7 +56,7 @@ Counts = tuple[ObjectMatches, Floats | None]
 
 
 @dataclass(frozen=True)
-class Box2dTask(Task[ObjectArrays, Counts]):
+class Box2dTask(ScoringTask[ObjectArrays, Counts]):
     """2D detection. A frame's counts are its matches and, for instances, its `panoptic_counts`."""
 
     name = "boxes2d"

@@ -31,7 +31,7 @@ from tasnir_a2d2.scoring.mask_files import cityscapes_decoder, mask_decoder, rec
 from tasnir_a2d2.scoring.objects import Box2dTask, InstanceTask
 from tasnir_a2d2.scoring.result_files import DETECTION_2D
 from tasnir_a2d2.scoring.segmentation import MaskTask, PointTask
-from tasnir_a2d2.scoring.task import MIN_SCORE, TASKS, Task, as_array, chosen_classes
+from tasnir_a2d2.scoring.task import MIN_SCORE, TASKS, ScoringTask, as_array, chosen_classes
 
 PredictionsLike = str | PathLike[str] | Mapping[str, Any] | Callable[[Sample], Any]
 
@@ -61,7 +61,7 @@ _TASKS_OF_OPTION = {
 class Predictions:
     """One set of predictions, with its task and its frames."""
 
-    task: Task[Any, Any]
+    task: ScoringTask[Any, Any]
     frames: Dataset
     """The frames to score, in key order. They have the view and the classes of any export."""
     name: str
@@ -301,7 +301,7 @@ def _all_points(file: Path, labels: Mapping[str, Array], sample: Sample) -> Arra
 
 def _protocol(
     found: _Found, frames: Dataset, record: ExportRecord | None, options: TaskOptions
-) -> Task[Any, Any]:
+) -> ScoringTask[Any, Any]:
     """Make the task, with the classes and the settings of any export."""
     settings, wanted = record.settings if record else {}, options.get("score_classes")
     if found.task == "depth":

@@ -124,7 +124,9 @@ def frame_files(
         return tasks[0] if task else _task_of_empty_files(export, folder.root), ".txt", {}
     if not readings:
         example = f" It has files such as {folder.paths[0]}." if folder.paths else ""
-        remedy = "" if export else " If they are named as in an export, name that with --export."
+        remedy = " If they are named as in an export, name that with --export."
+        if export:
+            remedy = f" Are they results for another export than this {export.format} one?"
         raise MissingError(
             f"{folder.root} has no prediction for any frame, such as {frames[0].key}"
             f"{SUFFIXES[tasks[0]][0]}.{example}{remedy * bool(example)}"
@@ -154,7 +156,8 @@ def _task_shown(files: Iterator[File], suffix: str, export: ExportRecord | None)
         return "masks"
     for file in files:
         with reading(file, "text"):
-            if words := decode_text(file.read()).strip().partition("\n")[0].split():
+            if lines := decode_text(file.read()).strip().splitlines():
+                words = lines[0].split()
                 return "boxes" if words[0][0].isalpha() else _yolo_task(len(words))
     return _task_of_empty_files(export, file)
 
@@ -211,8 +214,11 @@ def coco_results(
         The entries by key, for the frames that have any.
 
     Raises:
+        RequestError: The export is one for lidar.
         DataError: The file is invalid, or names an unknown image.
     """
+    if export and export.format in ("kitti", "xmuda"):  # their ids are numbers too
+        raise RequestError(f"{path} holds COCO's results, but {export.root} is no export for them.")
     with reading(path):
         content = decode_text(file_at(path).read(MAX_RESULTS_BYTES))
         try:
@@ -221,7 +227,7 @@ def coco_results(
             if re.search(r"\b(NaN|Infinity)\b", content):  # Python's json writes these
                 raise DataError(path, "has a number that is NaN or infinite") from None
             raise DataError(path, f"is not a list of COCO's results: {error}") from None
-    known, by_key = {*frames.whole().keys()}, defaultdict(list)
+    known, by_key = {*frames.whole().keys()}, defaultdict[str, list[CocoResult]](list)
     for image, entries in groupby(results, lambda result: str(result.image_id)):
         if not (key := (export and export.key_of(image)) or (image in known and image)):
             cause = f"has the image_id {image}, which is no frame's key. Name its --export"

@@ -11,7 +11,7 @@ import numpy as np
 from baselines.selection import training_frames_note
 from devkit.arrays import Floats
 from devkit.errors import RequestError
-from tasnir_a2d2.scoring.task import Figure, Summary, Task
+from tasnir_a2d2.scoring.task import Figure, ScoringTask, Summary
 
 RESULTS_FORMAT, RESULTS_VERSION = "evaluation", 1
 Interval = tuple[float, float]
@@ -53,7 +53,7 @@ class Evaluation:
     resampled: str
     """What the bootstrap draws, such as `scenes`. It is empty for a single frame."""
     _settings: dict[str, Any]
-    _task: Task[Any, Any]
+    _task: ScoringTask[Any, Any]
     _summary: Summary
 
     def __getattr__(self, name: str) -> Any:

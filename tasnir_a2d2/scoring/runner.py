@@ -23,7 +23,7 @@ _SECONDS_TO_START_A_WORKER = 1.0
 _FRAMES_FOR_HINTS = 12
 
 Counted = tuple[int, tuple[float, Any]]
-"""A frame's position, with what `Task.count` returns for it."""
+"""A frame's position, with what `ScoringTask.count` returns for it."""
 Batch = tuple[int, list[Any] | None]
 """The position of a task's first frame, and its checked predictions unless they are in files."""
 

@@ -17,7 +17,7 @@ from devkit.metrics.precision import mean_of_present
 from devkit.metrics.ranges import RANGE_COUNT, range_index, range_names
 from devkit.reporting import warn
 from devkit.storage import File
-from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, Summary, Task, as_array
+from tasnir_a2d2.scoring.task import Figure, Row, SceneBootstrap, ScoringTask, Summary, as_array
 
 _MIOU = Figure("miou", "mIoU")
 
@@ -32,7 +32,7 @@ class ClassOutcome:
 
 
 @dataclass(frozen=True)
-class _SegmentationTask(Task[UInt8s, Ints]):
+class _SegmentationTask(ScoringTask[UInt8s, Ints]):
     """A frame's counts are one (K, K + 1) confusion matrix for each range."""
 
     title = "IoU in percent"

@@ -118,7 +118,7 @@ class DetectionOutcome(Generic[T]):
     in_3d: bool = False
 
 
-class Task(ABC, Generic[P, C]):
+class ScoringTask(ABC, Generic[P, C]):
     """The protocol of one task. P is a frame's checked prediction, and C what it adds to a score.
 
     An instance holds the protocol's settings, and is sent to the worker processes.

@@ -180,6 +180,7 @@ def test_wrong_values_name_the_frame_and_the_cause(traffic, detected):
         ([replace(box, score=None)], "without a score"),
         ([replace(box, score=np.nan)], "NaN"),
         ([replace(box, category="Cat")], "unknown class 'Cat'"),
+        ([replace(box, frame="lidar")], "has a box in a frame"),
         (np.zeros((2, 7)), "not a list of ta.Box"),
     ]:
         with pytest.raises(ta.RequestError, match=f"{key}.*{cause}"):

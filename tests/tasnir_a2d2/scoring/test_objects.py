@@ -140,7 +140,7 @@ def yolo_results(export, folder):
     (labels := folder / "labels").mkdir()
     for path in export.glob("labels/*/*.txt"):
         if text := path.read_text():
-            (labels / path.name).write_text(text.replace("\n", " 0.9\n"))
+            (labels / path.name).write_text(text.replace("\n", " 0.9\r"))
     return labels
 
 
@@ -196,6 +196,8 @@ def test_results_without_any_detection_score_zero(labelled, exported, tmp_path):
     for name, to in ("run", "yolo"), ("none.json", "coco"):
         result = ta.evaluate(labelled, predictions=tmp_path / name, export=exported(to))
         assert (result.map, result.frames_without_predictions) == (0, result.frames)
+    with pytest.raises(ta.RequestError, match="no export for them"):
+        ta.evaluate(labelled, predictions=tmp_path / "none.json", export=exported("kitti"))
 
 
 def test_a_first_frame_without_a_detection_is_no_error(labelled, exported, tmp_path):
