@@ -28,7 +28,7 @@ def quantized(model: onnx.ModelProto, frames: Sequence[Array]) -> onnx.ModelProt
         quantization.quantize_static(
             file,
             file,
-            _Calibration(frames),
+            _CalibrationFrames(frames),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS],
@@ -41,7 +41,7 @@ def quantized(model: onnx.ModelProto, frames: Sequence[Array]) -> onnx.ModelProt
         return onnx.load(file)
 
 
-class _Calibration:
+class _CalibrationFrames:
     """The frames as ONNX Runtime's calibration reads them."""
 
     def __init__(self, frames: Sequence[Array]) -> None:

@@ -25,8 +25,10 @@ def cache_path(kind: str, *identity: object) -> Path:
 
 def store(path: Path, content: bytes) -> None:
     """Write `content` to the cache, or do nothing if the cache folder cannot be written."""
-    with suppress(WriteError), atomic(path) as temporary, temporary.open("wb") as stream:
-        stream.writelines([content, _checksum(path, content)])
+    with suppress(WriteError), atomic(path) as temporary:
+        temporary.touch(0o600)  # it may hold images or positions that others must not read
+        with temporary.open("wb") as stream:
+            stream.writelines([content, _checksum(path, content)])
 
 
 def load(path: Path) -> memoryview | None:

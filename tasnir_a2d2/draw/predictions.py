@@ -66,7 +66,7 @@ def with_errors(image: UInt8s, outcome: Outcome) -> UInt8s:
         # Each pass is sorted by depth. The errors come last, and only they get names.
         for kinds in (IGNORED, TRUTH), (HIT,), (MISS, FALSE_ALARM):
             if shown := [(box, color) for box, color in objects if color in kinds]:
-                named = MISS in kinds
+                named = MISS in kinds and image.shape[1] >= _NAMES_FROM_WIDTH
                 boxes, colors = zip(*shown, strict=True)
                 result = overlays.with_boxes(result, sample.camera, boxes, colors, names=named)
         return result

@@ -45,7 +45,7 @@ def show_playback(playback: Playback, color: str | None) -> None:
         "B": viewer.toggle_names,
     }
     next_step = 0.0
-    with closing(_Window(first, eye=(-14, 0, 10), target=(12, 0, 0))) as window:
+    with closing(_ViewerWindow(first, eye=(-14, 0, 10), target=(12, 0, 0))) as window:
         for keys in window.run():
             due = [actions[key] for key in keys if key in actions]
             if not due and viewer.is_playing and time.monotonic() >= next_step:
@@ -78,12 +78,12 @@ def show_ply(path: Path) -> None:
     # A GPU computes in float32, which is too coarse for map coordinates far from the origin.
     content = WindowContent(points=(xyz - center, colors))
     eye = span * np.array([-0.5, -0.2, 0.45])
-    with closing(_Window(content, eye, (0, 0, 0), path.name)) as window:
+    with closing(_ViewerWindow(content, eye, (0, 0, 0), path.name)) as window:
         for _ in window.run():
             pass
 
 
-class _Window:
+class _ViewerWindow:
     """An Open3D window with a 3D view and a side panel. It handles the keys R and Q itself."""
 
     def __init__(

@@ -8,6 +8,7 @@ def test_a_flipped_bit_anywhere_is_noticed_and_repaired(with_bus, monkeypatch, t
     drive = with_bus({"vehicle_speed": speeds})
     assert list(drive.bus) == ["vehicle_speed"]
     [cached] = (tmp_path / "cache/bus").iterdir()
+    assert cached.stat().st_mode & 0o077 == 0  # it holds GPS positions
     intact = cached.read_bytes()
     for place in range(len(intact)):
         damaged = bytearray(intact)
