@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,7 +40,7 @@ class Sample(Viewable):
     row: int
     _find_drive: "Callable[[Sample], Drive] | None" = None
     """The dataset supplies this, since a drive is made of a dataset."""
-    _decoded: dict[str, Array] | None = field(default=None, kw_only=True)
+    _decoded: dict[str, Any] | None = field(default=None, kw_only=True)
 
     @classmethod
     def from_arrays(
@@ -250,8 +250,11 @@ class Sample(Viewable):
             RequestError: The coordinate frame is unknown.
         """
         self._require("lidar")
+        kept = {} if self._decoded is None else self._decoded
         with reading(f"The lidar of {self.key}"):  # a reader from outside may raise anything
-            cloud = self.source.lidar(self.row)
+            if "lidar" not in kept:
+                kept["lidar"] = self.source.lidar(self.row)
+            cloud: PointCloud = kept["lidar"]
             require_frame(cloud.frame, f"camera/{self.camera_name}")
             if "reflectance" not in cloud.missing and cloud.reflectance.dtype != np.uint8:
                 raise RequestError(f"its reflectance is {cloud.reflectance.dtype}, not uint8")
@@ -411,7 +414,7 @@ class Sample(Viewable):
         return self.source.parts(self.row)
 
     def cached(self) -> Self:
-        """Keep each decoded image in memory, for code that reads it several times.
+        """Keep the decoded images and points in memory, for code that reads them several times.
 
         Returns:
             The same sample. The arrays that it gives may share memory, so do not change them.
@@ -443,7 +446,8 @@ class Sample(Viewable):
             return self.source.pixels(self.row, modality, band)
         if modality not in self._decoded:  # all rows, since point labels reach beyond a crop
             self._decoded[modality] = self.source.pixels(self.row, modality)
-        return self._decoded[modality][band]
+        pixels: Array = self._decoded[modality]
+        return pixels[band]
 
     def _require(self, *modalities: str) -> None:
         for modality in modalities:

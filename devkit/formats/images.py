@@ -80,11 +80,28 @@ def read_intact(file: File) -> bytes:
     """Read the bytes of an image file, and raise a `DataError` if the image is damaged."""
     content = file.read()
     if content.startswith(PNG_SIGNATURE):
-        with reading(file, "an image"), opened(content, file) as image:
-            image.verify()  # the checksums find damage without decoding
+        if cause := _png_damage(memoryview(content)):
+            raise DataError(file, f"cannot be read as an image: {cause}")
     else:
         decode_bands(content, file)
     return content
+
+
+def _png_damage(content: memoryview) -> str | None:
+    """Check a PNG's chunks without decoding. Pillow's `verify` would dominate a copy's time."""
+    start, names = len(PNG_SIGNATURE), list[bytes]()
+    while start + 8 <= len(content):
+        length, name = struct.unpack_from(">I4s", content, start)
+        if name == b"IEND":
+            is_whole = b"IDAT" in names and names[0] == b"IHDR"
+            return None if is_whole else "it has no header or no pixels"
+        if (end := start + 8 + length) + 4 > len(content):
+            break
+        if isal_zlib.crc32(content[start + 4 : end]) != int.from_bytes(content[end : end + 4]):
+            return f"the chunk at byte {start:,} has a wrong checksum"
+        names.append(name)
+        start = end + 4
+    return "it is cut off"
 
 
 def read_header(file: File) -> ImageHeader:

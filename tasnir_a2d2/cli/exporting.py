@@ -34,9 +34,9 @@ from tasnir_a2d2.export import FORMATS
     "[default: that of --split]",
 )
 @click.option(
-    "--objects", metavar="instances|boxes|CLASSES",
+    "--objects", multiple=True, metavar="instances|boxes|CLASSES",
     help="coco, yolo: take the objects from the instances (the default), from the 3D boxes, or "
-    "from classes of the label, such as 'Car,Traffic sign'.",
+    "from classes of the label, such as 'Car,Traffic sign'. Repeatable.",
 )  # fmt: skip
 @click.option("--segment", is_flag=True, help="yolo: write polygons instead of boxes.")
 @click.option("--voxel", type=float, metavar="METRES", help="colmap: point spacing. [default: 0.1]")
@@ -58,4 +58,5 @@ def convert(dataset: "ta.Dataset", out: Path, to: str, **options: Any) -> None:
 
     The same command resumes a run that was stopped.
     """
+    options["objects"] = ",".join(options["objects"]) or None
     print_report(lambda: ta.convert(dataset, out, to=to, **given(options)))

@@ -1,6 +1,7 @@
 """The command that registers a NIR camera to a visible one."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +77,7 @@ def calibrate_nir(data: Dataset | Sample, out: str | Path, *, pairs: int = 12) -
             is out of range, or `out` is in use or lies inside the data set.
         DataError: An image is unreadable, or has another size than the others of its camera.
     """
-    if not isinstance(pairs, int) or not 1 <= pairs <= _MAX_PAIRS:
+    if not isinstance(pairs, Integral) or not 1 <= pairs <= _MAX_PAIRS:
         raise RequestError(f"pairs (--pairs) must be from 1 to {_MAX_PAIRS}, not {pairs!r}.")
     frames = UnregisteredPairs.of(dataset := as_dataset(data), pairs)
     with new_folder(dataset.roots, out) as folder:

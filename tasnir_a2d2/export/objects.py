@@ -14,7 +14,7 @@ from devkit.core.sample import Sample
 from devkit.core.view import View
 from devkit.datasets.a2d2.index import CATEGORIES
 from devkit.datasets.a2d2.instances import INDEX_BITS, INSTANCE_CLASSES, has_sub_colors, is_crowd
-from devkit.errors import DataError, MissingError, RequestError, corrected
+from devkit.errors import DataError, MissingError, RequestError, corrected, if_present
 from devkit.formats.images import Size
 from tasnir_a2d2.export.shared import SplitJob, derivation_notes, instance_masks, object_instances
 
@@ -75,8 +75,10 @@ class ObjectChoice:
         """
         parts = objects.split(",") if isinstance(objects, str) else objects
         typed = [name for part in parts if (name := str(part).strip())]
-        if len(typed) == 1 and (word := typed[0].lower()) in ("instances", "boxes"):
-            return cls.from_settings({"objects": word})
+        if (word := ",".join(typed).lower()) in ("instances", "boxes"):
+            classes = if_present(lambda: dataset.taxonomy.names) or ()
+            if word not in map(str.lower, classes) or dataset.has(word).any():
+                return cls.from_settings({"objects": word})
         known = dataset.taxonomy.names
         names = tuple(corrected(f"{dataset.taxonomy.name} class", name, known) for name in typed)
         if not names or len(set(names)) < len(names):

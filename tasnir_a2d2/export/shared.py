@@ -67,7 +67,11 @@ class SplitJob(Job):
         counts = Counter(self.lists_of(dataset))
         empty = [name for name in self.training_lists if name not in counts]
         if not empty and counts.keys() & {"train", "val", "test"}:
-            return ()
+            unused = (
+                f"The scheme has no split for {counts[_NO_SPLIT]:,} of the frames. They are in "
+                f"`{_NO_SPLIT}`, which training does not read. To use them, give another --scheme."
+            )
+            return (unused,) if _NO_SPLIT in counts else ()
         places = ", ".join(f"{count:,} in {name}" for name, count in counts.items())
         return (
             f"This export cannot be trained on as it is, because no frame is in "

@@ -22,6 +22,7 @@ from devkit.core.taxonomy import taxonomy
 from devkit.datasets.a2d2.index import CALIBRATION_NAME
 from devkit.errors import MissingError, RequestError, reading
 from devkit.formats.images import Size
+from devkit.geometry.camera import Camera
 from tasnir_a2d2.export.shared import SplitJob, png_file, write_ids
 from tasnir_a2d2.jobs import JobFrame, Output
 
@@ -54,12 +55,12 @@ class XmudaExport(SplitJob):
     @override
     def notes(self, dataset: Dataset) -> tuple[str, ...]:
         notes = super().notes(dataset)
-        size = dataset.view.window(*dataset.rig.cameras[dataset.cameras[0]].size)
-        if size.width > _LOADER_SIZE[0] or (size.width, size.height) == _LOADER_SIZE:
+        size = _cameras(dataset)[dataset.cameras[0]].size
+        if size[0] > _LOADER_SIZE[0] or size == _LOADER_SIZE:
             return notes
         return *notes, (
             "xMUDA's loader resizes images to 480x302 and refuses to enlarge them. Give it "
-            f"resize=({size.width}, {size.height})."
+            f"resize={size}."
         )
 
     @override
@@ -75,6 +76,7 @@ class XmudaExport(SplitJob):
 
     @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
+        sample = sample.cached()  # the labels need the points too
         cloud, camera = sample.lidar(), sample.camera
         uv = camera.project(cloud).uv
         if not (kept := _are_inside(uv, camera.size)).any():  # the loader would crash
@@ -157,6 +159,11 @@ def _dump_list(items: Iterator[object], path: Path) -> None:
         pickler.dump(items)
 
 
+def _cameras(dataset: Dataset) -> dict[str, Camera]:
+    """Return the camera of each name's images. A pack's may be cropped, unlike those of its rig."""
+    return {name: dataset.select(camera=name)[0].camera for name in dataset.cameras}
+
+
 def _calibration(dataset: Dataset) -> dict[str, object]:
     """Describe the exported images in A2D2's format, so their lenses have no distortion."""
 
@@ -165,8 +172,7 @@ def _calibration(dataset: Dataset) -> dict[str, object]:
         return {"view": {"origin": origin, "x-axis": x, "y-axis": y}}
 
     rig, cameras = dataset.rig, {}
-    for name, stored in rig.cameras.items():
-        camera = stored.undistorted().through(dataset.view.window(*stored.size))
+    for name, camera in _cameras(dataset).items():
         cameras[name] = view(rig.transform(target="vehicle", source=camera.frame).matrix) | {
             "Lens": "Telecam",
             "Resolution": camera.size,

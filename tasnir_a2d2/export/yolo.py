@@ -43,6 +43,11 @@ class YoloExport(ObjectJob):
         return usable
 
     @override
+    def split_of(self, sample: Sample) -> str:
+        split = super().split_of(sample)
+        return "val" if split in ("valid", "validation") else split
+
+    @override
     def write_frame(self, sample: Sample, index: int, output: Output) -> None:
         name, size = f"{self.split_of(sample)}/{_stem(sample.key)}", sample.size
         objects = [found for found in self.choice.objects_in(sample) if not found.is_crowd]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
+from isal import isal_zlib
 
 from devkit.arrays import Bools, Ints
 from devkit.core.catalog import MODALITIES
@@ -25,6 +26,7 @@ from devkit.writing import WriteError, writing
 WORK_FOLDER = ".unfinished"
 """The subfolder of the output that holds temporary files while a job runs."""
 _LISTED_FAILURES = 20
+_CHUNK_BYTES = 1 << 18
 
 
 class JobFrame(msgspec.Struct, omit_defaults=True):
@@ -58,6 +60,7 @@ class Output:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.staged: dict[str, Path] = {}
+        self._checksums: dict[Path, int] = {}
 
     @contextmanager
     def file(self, name: str) -> Iterator[Path]:
@@ -80,8 +83,15 @@ class Output:
 
     def write(self, name: str, content: bytes | str) -> None:
         """Stage a file under a name relative to the output folder. Text is encoded as UTF-8."""
+        data = content.encode() if isinstance(content, str) else content
         with self.file(name) as path:
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
+            path.write_bytes(data)
+        self._checksums[path] = isal_zlib.crc32(data)
+
+    def checksums(self) -> dict[str, int]:
+        """Return the CRC-32 of each staged file. Only those that `file` staged are read again."""
+        known = self._checksums
+        return {n: known[p] if p in known else file_checksum(p) for n, p in self.staged.items()}
 
     def discard(self, keep: int = 0) -> None:
         """Delete the staged files, except for the first `keep` of them."""
@@ -95,6 +105,15 @@ class Output:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 self.staged[name].replace(path)
             del self.staged[name]
+
+
+def file_checksum(path: Path) -> int:
+    """Compute the CRC-32 of an output file."""
+    checksum = 0
+    with writing(path), path.open("rb", buffering=0) as file:
+        for chunk in iter(partial(file.read, _CHUNK_BYTES), b""):
+            checksum = isal_zlib.crc32(chunk, checksum)
+    return checksum
 
 
 @dataclass(frozen=True)

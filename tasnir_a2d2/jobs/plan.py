@@ -8,25 +8,23 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from isal import isal_zlib
 from msgspec.structs import replace
 
 from devkit.core.dataset import Dataset
 from devkit.core.sample import Sample
 from devkit.datasets.pack.format import RigEntry
 from devkit.errors import DataError, if_present
-from devkit.writing import WriteError, writing
-from tasnir_a2d2.jobs.job import WORK_FOLDER, Job, Output, failures
+from devkit.writing import WriteError
+from tasnir_a2d2.jobs.job import WORK_FOLDER, Job, Output, failures, file_checksum
 from tasnir_a2d2.jobs.manifest import Journal, Task
 
 _KEPT = "(earlier output is kept)"
 _REMEMBERED_STAMPS = 8192  # more than the frames of all cameras in the longest accumulation
-_CHUNK_BYTES = 1 << 18
 
 
 class Assignment(NamedTuple):
@@ -80,7 +78,7 @@ class Plan:
             if earlier and (causes := _lost_frames(earlier, task)):
                 return Outcome(self._recorded(replace(earlier, withdrawn=causes)), resumed=False)
             task.sizes = {name: path.stat().st_size for name, path in output.staged.items()}
-            task.checksums = {name: _checksum(path) for name, path in output.staged.items()}
+            task.checksums = output.checksums()
             task.frames_checksum = _frames_checksum(task)
             self._recorded(task)  # before the commit, so a kill leaves no unrecorded file
             output.commit()
@@ -214,7 +212,7 @@ class Plan:
             self.job.is_intact(earlier.frames, path) for path in paths.values()
         ):
             return None
-        checksums = {name: _checksum(path) for name, path in paths.items()}
+        checksums = {name: file_checksum(path) for name, path in paths.items()}
         return checksums if earlier.checksums.items() <= checksums.items() else None
 
     def _has_output(self, task: Task) -> bool:
@@ -248,14 +246,6 @@ def _lost_frames(earlier: Task, now: Task) -> dict[str, str]:
 
 def _frames_checksum(task: Task) -> int:
     return zlib.crc32(msgspec.json.encode(task.frames))
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with writing(path), path.open("rb", buffering=0) as file:
-        for chunk in iter(partial(file.read, _CHUNK_BYTES), b""):
-            checksum = isal_zlib.crc32(chunk, checksum)
-    return checksum
 
 
 def digest(value: object) -> str:

@@ -11,7 +11,7 @@ from typing import TypedDict, Unpack
 import numpy as np
 
 from devkit.core.dataset import Dataset, as_dataset, require_frames
-from devkit.errors import DataError, MissingError, RequestError, unknown
+from devkit.errors import DataError, MissingError, RequestError, if_present, unknown
 from devkit.reporting import progress_bar, warn
 from devkit.workers import run_on_cluster, run_tasks, worker_count
 from devkit.writing import WriteError, require_outside
@@ -20,6 +20,7 @@ from tasnir_a2d2.jobs.manifest import Ledger, Manifest
 from tasnir_a2d2.jobs.plan import Assignment, Outcome, Plan
 
 _MIN_FRAMES_PER_WORKER = 12  # fewer frames do not repay the start of a process
+_NOT_UTF_8 = re.compile("[\ud800-\udfff]")  # Python gives such bytes of a file name as surrogates
 
 
 class RunOptions(TypedDict, total=False):
@@ -109,8 +110,11 @@ def _shard_slice(options: RunOptions) -> slice:
 def _prepared(job: Job, dataset: Dataset) -> Dataset:
     """Prepare the dataset, and raise now any error that every frame would raise later."""
     usable = require_frames(job.prepare(require_frames(dataset)))
-    if usable.view.undistort:
-        _ = usable.rig
+    if usable.view.undistort and if_present(lambda: usable.rig) is None:
+        with suppress(DataError):  # a folder of images has no rig, but may state its lens
+            _ = usable[0].camera
+    for key in filter(_NOT_UTF_8.search, usable.keys()):
+        raise DataError(f"The file name of {key!r}", "is not valid UTF-8. Rename its files")
     with suppress(DataError, MissingError):
         _ = usable[0].size
     return usable

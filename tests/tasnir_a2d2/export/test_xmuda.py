@@ -73,3 +73,18 @@ def test_a_frame_without_points_is_skipped(labelled_folder, tmp_path):
 def test_other_classes_are_refused(labelled, tmp_path):
     with pytest.raises(ta.RequestError, match="merges the classes itself"):
         ta.convert(labelled.relabeled("cityscapes"), tmp_path, to="xmuda")
+
+
+def test_the_calibration_follows_a_cropped_pack(labelled, tmp_path, caplog):
+    dataset = labelled.select(split="xmuda/train", has="lidar")[:1].undistorted()
+    dataset = dataset.cropped(left=90, top=80, width=200, height=150)
+    ta.convert(dataset, tmp_path / "pack", to="hdf5")
+    ta.convert(ta.open(tmp_path / "pack"), tmp_path / "out", to="xmuda")
+    (camera,) = json.loads((tmp_path / "out/cams_lidars.json").read_text())["cameras"].values()
+    assert camera["Resolution"] == [200, 150] and "resize=(200, 150)" in caplog.text
+    assert camera["CamMatrix"] == pytest.approx(dataset[0].camera.matrix)
+
+
+def test_frames_in_no_split_cause_a_warning(labelled, tmp_path, caplog):
+    ta.convert(labelled.select(scene="20181107_133258"), tmp_path, to="xmuda")
+    assert len(entries(tmp_path, "other")) == 1 and "no split for 1 of" in caplog.text

@@ -121,3 +121,35 @@ def test_a_wrong_choice_is_refused_before_anything_is_written(options, message, 
     with pytest.raises(ta.RequestError, match=message):
         ta.convert(labelled, tmp_path / "out", to="yolo", **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def warehouse(tmp_path):
+    label, folder = np.arange(3, dtype=np.uint8).repeat(200).reshape(30, 20), tmp_path / "data"
+    for split in "train", "valid":
+        (folder / split).mkdir(parents=True)
+        for kind in "image", "label":
+            cv2.imwrite(folder / split / f"a_{kind}.png", label)
+    (folder / "dataset.toml").write_text(
+        'classes = ["floor", "boxes", "shelf"]\n'
+        'image = "{split}/{id}_image.png"\nlabel = "{split}/{id}_label.png"'
+    )
+    return folder
+
+
+@pytest.mark.parametrize("names", [["boxes"], ["shelf", "floor"]])
+def test_a_folders_own_classes_and_validation_split(names, warehouse, a2d2, tmp_path):
+    options = [word for name in names for word in ("--objects", name)]
+    a2d2("convert", warehouse, "--to", "yolo", "-o", tmp_path / "out", *options)
+    assert [*yaml.safe_load((tmp_path / "out/data.yaml").read_text())["names"].values()] == names
+    assert len(rows(tmp_path / "out/labels/val/valid-a.txt")) == len(names)
+
+
+def test_odd_file_names_can_be_saved_as_keys_and_are_refused_if_not_utf_8(warehouse, tmp_path):
+    for split, stem in ("train", "a "), ("valid", "caf\udce9"):
+        for kind in "image", "label":
+            (warehouse / split / f"a_{kind}.png").rename(warehouse / split / f"{stem}_{kind}.png")
+    ta.table(dataset := ta.open(warehouse), tmp_path / "keys.txt")
+    assert dataset.select(keys=tmp_path / "keys.txt").keys() == ["train/a ", "valid/caf\udce9"]
+    with pytest.raises(ta.DataError, match=r"caf.* is not valid UTF-8"):
+        ta.convert(dataset, tmp_path / "out", to="yolo", objects="shelf")

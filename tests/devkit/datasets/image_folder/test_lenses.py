@@ -77,3 +77,11 @@ def test_only_a_stated_lens_changes_the_stored_hash(opened):
     assert repr(Layout()).endswith("nir_channel=None, nir_stretch=False, registration=None)")
     stamps = {opened(lens_table(role)).source.stamp(0) for role in LENSES}
     assert len(stamps | {opened("").source.stamp(0)}) == 3
+
+
+def test_a_job_undistorts_by_the_stated_lens(opened, tmp_path):
+    dataset = opened(lens_table("image") + lens_table("nir") + REGISTRATION).undistorted()
+    ta.convert(dataset, tmp_path / "pack", to="hdf5", workers=1)
+    assert np.array_equal(ta.open(tmp_path / "pack")[0].image(), dataset[0].image())
+    with pytest.raises(ta.MissingError, match="image_lens"):
+        ta.convert(opened(REGISTRATION).undistorted(), tmp_path / "other", to="hdf5")
