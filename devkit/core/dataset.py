@@ -13,7 +13,7 @@ from devkit.arrays import Array, Bools, Ints, UInt8s
 from devkit.core import splits
 from devkit.core.catalog import Group, modality_bits
 from devkit.core.drive import Drive
-from devkit.core.key_files import read_keys
+from devkit.core.key_files import as_saved, read_keys
 from devkit.core.sample import Sample
 from devkit.core.source import Conventions, Source
 from devkit.core.table.measures import hashes
@@ -377,6 +377,9 @@ class Dataset(Viewable):
 
     def _rows_of(self, keys: Sequence[str], origin: str = "") -> Ints:
         rows = np.array([-1 if row is None else row for row in self._find(keys)], np.int64)
+        if not self.scenes and (rows < 0).any():  # a file of keys cannot hold every file name
+            saved = dict(zip(map(as_saved, self.keys()), self.rows.tolist(), strict=True))
+            rows = np.where(rows < 0, [saved.get(key, -1) for key in keys], rows)
         for place in np.flatnonzero(~np.isin(rows, self.rows))[:1].tolist():
             example = f" Keys look like {self[0].key!r}." if len(self) else ""
             raise UnknownKeyError(

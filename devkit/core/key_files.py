@@ -42,6 +42,11 @@ def read_keys(path: str | PathLike[str]) -> list[str]:
     return keys
 
 
+def as_saved(key: str) -> str:
+    """Return what `read_keys` gives for a saved key: no outer spaces, and escapes for non-UTF-8."""
+    return key.strip().encode(errors="backslashreplace").decode()
+
+
 def _key_column(text: str) -> list[str]:
     """Read the cells below the header `key`, with any of the delimiters that spreadsheets use."""
     for delimiter in ",;\t":

@@ -22,6 +22,9 @@ _QUERY_WORDS = {"select", "from", "with", "values", "table", "join", "columns"}
 _IS_DISTINCT = "distinct", "from"
 _COMPARISONS = {"<", "<=", ">", ">=", "=", "==", "!=", "<>"}
 _SEPARATORS = {"and", "or", "xor", "when", "then", "else", "end", ","}
+_UNQUOTED_SCENE = re.compile(r"\d{8}_\d{6}")
+_NAME_COLUMNS = {"scene", "camera", "split"}
+_NAME_TESTS = {"=", "==", "!=", "<>", "not", "in", "(", ","}
 _EXAMPLE = "camera = 'front_center' and brightness < 0.2"
 
 
@@ -34,6 +37,7 @@ class Condition:
 
     Attributes:
         columns: The names of the columns that the expression uses.
+        names: Each scene, camera or split that it tests for, as the column and the quoted text.
 
     Raises:
         RequestError: The text is no valid expression, holds a query, or names an unknown column.
@@ -44,7 +48,9 @@ class Condition:
             raise RequestError(f"where takes an SQL condition as text, such as: {_EXAMPLE}")
         self._text = text
         # Polars opens the files of a subquery while it parses, so this check comes first.
-        self._check(self._tokens())
+        tokens = self._tokens()
+        self._check([token.upper().lower() for token in tokens])  # SQL compares in upper case
+        self.names = list(_tested_names(tokens))
         with self._explained():
             self._expression = pl.sql_expr(f"({text})")  # without them, `< 15 m` would be an alias
         if self._expression.meta.has_multiple_outputs():
@@ -85,7 +91,7 @@ class Condition:
             if not (match := _TOKEN.match(text, place)):
                 rest = text[place:].lstrip()[:20]
                 raise self._invalid(f"it cannot be read from {rest!r} on. Texts take 'quotes'")
-            tokens.append(match[1].lower())
+            tokens.append(match[1])
             place = match.end()
         return tokens
 
@@ -97,6 +103,10 @@ class Condition:
                 raise self._invalid(
                     f"{token.upper()} is not allowed, since it may use only columns"
                 )
+            if token in ("none", "nan") or (token == "null" and before in _COMPARISONS):
+                raise self._invalid("a missing value is tested by IS NULL or IS NOT NULL")
+            if _UNQUOTED_SCENE.fullmatch(token):
+                raise self._invalid(f"a text takes single quotes: '{token}'")
             if token == "(":
                 has_compared.append(False)
             elif token == ")":
@@ -129,3 +139,16 @@ class Condition:
     def _invalid(self, cause: str) -> RequestError:
         shown = self._text if len(self._text) < 200 else f"{self._text[:200]}..."
         return RequestError(f"The condition {shown!r} is invalid: {cause}. A valid one: {_EXAMPLE}")
+
+
+def _tested_names(tokens: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield the column and each text of tests such as `split != 'val'` and `camera in (...)`."""
+    column = None
+    for before, token in pairwise(["", *tokens]):
+        word = token.strip('"').lower()
+        if word in _NAME_COLUMNS:
+            column = word
+        elif column and token.startswith("'"):
+            yield column, token[1:-1]
+        elif word not in _NAME_TESTS or (word == "," and not before.startswith("'")):
+            column = None

@@ -1,7 +1,7 @@
 """The table of a dataset, which computes only the columns that are asked for."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from devkit.core.table.columns import GROUPS
 from devkit.core.table.condition import Condition
 from devkit.core.table.measures import Measure
 from devkit.core.table.records import Progress, Records, fill, text_column
-from devkit.errors import RequestError, corrected
+from devkit.errors import RequestError, corrected, unknown
 from devkit.reporting import warn
 
 if TYPE_CHECKING:
@@ -101,6 +101,7 @@ class FrameTable:
         condition = self.condition(where)
         names = condition.columns or ["scene"]
         condition.mask(self._values(names, self.dataset[:0], {}))  # fails before the long work
+        self._warn_of_unknown(condition.names)
         table, errors = self._compute(names, _TRUSTED_SECONDS * (len(self.dataset) > _FEW_FRAMES))
         mask = condition.mask(table)
         if not errors:
@@ -108,6 +109,14 @@ class FrameTable:
         failed = errors_by_key(self.dataset, errors)
         warn(describe_failures(failed, "left out, since the condition cannot be tested"))
         return mask & ~np.isin(self.dataset.rows, list(errors))
+
+    def _warn_of_unknown(self, names: Sequence[tuple[str, str]]) -> None:
+        """Warn of names that no frame has. They are no error, since a copy may be partial."""
+        whole = replace(self.dataset.whole(), scheme=self.dataset.scheme)
+        for column in dict(names):
+            known = self._values([column], whole, {})[column].drop_nulls().unique().sort().to_list()
+            for name in [name for c, name in names if c == column and name not in known][:1]:
+                warn(unknown(column, name, known))
 
     def _compute(self, names: Sequence[str], max_age: float) -> tuple[pl.DataFrame, dict[int, str]]:
         needed = dict.fromkeys(GROUPS[group].measure for group in self._by_group(names))
@@ -154,8 +163,10 @@ class FrameTable:
         for spelling in typed.lower(), f"{typed.lower()}_":
             if any(name == spelling for name, _ in self._each_name()):
                 return spelling
-        try:
-            return corrected("column", typed, [*extra, *self.all_names()])
+        names = [*extra, *self.all_names()]
+        try:  # a word such as `speed` is nearest to a name that holds it
+            holding = [name for name in names if f"_{typed.lower()}_" in f"_{name.lower()}_"]
+            return corrected("column", typed, holding or names)
         except RequestError as error:
             raise RequestError(f"{error}{self._missing_origin(typed.lower())}") from None
 

@@ -40,6 +40,10 @@ def test_aggregates_and_fractions(labelled):
     [
         ("nearest_pedestrain_m < 15", "nearest is 'nearest_pedestrian_m'"),
         ("vehicle_sped > 1", "nearest is 'vehicle_speed'"),
+        ("speed > 1", "nearest is 'vehicle_speed'"),
+        ("nearest_car_m != null", "IS NOT NULL"),
+        ("nearest_car_m is None", "IS NULL"),
+        ("scene = 20181107_133258", "single quotes"),
         ('camera = "front_center"', "single quotes"),
         ("camera = \u2018front_center\u2019", "'quotes'"),
         ("0.1 < brightness < 0.3", "AND or OR"),
@@ -65,6 +69,7 @@ def test_mistakes_fail_before_frames_are_read(labelled, reads, where, message):
         "key in (from read_csv('{}'))",
         "key = E'\\'' or key in (select key from read_csv('{}')) or key = ''''",
         "true /* ' */ and exists (select 1 from read_csv('{}')) -- '",
+        "1 in (\u017felect 1from read_csv('{}'))",
         "true; select * from '{}'",
     ],
 )
@@ -72,3 +77,10 @@ def test_a_query_never_reaches_polars(labelled, tmp_path, monkeypatch, where):
     monkeypatch.setattr(pl, "sql_expr", pytest.fail)
     with pytest.raises(ta.RequestError, match="invalid"):
         labelled.select(where=where.format(tmp_path / "keys.csv"))
+
+
+def test_a_name_that_no_frame_has_causes_a_warning(labelled, caplog):
+    labelled[:1].select(where="camera != 'front_left' or split in ('val') or scene like '2%'")
+    assert not caplog.text
+    labelled.select(where="Camera != 'front-center' and split not in ('val', 'testing')")
+    assert "no camera 'front-center'" in caplog.text and "no split 'testing'" in caplog.text
