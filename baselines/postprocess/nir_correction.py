@@ -29,6 +29,7 @@ _BINS_PER_STOP = 16
 _ZERO_BINS = 128, 255  # the bins of NIR / red = 1, and of white NIR
 _MAX_OFFSET = 4 * _BINS_PER_STOP
 _OFFSETS = np.arange(-_MAX_OFFSET, _MAX_OFFSET + 1)
+_FAR_STOPS = 3  # a frame whose median is further off is searched around that median
 _OFFSET_COSTS = 0.01 * (_OFFSETS / _BINS_PER_STOP) ** 2  # nats a pixel; they only settle a tie
 _SMOOTHING_BINS, _OUTLIER_SHARE = 1.5, 0.02
 _SAMPLED_PIXELS = 3000
@@ -61,7 +62,7 @@ class NirReference:
         for bands, label in frames:
             bins, usable = _log_bins(bands, np.s_[::2, ::2])
             ids = label[::2, ::2][usable].astype(np.intp)
-            pairs = (ids * HISTOGRAM_BINS + bins)[:, ids < classes]
+            pairs = (ids * HISTOGRAM_BINS + _clipped(bins))[:, ids < classes]
             counts.append([np.bincount(row, minlength=classes * HISTOGRAM_BINS) for row in pairs])
             agreements.append(_edge_agreement(bands)[0])
         by_kind = np.reshape(counts, (-1, 2, classes, HISTOGRAM_BINS)).swapaxes(0, 1)
@@ -92,11 +93,16 @@ class NirReference:
         probs = probabilities(grid)[:, usable]
         if not (known := probs.any(0)).any():
             return None
-        offsets = (
-            _most_likely_offset(windows, probs[:, known], row[known])
-            for windows, row in zip(self._shifted_likelihoods, bins, strict=True)
-        )
-        return [2 ** (offset / _BINS_PER_STOP) for offset in offsets]
+        gains = []
+        for kind, row in enumerate(bins[:, known]):
+            # A 10-bit camera that writes 16-bit files is six stops darker than the search reaches.
+            below = self.histograms[kind].sum(0).cumsum()
+            distance = int(np.median(row) - below.searchsorted(below[-1] / 2))
+            start = distance if abs(distance) > _FAR_STOPS * _BINS_PER_STOP else 0
+            likelihoods = self._shifted_likelihoods[kind]
+            offset = _most_likely_offset(likelihoods, probs[:, known], _clipped(row - start))
+            gains.append(2 ** ((start + offset) / _BINS_PER_STOP))
+        return gains
 
     @cached_property
     def _shifted_likelihoods(self) -> list[Floats32]:
@@ -122,7 +128,11 @@ def _log_bins(bands: NirBands, grid: Grid) -> tuple[Ints, Bools]:
         usable &= (values > _BLACK[values.itemsize]) & (shares[-1] < _SATURATED)
     nir, red = (np.log2(share[usable]) * _BINS_PER_STOP for share in shares)
     bins = np.rint([nir - red + _ZERO_BINS[0], nir + _ZERO_BINS[1]])
-    return bins.clip(0, HISTOGRAM_BINS - 1).astype(np.int64), usable
+    return bins.astype(np.int64), usable
+
+
+def _clipped(bins: Ints) -> Ints:
+    return np.asarray(bins.clip(0, HISTOGRAM_BINS - 1))
 
 
 def _likelihoods(counts: Ints) -> Floats:

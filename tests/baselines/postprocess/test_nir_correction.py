@@ -57,6 +57,11 @@ def test_16_bits_give_the_gains_of_8(scene):
     assert np.nanmax(np.abs(eight - sixteen)) < 0.01
 
 
+def test_10_bits_in_a_16_bit_file_are_brightened_by_six_stops(scene):
+    found = scene.reference.gains(scene.bands(scene.nir * np.uint16(4)), scene.probabilities)
+    assert found == pytest.approx([4 / 257, 4 / 257], rel=0.08)
+
+
 def test_validation_frames_may_differ_in_exposure(scene):
     frames = [(scene.bands(exposed(scene.nir, gain)), scene.label) for gain in (0.25, 1, 0.5)]
     reference = NirReference.fit(frames, scene.classes)
