@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, "Tensor"]
 MODEL_FILE = "model.safetensors"
+ONNX_SUFFIX = ".onnx"
 CARD_KEY = "tasnir_a2d2"
 _EXPECTED = "a checkpoint of `a2d2 train`"
 
@@ -52,4 +53,6 @@ def encode_checkpoint(tensors: Mapping[str, "Tensor"], card: Card) -> bytes:
 
 def read_checkpoint(file: Path) -> tuple[Card, Tensors]:
     """Read the card and tensors of a model or a run's state. Damage raises `DataError`."""
+    if file.suffix.lower() == ONNX_SUFFIX:
+        raise RequestError(f"{file} is only for inference. Name the run that it came from.")
     return read_tensor_file(file, CARD_KEY, Card, FORMAT_VERSION, _EXPECTED, "pt")

@@ -1,4 +1,8 @@
-"""Decoding of the next frames in threads, so that a GPU does not wait for them."""
+"""Decoding of the next frames in threads, so that a GPU does not wait for them.
+
+The stages and the overlays need whole samples, which threads can share. Training and `evaluate`
+need only arrays, so they use the loader processes of `hardware.read_ahead`.
+"""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress

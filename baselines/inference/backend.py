@@ -14,6 +14,12 @@ Logits: TypeAlias = Any
 """(K, H, W) float32 values in a backend's own array type, so that they can stay on a GPU."""
 
 
+def arg_max(scores: Floats32) -> UInt8s:
+    """Return the (H, W) class of each pixel's highest of (K, H, W) scores."""
+    best = cv2.reduceArgMax(scores.reshape(len(scores), -1), 0)  # NumPy's would copy first
+    return np.asarray(best.reshape(scores.shape[1:]), np.uint8)
+
+
 class Backend(ABC):
     """Base class of the libraries that run a network. Its own methods work on NumPy arrays.
 
@@ -52,8 +58,7 @@ class Backend(ABC):
 
     def best_class(self, logits: Logits) -> UInt8s:
         """Return the (H, W) index of each pixel's largest logit."""
-        best = cv2.reduceArgMax(logits.reshape(len(logits), -1), 0)  # NumPy's would copy first
-        return np.asarray(best.reshape(logits.shape[1:]), np.uint8)
+        return arg_max(logits)
 
     def read_ahead(
         self, read: Callable[[int], tuple[Array, ...]], count: int, workers: int | None

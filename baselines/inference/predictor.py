@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 import numpy as np
 
 from baselines.card import Card
-from baselines.checkpoint import checkpoint_file, file_digest
+from baselines.checkpoint import ONNX_SUFFIX, checkpoint_file, file_digest
 from baselines.inference.backend import Backend, Logits
 from baselines.inference.passes import Passes
 from baselines.pixels import read_pixels
@@ -28,8 +28,6 @@ from devkit.reporting import warn
 
 if TYPE_CHECKING:
     from baselines.models import Network
-
-ONNX_SUFFIX = ".onnx"
 
 
 class NetworkOptions(TypedDict, total=False):

@@ -110,7 +110,8 @@ class CheckpointBackend(TorchBackend):
 
     ONNX Runtime is faster on a CPU, but the export takes many seconds. So a built-in network starts
     in PyTorch, and is exported once it has done about as much work as the export is. The work is
-    counted and not timed, so that a job gives the same labels each time.
+    counted and not timed, so that a job gives the same labels each time. A resumed job switches at
+    another frame, which changes the logits only by rounding.
     """
 
     WORK_BEFORE_EXPORT = 5e14

@@ -1,5 +1,6 @@
 """One frame as the stages see it: its images, which are read once, and a network's logits."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -18,6 +19,7 @@ from devkit.formats.images import Size, as_8_bits, is_same_shape
 _FLAT_GREY = 128
 _PADDING_SHARE = 0.15  # logits whose width differs by less are padded or cut, and not scaled
 _MIN_PROBABILITY = 1e-12
+_MIN_LOG_PROBABILITY = math.log(_MIN_PROBABILITY)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,11 +86,14 @@ class LogitFrame(FrameImages):
             width, height = sample.size
             raise RequestError(
                 f"{sample.key} needs logits of shape (K, {height}, {width}), not {logits.shape}. "
-                "Put the classes first, and undo any padding or cropping."
+                "Put the classes first, and undo any padding, cropping or stretching."
             )
         if len(logits) != classes:
             raise RequestError(f"{name} must be for {classes} classes, not {len(logits)}.")
-        if not (np.isfinite(lowest := logits.min()) and np.isfinite(highest := logits.max())):
+        if (lowest := logits.min()) == -np.inf and np.isfinite(best := logits.max(0)).all():
+            logits = np.maximum(logits, best + _MIN_LOG_PROBABILITY)  # the logarithm of 0
+            lowest = logits.min()
+        if not (np.isfinite(lowest) and np.isfinite(highest := logits.max())):
             raise RequestError(f"{name} hold NaN or infinity. Run the network in fp32.")
         if lowest >= 0 and highest <= 1 and np.allclose(logits.sum(0), 1, atol=0.02):
             logits = np.log(np.maximum(logits, _MIN_PROBABILITY))
@@ -105,7 +110,12 @@ class LogitFrame(FrameImages):
 def _as_planes(output: Any, key: str) -> Floats32:
     if hasattr(output, "detach"):  # a PyTorch tensor, on any device and of any precision
         output = output.detach().float().cpu().numpy()
-    array = np.asarray(output)
+    try:
+        array = np.asarray(output)
+    except (ValueError, TypeError, RuntimeError):  # such as the outputs of several heads
+        raise RequestError(
+            f"The logits of {key} must be one array, not a {type(output).__name__} of several."
+        ) from None
     if array.dtype.kind != "f":
         found = type(output).__name__ if array.dtype == object else array.dtype
         raise RequestError(f"The logits of {key} must be floating-point numbers, not {found}.")
@@ -116,10 +126,10 @@ def _covers(size: tuple[int, ...], sample: Sample) -> bool:
     """Tell whether logits of this width and height show the same view as the sample."""
     if size == sample.size:
         return True
-    is_cut = any(isinstance(step, Crop) for step in sample.view.steps)
+    if size == sample.stored_size:
+        return not any(isinstance(step, Crop) for step in sample.view.steps)
     is_scaled = min(size) > 0 and abs(size[0] / sample.size[0] - 1) > _PADDING_SHARE
-    is_uncut = is_cut and size == sample.stored_size
-    return is_scaled and not is_uncut and is_same_shape((size[0], size[1]), sample.size)
+    return is_scaled and is_same_shape((size[0], size[1]), sample.size)
 
 
 def resized_planes(planes: Floats32, size: Size) -> Floats32:

@@ -3,10 +3,10 @@
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 
 from baselines.card import InputGeometry
+from baselines.inference.backend import arg_max
 from baselines.postprocess.crf import DenseCrf
 from baselines.postprocess.frame import FrameImages, LogitFrame, resized_planes
 from baselines.postprocess.kernels import best_classes, in_parts
@@ -43,9 +43,9 @@ class PipelineRunner:
         """Compute the (H, W) class ids after the stages of a pipeline."""
         fusion, logits = pipeline.fusion, self.frame.logits
         if not (fusion or pipeline.crf):  # a temperature changes no label
-            return _arg_max(logits)
+            return arg_max(logits)
         if pipeline.crf or not fusion or fusion.method != "evidence" or self._is_resized:
-            return _arg_max(self.probabilities(pipeline))
+            return arg_max(self.probabilities(pipeline))
         # The product is largest where the sum of logarithms is, which needs no softmax.
         temperatures = self._fitted_temperatures(pipeline.temperature).ravel()
         cells = self.bands(pipeline.nir).cells(fusion.index).ravel()
@@ -118,11 +118,6 @@ class PipelineRunner:
             return self._fitted.image
         bands = self.bands(nir)
         return bands.nir_guide() if band == "nir" else bands.index_guide(band, index_gain)
-
-
-def _arg_max(scores: Floats32) -> UInt8s:
-    best = cv2.reduceArgMax(scores.reshape(len(scores), -1), 0)  # NumPy's would copy first
-    return best.reshape(scores.shape[1:]).astype(np.uint8)
 
 
 def nir_input(

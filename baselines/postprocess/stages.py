@@ -192,6 +192,8 @@ def save_stages(stages: Stages, run: Run | None, folder: Path, data_roots: Seque
             earlier = load_stages(run)
             if (count := len(earlier.frames)) > len(stages.frames):
                 raise RequestError(f"it has stages from more frames, {count:,}")
+            if (old := earlier.geometry) and (new := stages.geometry) and old.size > new.size:
+                raise RequestError("it has stages from larger frames, {}x{}".format(*old.size))
             if lost := [name for name in earlier.rows if name not in stages.rows]:
                 raise RequestError(f"it has stages with more rows, such as {lost[0]}")
         write_file(require_outside(data_roots, stages_file(run)), content)
@@ -206,6 +208,11 @@ def find_stages(run: Run | None, folder: str | PathLike[str] | None) -> Path:
     if run and not file.is_file():
         file = file.with_name(f"stages-{run.checkpoint_digest}.safetensors")
     if not file.is_file():
+        if run is None and any(file.parent.glob("stages-*.safetensors")):
+            raise MissingError(
+                f"{file.parent} holds only stages that were fitted for a checkpoint. Use them with "
+                "--checkpoint, or in Python with load_stages(load_run(RUN), FOLDER)."
+            )
         model = f"the weights in {run.file}" if run else "--logits"
         raise MissingError(
             f"{file.parent} holds no stages fitted for {model}. Fit them with "

@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 
 from baselines.card import Card
-from baselines.checkpoint import checkpoint_file
+from baselines.checkpoint import ONNX_SUFFIX, checkpoint_file
 from baselines.inference.int8_loss import Int8Loss, calibration_pixels, divide_frames, measure_loss
-from baselines.inference.predictor import ONNX_SUFFIX, Predictor, Run, RunLike, load_run
+from baselines.inference.predictor import Predictor, Run, RunLike, load_run
 from devkit.core.dataset import Dataset, as_dataset
 from devkit.datasets import open as open_dataset
 from devkit.errors import MAX_WEIGHTS_BYTES, RequestError, needs_extra, reading

@@ -133,3 +133,9 @@ def test_a_stored_checkpoint_of_version_1_gives_its_stored_logits(tmp_path, monk
     assert run.taxonomy.names == ("water", "grass", "brick")
     assert run.card.geometry.steps == ({"left": 2, "top": 0, "width": 12, "height": 12},)
     assert not run.card.fingerprint[0].differs_from(frames[0])
+
+
+def test_an_export_cannot_be_fine_tuned(shapes, tmp_path):
+    (file := tmp_path / "model.onnx").write_bytes(b"graph")
+    with pytest.raises(ta.RequestError, match="Name the run that it came from"):
+        ta.train(shapes, tmp_path / "out", init=file)

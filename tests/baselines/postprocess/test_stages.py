@@ -60,11 +60,32 @@ def test_stages_belong_to_their_weights(outcome, field, train_tiny, tmp_path):
         (np.full((3, 32, 48), np.nan), "NaN"),
         (np.zeros((32, 48, 3)), r"shape \(K, 32, 48\)"),
         (np.zeros((4, 32, 48)), "for 3 classes"),
+        (np.full((3, 32, 48), -np.inf), "infinity"),
+        ((np.zeros((3, 32, 48)), np.zeros(3)), "one array, not a tuple"),
     ],
 )
 def test_bad_logits(loaded, field, logits, message):
     with pytest.raises(ta.RequestError, match=message):
         loaded[1].labels(field[0], logits)
+
+
+def test_the_logarithm_of_a_probability_of_zero(loaded, field):
+    truth = field[0].label() % 3
+    logits = np.where(np.arange(3)[:, None, None] == truth, 0, -np.inf)
+    assert (loaded[1].probabilities(field[0], logits, "network").argmax(0) == truth).all()
+
+
+@pytest.mark.parametrize("size", [(45, 30), (32, 32)])
+def test_logits_of_the_stored_frame_fit_any_size(loaded, field, size):
+    logits = np.zeros((3, 32, 48))
+    logits[1, 16:] = 1
+    labels = loaded[1].labels(field[0].resized(width=size[0], height=size[1]), logits, "network")
+    assert (labels == (np.arange(size[1]) >= size[1] / 2)[:, None]).all()
+
+
+def test_the_stages_of_a_run_need_the_loaded_run(outcome):
+    with pytest.raises(ta.MissingError, match=r"load_stages\(load_run"):
+        ta.baselines.load_stages(outcome.out)
 
 
 def test_what_the_stages_refuse(loaded, field, write_field, tmp_path):
@@ -93,9 +114,13 @@ def test_stages_travel_to_workers(loaded, field):
     assert (pickle.loads(pickle.dumps(staged)).labels(field[0]) == staged.labels(field[0])).all()
 
 
-def test_a_quick_trial_leaves_a_full_fit_in_place(outcome, field, run_copy, tmp_path, capsys):
+@pytest.mark.parametrize("is_small", [False, True])
+def test_a_quick_trial_leaves_a_full_fit_in_place(
+    outcome, field, run_copy, tmp_path, capsys, is_small
+):
     [full] = outcome.out.glob("stages-*")
     shutil.copy(full, run_copy)
-    ta.benchmark(field, tmp_path / "trial", checkpoint=run_copy, limit=2)
+    frames, limit = (field.resized(width=24, height=16), None) if is_small else (field, 2)
+    ta.benchmark(frames, tmp_path / "trial", checkpoint=run_copy, limit=limit)
     assert (run_copy / full.name).read_bytes() == full.read_bytes()
     assert "--stages-from" in capsys.readouterr().err
