@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
@@ -21,6 +22,7 @@ from devkit.core.view import View, Viewable
 from devkit.drive.bus import RawBus
 from devkit.drive.times import NO_TIME
 from devkit.errors import MissingError, RequestError, UnknownKeyError, unknown
+from devkit.forking import polars_would_hang, run_with_polars
 from devkit.reporting import warn
 from devkit.storage.accounting import Unread
 
@@ -189,9 +191,7 @@ class Dataset(Viewable):
         if start is not None or end is not None:
             kept = kept._between(start, end)
         if where is not None:
-            from devkit.core.table.frame_table import FrameTable  # Polars is slow to import
-
-            kept = kept[FrameTable(kept).matching(where)]
+            kept = kept[run_with_polars(partial(_matching, kept, where))]
         kept = kept[::every]
         if random is None:
             return kept
@@ -220,8 +220,11 @@ class Dataset(Viewable):
             What a frame lacks is null. Damaged frames give a warning, and the column `error`.
 
         Raises:
-            RequestError: A column is unknown, or `workers` is below 1.
+            RequestError: A column is unknown, or `workers` is below 1, or the process was forked
+                from one that had loaded Polars.
         """
+        if polars_would_hang():
+            raise RequestError("Polars would hang in this forked process. Make the table before.")
         from devkit.core.table.frame_table import FrameTable, describe_failures, failures
 
         names = None if columns is None else listed(columns)
@@ -416,6 +419,12 @@ class Dataset(Viewable):
             if (timed := self._among("scene", [scene]) & (times != NO_TIME)).any():
                 seconds[timed] = (times[timed] - (self.source.origin_us(scene) or 0)) / 1e6
         return self[(seconds >= first) & (seconds < last)]
+
+
+def _matching(dataset: Dataset, where: str) -> Bools:
+    from devkit.core.table.frame_table import FrameTable  # Polars is slow to import
+
+    return FrameTable(dataset).matching(where)
 
 
 def _drive_of(sample: Sample) -> Drive:

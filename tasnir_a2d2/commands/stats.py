@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from devkit.core.taxonomy import IGNORE
 from devkit.datasets.a2d2.instances import INSTANCE_CLASSES
 from devkit.datasets.a2d2.objects import OBJECTS
 from devkit.errors import Error, MissingError, RequestError
+from devkit.forking import polars_would_hang, run_with_polars
 from devkit.writing import require_outside
 from tasnir_a2d2.draw.plots import StatisticsSheet
 
@@ -77,6 +79,8 @@ def stats(
             `statistics` holds the result for the other frames.
     """
     dataset = as_dataset(dataset)
+    if polars_would_hang():
+        return run_with_polars(partial(stats, dataset, out, limit=limit, workers=1))
     if limit is not None and limit < 1:
         raise RequestError("limit must be 1 or more.")
     usable = require_frames(dataset)[dataset.has("label", "instances", "boxes", "nir")]

@@ -11,6 +11,7 @@ TESTED_ELSEWHERE = {"kitti_odometry.py", "fuse_a_stream.py"}
 RUNS = {
     "feed_xmuda.py": (["a2d2", "out"], "xmuda/preprocess/train.pkl"),
     "label_points.py": (["a2d2", "out"], "*/*/*.npz"),
+    "own_vis_nir_folder.py": (["tas-nir", "out"], "**/*.*"),
     "pick_a_subset.py": (["a2d2", "out"], "near_pedestrians.txt"),
     "plug_in_model.py": (["camvid", "out", "2"], "**/report.html"),
     "score_a_detector.py": (["a2d2", "out"], "worst.png"),

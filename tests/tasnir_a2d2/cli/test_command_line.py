@@ -11,7 +11,7 @@ from tests.support import IMAGE_KEY
 # Users' scripts rely on these, so they are not taken from the code.
 COMMANDS = [
     "demo", "info", "stats", "check", "convert", "project", "visualize", "map", "calibrate",
-    "train", "evaluate", "predict", "benchmark", "download",
+    "train", "evaluate", "predict", "benchmark", "download", "browse", "table", "export-model",
 ]  # fmt: skip
 
 
@@ -73,7 +73,7 @@ def test_nothing_is_written_into_a_data_set(a2d2, labelled_folder, tmp_path):
 
 def test_the_help_lists_the_commands(a2d2):
     listing = a2d2("--help").stdout.partition("Commands:")[2]
-    assert sorted(re.findall(r"^  (\w+)", listing, re.MULTILINE)) == sorted(COMMANDS)
+    assert sorted(re.findall(r"^  ([\w-]+)", listing, re.MULTILINE)) == sorted(COMMANDS)
 
 
 @pytest.mark.parametrize("name", ["convert", "project", "stats", "train", "evaluate", "predict"])
@@ -119,7 +119,7 @@ def test_a_missing_extra_gives_the_install_line_of_the_smallest_one(
     a2d2, labelled_folder, tmp_path, monkeypatch, module, options, extra
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DISPLAY", "unused")
+    monkeypatch.setattr("tasnir_a2d2.draw.window._has_x_display", lambda: True)
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, "tasnir_a2d2.draw.recording", raising=False)
     result = a2d2("visualize", labelled_folder, *options, status=1)
