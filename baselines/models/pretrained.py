@@ -35,7 +35,8 @@ def create_model(name: str, recipe: Recipe, **options: Any) -> Any:
     if recipe.weights:
         file_at(recipe.weights).check_size(MAX_WEIGHTS_BYTES)
         with reading(recipe.weights, f"{recipe.backbone}'s weights"):
-            file = str(Path(recipe.weights).expanduser().resolve(strict=True))
+            # timm tells the format by the suffix, which the target of a link may lack.
+            file = str(Path(recipe.weights).expanduser().absolute())
             _require_fit(name, file)
             source = {"file": file, "custom_load": False}
             return timm.create_model(name, True, pretrained_cfg_overlay=source, **options)

@@ -191,7 +191,8 @@ def _read(which: str | PathLike[str]) -> Recipe:
         # Files that a recipe names are looked for beside it first.
         for name in {"weights", "taxonomy"} & fields.keys():
             if (file := path.parent / str(fields[name])).is_file():
-                fields[name] = str(file.resolve())
+                target = file.resolve()  # in Hugging Face's cache, it has no suffix
+                fields[name] = str(target if target.suffix == file.suffix else file.absolute())
         return _updated(_read(base) if base else Recipe(), fields)
 
 

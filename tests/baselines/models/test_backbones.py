@@ -149,6 +149,13 @@ def test_weights_that_do_not_fit_are_an_error(tmp_path, source, options, cause):
         backbone_of(backbone="test_vit", weights=file)
 
 
+def test_weights_may_be_a_link_as_in_hugging_faces_cache(tmp_path):
+    file = saved(theirs := timm.create_model("test_vit"), tmp_path)
+    file.symlink_to(file.rename(tmp_path / "blob"))
+    (tmp_path / "mine.toml").write_text(f'backbone = "test_vit"\nweights = "{file.name}"')
+    assert backbone_of(tmp_path / "mine.toml").model.pos_embed.equal(theirs.pos_embed)
+
+
 def test_a_plug_in_does_not_pass_over_the_weights():
     with pytest.raises(ta.RequestError, match=r"would not load w\.pth"):
         build_network(load_recipe("quick", model="models:mine", weights="w.pth"), 2)
