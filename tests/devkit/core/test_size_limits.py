@@ -4,8 +4,8 @@ import os
 import tracemalloc
 from pathlib import Path
 
-import numpy as np
 import cv2
+import numpy as np
 import pytest
 from PIL import Image
 

@@ -103,7 +103,9 @@ def test_only_the_help_of_download_imports_numpy():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_and_is_in_the_library(a2d2, name):
     assert a2d2(name, "--help").stdout.startswith("Usage:")
-    assert callable(ta.calibrate_lidars if name == "calibrate" else getattr(ta, name))
+    assert callable(
+        ta.calibrate_lidars if name == "calibrate" else getattr(ta, name.replace("-", "_"))
+    )
 
 
 @pytest.mark.parametrize(
