@@ -32,8 +32,8 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("GOOSE", 1200, 480, target=5),
-    Case("A2D2", 1200, 480, target=5),
+    Case("GOOSE", 1200, 480, target=8),
+    Case("A2D2", 1200, 480, target=8),
     Case("CamVid", 480, 360),
     Case("A2D2", 1920, 1208),
     Case("GOOSE", 1200, 480, classes=3),

@@ -18,19 +18,18 @@ from typing import NamedTuple
 import numpy as np
 from numba import config
 
+from baselines.postprocess.crf import memory
 from baselines.postprocess.crf.features import Features
 from baselines.postprocess.crf.simd import (
     CACHE_LINE,
     LANES,
     add_scaled,
-    aligned_empty,
     clear,
     helper,
     kernel,
     load,
     prefetch,
     store,
-    zeros,
 )
 from devkit.arrays import Array, Floats, Floats32, Ints
 
@@ -39,8 +38,9 @@ _MIN_FLOATS_PER_THREAD = 100_000  # a smaller task takes less time than waking a
 _BAND_ROWS = 64
 _CHUNK = 256  # pixels whose scratch arrays stay in the first-level cache
 _BATCH = 32 * _CHUNK  # pixels between two returns to Python
-_PREFETCH_DISTANCE = 16  # vertices
+_PREFETCH_DISTANCE = 48  # vertices
 _FREE = np.uint32(2**32 - 1)  # marks an empty slot of the hash table
+_ENDS_CHAIN = np.uint32(2**31)
 _SLOTS_PER_KEY = 4  # the table is sparse, because a second probe costs a mispredicted branch
 
 
@@ -82,30 +82,30 @@ class Lattice(NamedTuple):
     corners: Array  # (pixels, d + 1) vertex copies, counted from the band's first copy
     weights: Floats32  # (pixels, d + 1) barycentric weights, times the kernel's D^-1/2
     band_starts: Ints  # (bands + 1,) each band's first copy
-    vertex_of: Array  # (copies,) the vertex that each copy belongs to
-    neighbours: Array  # (d + 1, vertices, 2); a missing one is the spare row of `new_values`
+    repeats: Array  # (N, 2) each further copy of a vertex, and the first copy of that vertex
+    chains: Array  # (d + 1, vertices) first copies, in the order of `_list_chains`
+    chain_lengths: Ints  # (d + 1,) the number of entries that each row of `chains` uses
 
-    def new_values(self, width: int) -> Floats32:
-        """Allocate `width` floats for every vertex copy, and a spare row that stays zero."""
-        values = aligned_empty(len(self.vertex_of) + 1, width)
-        values[-1] = 0
-        return values
+    @property
+    def value_rows(self) -> int:
+        """The rows of an array of values: one for each copy, and a last one that stays zero."""
+        return int(self.band_starts[-1]) + 1
 
 
 def empty_lattice(height: int, width: int) -> Lattice:
     """Make a lattice without vertices, which stands for a kernel that is switched off."""
     corners = np.empty((height * width, 0), np.uint32)
     band_starts = np.zeros(len(row_bands(height)) + 1, np.int64)
-    vertex_of, neighbours = np.empty(0, np.uint32), np.empty((0, 0, 2), np.uint32)
-    return Lattice(corners, corners.astype(np.float32), band_starts, vertex_of, neighbours)
+    no_chains = np.empty((0, 2), np.uint32), np.empty((0, 0), np.uint32), np.empty(0, np.int64)
+    return Lattice(corners, corners.astype(np.float32), band_starts, *no_chains)
 
 
 def build_lattice(features: Features, threads: Threads) -> Lattice:
     """Build the lattice of the symmetrically normalised kernel D^-1/2 K D^-1/2, with D = K 1."""
     height, width = features.guide.shape[:2]
     steps = _axis_steps(features.dimensions)
-    corners = np.empty((height * width, len(steps)), np.uint32)
-    weights = np.empty(corners.shape, np.float32)
+    corners = memory.empty((height * width, len(steps)), np.uint32)
+    weights = memory.empty(corners.shape)
 
     def simplices_of_band(rows: tuple[int, int]) -> Array:
         pixels = slice(rows[0] * width, rows[1] * width)
@@ -120,24 +120,57 @@ def build_lattice(features: Features, threads: Threads) -> Lattice:
     return lattice
 
 
-def _connect(band_keys: list[Array], steps: Array, threads: Threads) -> tuple[Array, Array]:
-    """Merge the bands' vertex keys, and return the lattice's `vertex_of` and `neighbours`."""
+def _connect(band_keys: list[Array], steps: Array, threads: Threads) -> tuple[Array, Array, Ints]:
+    """Merge the bands' vertex keys, and return the lattice's `repeats` and its chains."""
     keys, table = np.concatenate(band_keys), _KeyTable()
     vertex_of = np.empty(len(keys), np.uint32)
     table.add(keys, vertex_of)
-    neighbours = np.full((len(steps), len(table.keys), 2), len(keys), np.uint32)
-    list(threads.map(partial(_link_neighbours, table.slots, table.keys), steps, neighbours))
-    return vertex_of, neighbours
+    first_copies = np.empty(count := len(table.keys), np.uint32)
+    repeats = np.empty((len(keys) - count, 2), np.uint32)
+    _sort_copies(vertex_of, first_copies, repeats)
+    chains = memory.empty((len(steps), count), np.uint32)
+
+    def along_axis(step: np.uint64, chain: Array) -> int:
+        ahead, has_behind = np.empty(count, np.uint32), np.zeros(count, bool)
+        _link_neighbours(table.slots, table.keys, step, ahead, has_behind)
+        return _list_chains(ahead, has_behind, first_copies, chain)
+
+    return repeats, chains, np.array([*threads.map(along_axis, steps, chains)], np.int64)
+
+
+@kernel
+def _sort_copies(vertex_of: Array, first_copies: Array, repeats: Array) -> None:
+    unseen = 0  # vertices are numbered in the order of their first copies
+    for copy in range(len(vertex_of)):
+        if vertex_of[copy] == unseen:
+            first_copies[unseen] = copy
+            unseen += 1
+        else:
+            repeats[copy - unseen, 0] = copy
+            repeats[copy - unseen, 1] = first_copies[vertex_of[copy]]
+
+
+@kernel
+def _list_chains(ahead: Array, has_behind: Array, first_copies: Array, chain: Array) -> int:
+    """List each run of neighbours along one axis, mark its end, and return the entries used."""
+    used = 0  # a vertex without a neighbour is left out, since the blur would not change it
+    for head in range(len(ahead)):
+        if ahead[head] != _FREE and not has_behind[head]:
+            vertex = np.uint32(head)
+            while vertex != _FREE:
+                chain[used] = first_copies[vertex]
+                vertex = ahead[vertex]
+                used += 1
+            chain[used - 1] |= _ENDS_CHAIN
+    return used
 
 
 def _normalise(lattice: Lattice, band_pixels: Ints, threads: Threads) -> None:
     """Multiply each pixel's weights by D^-1/2, where D is the result of filtering ones."""
     bands = range(len(band_pixels)), *band_pixels.T
-    sums = lattice.new_values(LANES)
-    list(threads.map(partial(_splat_ones, lattice, sums), *bands))
-    degrees, _ = blur(
-        lattice.vertex_of, lattice.neighbours, sums, lattice.new_values(LANES), threads
-    )
+    degrees = memory.empty((lattice.value_rows, LANES))
+    list(threads.map(partial(_splat_ones, lattice, degrees), *bands))
+    blur(lattice, degrees, threads)
     list(threads.map(partial(_divide_by_root, lattice, degrees), *bands))
 
 
@@ -154,61 +187,72 @@ def _splat_ones(lattice: Lattice, sums: Floats32, band: int, start: int, stop: i
 @kernel
 def _divide_by_root(lattice: Lattice, degrees: Floats32, band: int, start: int, stop: int) -> None:
     corners, weights = lattice.corners[start:stop], lattice.weights[start:stop]
-    vertex_of = lattice.vertex_of[lattice.band_starts[band] :]
+    own = degrees[lattice.band_starts[band] :]
     for pixel in range(len(corners)):
         degree = np.float32(1e-20)  # an unguided pixel has only zero weights
         for corner in range(corners.shape[1]):
-            degree += weights[pixel, corner] * degrees[vertex_of[corners[pixel, corner]], 0]
+            degree += weights[pixel, corner] * own[corners[pixel, corner], 0]
         scale = np.float32(1) / np.sqrt(degree)
         for corner in range(corners.shape[1]):
             weights[pixel, corner] *= scale
 
 
-def blur(
-    vertex_of: Array, neighbours: Array, sums: Floats32, spare: Floats32, threads: Threads
-) -> tuple[Floats32, Floats32]:
-    """Merge the `sums` of the vertex copies, and blur them along every axis of the lattice.
+def blur(lattice: Lattice, values: Floats32, threads: Threads) -> None:
+    """Sum the copies of each vertex, blur along every axis, and give each copy the result.
 
-    Returns:
-        The arrays `sums` and `spare`, both overwritten. The one with the result comes first.
+    It works in place on `values`, since memory bandwidth limits its speed.
     """
-    size = neighbours.shape[1], sums.shape[1]
-    threads.run_rows(_merge_copies, *size, vertex_of, sums, spare)
-    current, spare = spare, sums
-    for along_axis in neighbours:
-        threads.run_rows(_blur_axis, *size, along_axis, current, spare)
-        current, spare = spare, current
-    return current, spare
+
+    def blur_part(chain: Array, start: int, stop: int) -> None:
+        _blur_chains(chain, values, np.zeros(values.shape[1], np.float32), start, stop)
+
+    values[-1] = 0
+    _merge_copies(lattice.repeats, values, False)
+    for chain, length in zip(lattice.chains, lattice.chain_lengths.tolist(), strict=True):
+        threads.run_rows(blur_part, length, values.shape[1], chain[:length])
+    _merge_copies(lattice.repeats, values, True)
 
 
 @kernel
-def _merge_copies(vertex_of: Array, sums: Floats32, out: Floats32, start: int, stop: int) -> None:
-    width = sums.shape[1]
-    unseen = start  # vertices are numbered in the order of their first copies
-    for copy in range(start, len(vertex_of)):
-        vertex = vertex_of[copy]
-        if start <= vertex < stop:
-            for lane in range(0, width, LANES):
-                total = zeros() if vertex == unseen else load(out, vertex * width + lane)
-                total = add_scaled(total, load(sums, copy * width + lane), 1.0)
-                store(out, vertex * width + lane, total)
-            unseen += vertex == unseen
-
-
-@kernel
-def _blur_axis(neighbours: Array, values: Floats32, out: Floats32, start: int, stop: int) -> None:
+def _merge_copies(repeats: Array, values: Floats32, back: bool) -> None:
+    """Add each further copy to the first one or, with `back`, set it to the first one."""
     width = values.shape[1]
-    for vertex in range(start, stop):
-        soon = min(vertex + _PREFETCH_DISTANCE, stop - 1)
-        for lane in range(0, width, CACHE_LINE):
-            prefetch(values, neighbours[soon, 0] * width + lane)
-            prefetch(values, neighbours[soon, 1] * width + lane)
-        ahead, behind = neighbours[vertex, 0] * width, neighbours[vertex, 1] * width
+    for repeat in range(len(repeats)):
+        copy, first = repeats[repeat, 0] * width, repeats[repeat, 1] * width
         for lane in range(0, width, LANES):
-            total = load(values, vertex * width + lane)
-            total = add_scaled(total, load(values, ahead + lane), 0.5)
-            total = add_scaled(total, load(values, behind + lane), 0.5)
-            store(out, vertex * width + lane, total)
+            total = load(values, first + lane)
+            if back:
+                store(values, copy + lane, total)
+            else:
+                store(values, first + lane, add_scaled(total, load(values, copy + lane), 1.0))
+
+
+@kernel
+def _blur_chains(chain: Array, values: Floats32, behind: Floats32, start: int, stop: int) -> None:
+    """Blur the chains that begin from `start` to `stop`. `behind` keeps the last old value."""
+    start, stop = _next_head(chain, start), _next_head(chain, stop)
+    width, zero_row, behind_weight = values.shape[1], len(values) - 1, np.float32(0)
+    for entry in range(start, stop):
+        soon = (chain[min(entry + _PREFETCH_DISTANCE, stop - 1)] & ~_ENDS_CHAIN) * width
+        for lane in range(0, width + CACHE_LINE - LANES, CACHE_LINE):
+            prefetch(values, soon + lane)
+        is_end = chain[entry] >= _ENDS_CHAIN
+        following = chain[min(entry + 1, stop - 1)] & ~_ENDS_CHAIN
+        at = (chain[entry] & ~_ENDS_CHAIN) * width
+        ahead = (following + is_end * (zero_row - following)) * width  # a branch would mispredict
+        for lane in range(0, width, LANES):
+            old = load(values, at + lane)
+            total = add_scaled(old, load(values, ahead + lane), 0.5)
+            store(values, at + lane, add_scaled(total, load(behind, lane), behind_weight))
+            store(behind, lane, old)
+        behind_weight = np.float32(0.5) * np.float32(not is_end)
+
+
+@helper
+def _next_head(chain: Array, entry: int) -> int:
+    while entry > 0 and chain[entry - 1] < _ENDS_CHAIN:
+        entry += 1
+    return entry
 
 
 def _axis_steps(dimensions: int) -> Array:
@@ -327,12 +371,14 @@ class _KeyTable:
     def _grow(self, capacity: int) -> None:
         known = self.keys
         self.slots = _empty_slots(capacity)
-        self._keys = np.empty(len(self.slots) // _SLOTS_PER_KEY, np.uint64)
+        self._keys = memory.empty((len(self.slots) // _SLOTS_PER_KEY,), np.uint64)
         _number_keys(known, np.empty(len(known), np.uint32), self.slots, self._keys, 0)
 
 
 def _empty_slots(capacity: int) -> Array:
-    return np.full(1 << (_SLOTS_PER_KEY * capacity - 1).bit_length(), _FREE)
+    slots = memory.empty((1 << (_SLOTS_PER_KEY * capacity - 1).bit_length(),), np.uint32)
+    slots.fill(_FREE)
+    return slots
 
 
 @helper
@@ -361,10 +407,11 @@ def _number_keys(new_keys: Array, numbers: Array, slots: Array, keys: Array, cou
 
 
 @kernel
-def _link_neighbours(slots: Array, keys: Array, step: np.uint64, neighbours: Array) -> None:
-    """Fill the (keys, 2) numbers of each key's neighbours at plus and minus `step`, if any."""
+def _link_neighbours(
+    slots: Array, keys: Array, step: np.uint64, ahead: Array, has_behind: Array
+) -> None:
+    """Fill in the number of each key's neighbour at plus `step`, and mark those neighbours."""
     for number in range(len(keys)):
-        ahead = slots[_find_slot(slots, keys, keys[number] + step)]
-        if ahead != _FREE:
-            neighbours[number, 0] = ahead
-            neighbours[ahead, 1] = number
+        ahead[number] = slots[_find_slot(slots, keys, keys[number] + step)]
+        if ahead[number] != _FREE:
+            has_behind[ahead[number]] = True

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from baselines.postprocess.crf import memory
 from baselines.postprocess.crf.features import Features
 from baselines.postprocess.crf.lattice import (
     Lattice,
@@ -27,13 +28,14 @@ from baselines.postprocess.crf.lattice import (
     row_bands,
 )
 from baselines.postprocess.crf.simd import (
+    CACHE_LINE,
     LANES,
     add_scaled,
-    aligned_empty,
     clear,
     helper,
     kernel,
     load,
+    prefetch,
     store,
     transpose_tile,
 )
@@ -55,7 +57,7 @@ class _Term(NamedTuple):
 
     lattice: Lattice
     strength: float  # the kernel's weight, for logits in base 2
-    blurred: Floats32  # (vertices, padded classes) from the previous update
+    blurred: Floats32  # (copies, padded classes) from the previous update
     sums: Floats32  # (copies, padded classes) for the next update
 
 
@@ -88,7 +90,7 @@ class MeanField:
         if weight and features not in self._lattices:
             self._lattices[features] = build_lattice(features, threads)
         lattice = self._lattices[features] if weight else empty_lattice(*features.guide.shape[:2])
-        values = lattice.new_values(padded), lattice.new_values(padded)
+        values = (memory.empty((lattice.value_rows, padded)) for _ in range(2))
         return _Term(lattice, weight / math.log(2), *values)
 
 
@@ -96,11 +98,11 @@ def _iterate(
     probs: Floats32, terms: tuple[_Term, ...], iterations: int, threads: Threads
 ) -> Floats32:
     classes, height, width = probs.shape
-    flat, out = probs.reshape(classes, -1), np.empty((classes, height * width), np.float32)
+    flat, out = probs.reshape(classes, -1), memory.empty((classes, height * width))
     starts, stops = np.array(row_bands(height)).T * width
     padded = terms[0].sums.shape[1]
     shapes = (_CHUNK, padded), (padded, _CHUNK), (2, _CHUNK)
-    scratches = [_Scratch(*(aligned_empty(*shape) for shape in shapes)) for _ in starts]
+    scratches = [_Scratch(*(memory.empty(shape) for shape in shapes)) for _ in starts]
     for update in range(iterations + 1):  # update 0 only splats `probs`
         if update:
             terms = tuple(_blurred(term, threads) for term in terms)
@@ -110,9 +112,8 @@ def _iterate(
 
 
 def _blurred(term: _Term, threads: Threads) -> _Term:
-    lattice = term.lattice
-    values = blur(lattice.vertex_of, lattice.neighbours, term.sums, term.blurred, threads)
-    return _Term(lattice, term.strength, *values)
+    blur(term.lattice, term.sums, threads)
+    return term._replace(blurred=term.sums, sums=term.blurred)
 
 
 @kernel
@@ -206,13 +207,11 @@ def _splat(term: _Term, band: int, first: int, rows: Floats32, width: int) -> No
 def _slice_into(term: _Term, band: int, first: int, rows: Floats32, width: int) -> None:
     """Add the term's messages to `rows` (pixels from `first` on, padded classes)."""
     corners, weights = term.lattice.corners[first:], term.lattice.weights[first:]
-    vertex_of = term.lattice.vertex_of[term.lattice.band_starts[band] :]
-    blurred = term.blurred
+    blurred = term.blurred[term.lattice.band_starts[band] :]
     for done in range(0, corners.shape[1], 3):
         i, scales = _next_three(done, corners.shape[1], term.strength)
         for pixel in range(len(rows)):
             a, b, c = _three(corners, pixel, i)
-            a, b, c = vertex_of[a], vertex_of[b], vertex_of[c]
             weight_a, weight_b, weight_c = _scaled(_three(weights, pixel, i), scales)
             for lane in range(0, width, LANES):
                 total = load(rows, pixel * width + lane)
@@ -265,6 +264,8 @@ def _softmax(probs: Floats32, start: int, count: int, planes: Floats32, scratch:
             peak[pixel] = logit if logit > peak[pixel] else peak[pixel]
     for label in range(len(probs)):
         prior = probs[label, start:]
+        for ahead in range(count, 2 * count, CACHE_LINE):  # the processor follows too few rows
+            prefetch(prior, ahead)
         for pixel in range(count):
             power = _mantissa(prior[pixel]) * _exp2(planes[label, pixel] - peak[pixel])
             planes[label, pixel] = power

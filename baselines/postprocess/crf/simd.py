@@ -11,7 +11,6 @@ package's `__pycache__`.
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -40,13 +39,6 @@ def kernel(function: _Function) -> _Function:
 def helper(function: _Function) -> _Function:
     """Compile a function that only kernels may call."""
     return cast(_Function, njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
-
-
-def aligned_empty(rows: int, columns: int) -> Floats32:
-    """Allocate a float32 array that starts on a cache line, so that no vector spans two lines."""
-    spare = np.empty(rows * columns + 16, np.float32)
-    start = -spare.ctypes.data % 64 // spare.itemsize
-    return spare[start : start + rows * columns].reshape(rows, columns)
 
 
 class _Vector(types.Type):  # type: ignore[misc]
