@@ -8,7 +8,7 @@ from pathlib import Path
 ALL = """
 reading commands opening downloading drives exports checking mapping lenses scoring table browsing
 loaders clips training_crops inference fusion registration gpu crf peerless visibility instances
-plumbing
+plumbing scaling
 """
 
 # Compile the code, as pip does when it installs. Start-up would otherwise be slower in a checkout.

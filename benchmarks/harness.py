@@ -103,7 +103,7 @@ def report(conditions: str, rows: Iterable[Row]) -> None:
     )
     for row in rows:
         ratio = row.peer / row.ours
-        target = f"{row.target:.3g}{' MISSED' * (ratio < row.target)}" if row.target else ""
+        target = f"{row.target:.3g}{' MISSED' * bool(ratio < row.target)}" if row.target else ""
         figures = f"{_figure(row.ours)} {row.unit} | {_figure(row.peer)} {row.unit} | {ratio:.2f}"
         print(f"| {row.name} | {figures} | {target} |", flush=True)
 
