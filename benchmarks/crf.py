@@ -112,11 +112,11 @@ def measure(case: Case, shrink: int, rounds: int) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shrink", type=int, default=1, help="divide each side by this")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     report(
         "Dense CRF against pydensecrf, which uses one core: real images, probabilities made from "
-        "their labels, 5 iterations, kernels built in every call",
+        "their labels, 5 iterations, the appearance kernel built in every call",
         (row for case in CASES for row in measure(case, options.shrink, options.rounds)),
     )
 

@@ -12,7 +12,7 @@ because so short a loop would cost as much as its work.
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,7 @@ from devkit.arrays import Array, Floats32
 _Three = tuple[Any, Any, Any]
 
 _CHUNK = 224  # pixels; a power of two would put every class's plane in the same cache sets
+_MAX_KEPT_PIXELS = 2_500_000  # such a smoothness kernel takes about 65 MB
 _MANTISSA_BITS = 23
 _SMALLEST = np.finfo(np.float32).smallest_normal
 _ONE_BITS = np.float32(1).view(np.int32)
@@ -88,10 +89,22 @@ class MeanField:
 
     def _term(self, features: Features, weight: float, padded: int, threads: Threads) -> _Term:
         if weight and features not in self._lattices:
-            self._lattices[features] = build_lattice(features, threads)
+            height, width, channels = features.guide.shape
+            self._lattices[features] = (
+                build_lattice(features, threads)
+                if channels or height * width > _MAX_KEPT_PIXELS
+                else _smoothness_lattice(height, width, features.position_width)
+            )
         lattice = self._lattices[features] if weight else empty_lattice(*features.guide.shape[:2])
         values = (memory.empty((lattice.value_rows, padded)) for _ in range(2))
         return _Term(lattice, weight / math.log(2), *values)
+
+
+@lru_cache(maxsize=1)
+def _smoothness_lattice(height: int, width: int, theta: float) -> Lattice:
+    """Build the kernel that depends only on positions, which all frames of one size share."""
+    with Threads() as threads:
+        return build_lattice(Features(np.empty((height, width, 0)), theta), threads)
 
 
 def _iterate(
