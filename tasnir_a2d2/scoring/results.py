@@ -9,14 +9,15 @@ from typing import Any, overload
 import numpy as np
 
 from baselines.selection import training_frames_note
-from devkit.arrays import Floats
+from devkit.arrays import Floats, Ints
+from devkit.core.taxonomy import Taxonomy
+from devkit.metrics.masks import ScoreClasses, Scores
 from devkit.errors import RequestError
 from tasnir_a2d2.scoring.task import Figure, ScoringTask, Summary
 
 RESULTS_FORMAT, RESULTS_VERSION = "evaluation", 1
 Interval = tuple[float, float]
 Values = dict[str, float | None]
-_OF_SCORES = "iou", "class_iou", "matrix", "taxonomy", "score_classes"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,19 +58,12 @@ class Evaluation:
     _summary: Summary
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_"):
-            if name in self._summary.figures:
-                return self.figures[name]
-            if name in _OF_SCORES and self._summary.scores:
-                return getattr(self._summary.scores, name)
-        raise AttributeError(f"An evaluation has no {name!r}. Its figures are in `figures`.")
+        if not name.startswith("_") and name in self._summary.figures:
+            return self.figures[name]
+        raise AttributeError(f"This evaluation has no {name!r}. Its figures are in `figures`.")
 
     def __dir__(self) -> list[str]:
-        return [
-            *super().__dir__(),
-            *self._summary.figures,
-            *_OF_SCORES * bool(self._summary.scores),
-        ]
+        return [*{*super().__dir__(), *self._summary.figures}]
 
     def __repr__(self) -> str:
         main, rows = self._task.figures[0], self.by_class.values()
@@ -164,6 +158,47 @@ class Evaluation:
     def by_class_and_range(self) -> dict[str, dict[str, Values]]:
         """The figures of each class in each range."""
         return dict(_plain(self._summary.by_class_and_range))
+
+    @property
+    def miou(self) -> float:
+        """For masks and points, the mean of `iou`."""
+        return self._scores.miou
+
+    @property
+    def pixel_accuracy(self) -> float:
+        """For masks and points, the share of the labelled ones that is correct."""
+        return self._scores.pixel_accuracy
+
+    @property
+    def iou(self) -> dict[str, float | None]:
+        """For masks and points, the IoU of each scored class, or None if it is absent."""
+        return self._scores.iou
+
+    @property
+    def class_iou(self) -> Floats:
+        """For masks and points, the (K,) IoU of all classes by id, with NaN for absent ones."""
+        return self._scores.class_iou
+
+    @property
+    def matrix(self) -> Ints:
+        """For masks and points, the (K, K + 1) confusion matrix, with the true class by row."""
+        return self._scores.matrix
+
+    @property
+    def taxonomy(self) -> Taxonomy:
+        """For masks and points, the K classes."""
+        return self._scores.taxonomy
+
+    @property
+    def score_classes(self) -> ScoreClasses:
+        """For masks and points, the classes that `miou` averages."""
+        return self._scores.score_classes
+
+    @property
+    def _scores(self) -> Scores:
+        if self._summary.scores is None:
+            raise AttributeError  # Python then calls `__getattr__`, which words the error
+        return self._summary.scores
 
     def worst_frames(self, count: int = 10) -> list[str]:
         """Rank the frames by `frame_scores`.
