@@ -11,8 +11,8 @@ import numpy as np
 from baselines.selection import training_frames_note
 from devkit.arrays import Floats, Ints
 from devkit.core.taxonomy import Taxonomy
-from devkit.metrics.masks import ScoreClasses, Scores
 from devkit.errors import RequestError
+from devkit.metrics.masks import ScoreClasses, Scores
 from tasnir_a2d2.scoring.task import Figure, ScoringTask, Summary
 
 RESULTS_FORMAT, RESULTS_VERSION = "evaluation", 1
@@ -24,9 +24,8 @@ Values = dict[str, float | None]
 class Evaluation:
     """The scores of one set of predictions. Printing it shows a table.
 
-    Each of `figures` is an attribute too, such as `miou`, `map_3d` or `abs_rel`. For masks and
-    points, so are `iou`, `matrix` and `taxonomy`, as in `Scores`. A figure without any ground truth
-    is None.
+    Each of `figures` is an attribute too, such as `miou`, `map_3d` or `abs_rel`. A figure without
+    any ground truth is None.
     """
 
     scored: str
