@@ -12,7 +12,13 @@ import numpy as np
 
 from devkit.arrays import Array, Bools, Floats, Ints, UInt8s
 from devkit.metrics import box_matching
-from devkit.metrics.precision import FIRST_NUSCENES_RECALL, KITTI_RECALLS, RECALLS, Ranking
+from devkit.metrics.precision import (
+    FIRST_NUSCENES_RECALL,
+    KITTI_RECALLS,
+    RECALLS,
+    Ranking,
+    join_frames,
+)
 from devkit.metrics.ranges import range_index
 
 CENTER_LIMITS_M = 0.5, 1.0, 2.0, 4.0
@@ -148,10 +154,8 @@ class BoxScores:
         Returns:
             The scores by class id.
         """
-        joined = BoxMatches(*(np.concatenate(part, axis=-1) for part in zip(*frames, strict=True)))
-        numbers = groups.astype(np.uint16)
-        of_predicted = numbers.repeat([len(frame.scores) for frame in frames])
-        of_true = numbers.repeat([len(frame.true_classes) for frame in frames])
+        fields, of_predicted, of_true = join_frames(frames, groups)
+        joined = BoxMatches(*fields)
         with_errors = np.flatnonzero(joined.hits[_FOR_ERRORS])
         scores = {}
         for class_id in np.unique(joined.true_classes).tolist():

@@ -10,7 +10,7 @@ import numpy as np
 from hotcoco import mask as rle
 
 from devkit.arrays import Array, Bools, Floats, Ints
-from devkit.metrics.precision import RECALLS, Ranking
+from devkit.metrics.precision import RECALLS, Ranking, join_frames
 
 Rle = dict[str, Any]
 """A mask in COCO's run-length encoding."""
@@ -135,10 +135,8 @@ class ObjectScores:
     @classmethod
     def by_class(cls, frames: Sequence[ObjectMatches], groups: Ints) -> dict[int, Self]:
         """Join the frames' matches as `BoxScores.by_class` does."""
-        joined = ObjectMatches(*(np.concatenate(p, axis=-1) for p in zip(*frames, strict=True)))
-        numbers, count = groups.astype(np.uint16), int(groups.max()) + 1
-        of_predicted = numbers.repeat([len(frame.scores) for frame in frames])
-        of_true = numbers.repeat([len(frame.true_classes) for frame in frames])
+        fields, of_predicted, of_true = join_frames(frames, groups)
+        joined, count = ObjectMatches(*fields), int(groups.max()) + 1
         scores = {}
         for class_id in np.unique(joined.true_classes[joined.counted[0]]).tolist():
             own = np.flatnonzero(joined.classes == class_id)

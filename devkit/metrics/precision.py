@@ -4,8 +4,9 @@ A curve can have several rows, one for each bootstrap resample. The same code th
 and its interval.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -121,6 +122,18 @@ class Ranking:
         if join_ties and len(self.scores):
             ends = np.unique((-self.scores).searchsorted(-self.scores[ends], "right") - 1)
         return ends
+
+
+def join_frames(frames: Sequence[Any], groups: Ints) -> tuple[list[Array], Array, Array]:
+    """Join the matches of many frames, which are named tuples with `scores` and `true_classes`.
+
+    Returns:
+        The fields joined along their last axis, each prediction's group, and each true object's.
+    """
+    fields = [np.concatenate(parts, axis=-1) for parts in zip(*frames, strict=True)]
+    numbers = groups.astype(np.uint16)
+    of_predicted = numbers.repeat([len(frame.scores) for frame in frames])
+    return fields, of_predicted, numbers.repeat([len(frame.true_classes) for frame in frames])
 
 
 def mean_of_present(values: Array, axis: int = 0) -> Floats:

@@ -13,12 +13,11 @@ from baselines.selection import ClassPresence, evenly_spaced
 from devkit.core.sample import Sample
 from devkit.errors import RequestError, if_present
 from devkit.reporting import progress_bar
-from devkit.workers import require_workers, run_on_cluster, run_tasks, worker_count
+from devkit.workers import FRAMES_PER_TASK, require_workers, run_on_cluster, run_tasks, worker_count
 from tasnir_a2d2.scoring.predictions import Predictions
 from tasnir_a2d2.scoring.results import Evaluation
 from tasnir_a2d2.scoring.task import SceneBootstrap
 
-_FRAMES_PER_TASK = 8
 _SECONDS_TO_START_A_WORKER = 1.0
 _FRAMES_FOR_HINTS = 12
 
@@ -48,9 +47,9 @@ def count_frames(
         raise RequestError(
             "A scheduler needs saved predictions. `a2d2 predict` writes a network's."
         )
-    firsts = range(0, len(frames), _FRAMES_PER_TASK)
+    firsts = range(0, len(frames), FRAMES_PER_TASK)
     batches = (
-        (first, [*map(predictions.of, frames[first:][:_FRAMES_PER_TASK])] if in_memory else None)
+        (first, [*map(predictions.of, frames[first:][:FRAMES_PER_TASK])] if in_memory else None)
         for first in firsts
     )
     work = partial(_count_batch, replace(predictions, value_of=None))
@@ -73,7 +72,7 @@ def count_frames(
 
 def _count_batch(predictions: Predictions, batch: Batch) -> list[Counted]:
     first, values = batch
-    samples = [*predictions.frames[first : first + _FRAMES_PER_TASK]]
+    samples = [*predictions.frames[first : first + FRAMES_PER_TASK]]
     counts = map(predictions.task.count, samples, values or map(predictions.of, samples))
     return [*enumerate(counts, first)]
 

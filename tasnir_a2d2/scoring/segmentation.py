@@ -205,6 +205,7 @@ class PointTask(_SegmentationTask):
 
     @override
     def count(self, sample: Sample, prediction: UInt8s) -> tuple[float, Ints]:
+        sample = sample.cached()  # the labels and the ranges need the same cloud
         truth, size = sample.point_labels(keep_hidden=self.keep_hidden), len(self.taxonomy)
         x, y, _ = sample.lidar().xyz.T
         rows = range_index(np.sqrt(x * x + y * y)).astype(np.intp) * size + truth
